@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 /// Each crate, lowest first, and the crates of ours that it may use.
-const LAYERS: [(&str, &str); 12] = [
+const LAYERS: [(&str, &str); 13] = [
     ("serigraph-core", ""),
     ("serigraph-options", "core"),
     ("serigraph-engine-options", "core options"),
@@ -13,10 +13,11 @@ const LAYERS: [(&str, &str); 12] = [
     ("serigraph-sharding", "core options graph"),
     ("serigraph-device", "core options engine-options graph sharding"),
     ("serigraph-onnx", "core graph"),
+    ("serigraph-train", "core options graph"),
     ("serigraph-cpu", "core options engine-options graph sharding device"),
     ("serigraph-cuda", "core options engine-options graph sharding device"),
-    ("serigraph-compiler", "core options engine-options graph sharding device"),
-    ("serigraph", "core options engine-options graph sharding device onnx cpu cuda compiler"),
+    ("serigraph-compiler", "core options engine-options graph sharding device train"),
+    ("serigraph", "core options engine-options graph sharding device onnx train cpu cuda compiler"),
     ("serigraph-cli", "serigraph"),
 ];
 
