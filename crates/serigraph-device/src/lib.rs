@@ -41,6 +41,7 @@
 mod backend;
 mod cards;
 mod claim;
+mod collectives;
 mod device;
 mod discovery;
 mod environment;
@@ -64,6 +65,9 @@ pub use backend::{
 #[doc(hidden)]
 pub use backend::{Effort, HostShare, Portion, StepClock, WeightPart, Workbench, lower_for};
 pub use cards::round_up_ipus;
+pub use collectives::{COLLECTIVE_BYTES, CollectiveError, Collectives, in_process};
+#[doc(hidden)]
+pub use collectives::{Network, Parcel, over_network};
 pub use device::{Device, DeviceInfo};
 pub use discovery::Discovery;
 pub use environment::Environment;

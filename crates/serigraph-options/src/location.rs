@@ -33,6 +33,35 @@ pub struct ReplicaGrouping {
     pub size: usize,
 }
 
+impl ReplicaGrouping {
+    /// Groups of `size` replicas that lie `stride` apart. Each counts as at least 1.
+    pub fn new(stride: usize, size: usize) -> Self {
+        Self { stride: stride.max(1), size: size.max(1) }
+    }
+
+    /// One group of all the `replicas`.
+    pub fn all(replicas: usize) -> Self {
+        Self::new(1, replicas)
+    }
+
+    /// Which member of its group `replica` is.
+    pub fn position(self, replica: usize) -> usize {
+        replica / self.stride.max(1) % self.size.max(1)
+    }
+
+    /// The replica at `position` in the group that `replica` is in.
+    pub fn member(self, replica: usize, position: usize) -> usize {
+        replica - self.position(replica) * self.stride + position * self.stride
+    }
+
+    /// Groups the replicas that have the same position here. This must be a grouping of
+    /// `replicas` replicas that a [`CommGroup`] can give.
+    pub fn across(self, replicas: usize) -> Self {
+        let stride = if self.stride == 1 { self.size } else { 1 };
+        Self::new(stride, replicas / self.size.max(1))
+    }
+}
+
 impl CommGroup {
     /// How this groups `replicas` replicas, unless they do not divide into such groups.
     pub fn grouping(&self, replicas: usize) -> Option<ReplicaGrouping> {
