@@ -16,6 +16,8 @@ use crate::model::OPSETS;
 pub enum OnnxError {
     #[error("cannot read `{}`: {error}; check the path", path.display())]
     Read { path: PathBuf, error: io::Error },
+    #[error("cannot write `{}`: {error}", path.display())]
+    Write { path: PathBuf, error: io::Error },
     #[error("{file} is not an ONNX model ({reason}); download or export it again")]
     NotOnnx { file: String, reason: String },
     #[error(

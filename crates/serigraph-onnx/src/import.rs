@@ -37,6 +37,18 @@ impl Given<'_> {
     }
 }
 
+/// Whether `Dropout` nodes drop.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dropout {
+    /// Those do whose `training_mode` says so.
+    #[default]
+    AsExported,
+    /// All do, each at its own ratio and with draws of its own.
+    On,
+    /// None does.
+    Off,
+}
+
 /// A model specialised for its inputs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -53,6 +65,16 @@ pub struct Imported {
 impl Model {
     /// Imports the model for `inputs`, given in the order of [`inputs`](Self::inputs).
     pub fn import(&self, inputs: &[Given<'_>]) -> Result<Imported, OnnxError> {
+        self.import_with(inputs, Dropout::AsExported)
+    }
+
+    /// As [`import`](Self::import), with dropout turned on or off.
+    #[doc(hidden)]
+    pub fn import_with(
+        &self,
+        inputs: &[Given<'_>],
+        dropout: Dropout,
+    ) -> Result<Imported, OnnxError> {
         self.check_operators()?;
         if inputs.len() != self.inputs().len() {
             return Err(OnnxError::InputCount {
@@ -70,6 +92,7 @@ impl Model {
             built: 0,
             counted: 0,
             draws: 0,
+            dropout,
             bounds: HashMap::new(),
         };
         for (spec, given) in self.inputs().iter().zip(inputs.iter().map(Given::info)) {
@@ -139,6 +162,7 @@ pub(crate) struct Importer<'a> {
     counted: usize,
     /// How many random tensors have been drawn.
     pub(crate) draws: u64,
+    pub(crate) dropout: Dropout,
     /// The computed positions whose elements are known to lie from zero to below a bound.
     pub(crate) bounds: HashMap<Value, usize>,
 }

@@ -8,6 +8,7 @@ mod axes;
 mod bulk;
 mod contents;
 mod decode;
+mod draft;
 mod error;
 mod fold;
 mod formula;
@@ -24,12 +25,17 @@ mod order;
 mod placed;
 #[doc(hidden)]
 pub mod proto;
+mod relocate;
+mod rope;
+mod save;
 mod signature;
 mod source;
 mod survey;
 mod tensor;
 mod tensor_wire;
 mod trail;
+mod uses;
+mod wire;
 mod work;
 #[doc(hidden)]
 pub mod writer;
@@ -40,7 +46,11 @@ pub use bulk::Bulk;
 pub use contents::{Contents, Declared};
 #[doc(hidden)]
 pub use decode::{open_tensor, read_tensor};
+#[doc(hidden)]
+pub use draft::Draft;
 pub use error::OnnxError;
+#[doc(hidden)]
+pub use import::Dropout;
 pub use import::{Given, Imported};
 #[doc(hidden)]
 pub use limits::LARGEST_SHAPE_INPUT;
@@ -50,5 +60,7 @@ pub use model::Model;
 pub use signature::{Dim, TensorSpec};
 #[doc(hidden)]
 pub use source::{Source, map_file};
+#[doc(hidden)]
+pub use uses::TrainableWeight;
 
 const _: () = assert!(cfg!(target_endian = "little"), "ONNX weights are used in place");

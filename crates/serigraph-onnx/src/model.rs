@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serigraph_core::TensorId;
 use serigraph_graph::{SharedBytes, Weights};
@@ -27,6 +27,10 @@ pub struct Model {
     pub(crate) pruned: Vec<TensorId>,
     pub(crate) outputs: Vec<TensorId>,
     weights: Weights,
+    /// Those of the weights that are the main graph's initializers, in the file's order.
+    pub(crate) initializers: Vec<TensorId>,
+    /// The file that it was opened from.
+    pub(crate) path: Option<PathBuf>,
     pub(crate) source: Source,
     pub(crate) bulk: Bulk,
 }
@@ -85,10 +89,12 @@ impl Model {
         let inputs = true_inputs(&graph)?;
         let mut storage = Storage::new(bytes.clone(), path);
         storage.external = source.data;
-        let mut weights = Weights::new();
+        let (mut weights, mut initializers) = (Weights::new(), Vec::new());
         for tensor in &graph.initializer {
             let weight = storage.weight(tensor).map_err(|why| why.of_tensor(&tensor.name))?;
-            weights.insert(tensor.name.as_str(), weight);
+            let name = TensorId::from(tensor.name.as_str());
+            weights.insert(name.clone(), weight);
+            initializers.push(name);
         }
         hoist(&mut graph, &mut proto.functions, &mut storage, &mut weights)?;
         order::sort(&mut graph.node)?;
@@ -104,8 +110,20 @@ impl Model {
         bytes.release();
         let source = Source { model: bytes, data: storage.external };
         bulk.held += source.files().filter(|f| !f.is_mapped()).map(|f| f.len()).sum::<usize>();
-        let pruned = Vec::new();
-        Ok(Self { opset, nodes, library, inputs, pruned, outputs, weights, source, bulk })
+        let (pruned, path) = (Vec::new(), path.and_then(|path| std::path::absolute(path).ok()));
+        Ok(Self {
+            opset,
+            nodes,
+            library,
+            inputs,
+            pruned,
+            outputs,
+            weights,
+            initializers,
+            path,
+            source,
+            bulk,
+        })
     }
 
     /// The inputs that a run must be given.

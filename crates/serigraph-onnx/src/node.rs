@@ -6,7 +6,7 @@ use serigraph_core::{DType, Scalar, Tensor};
 use serigraph_graph::{Builder, Origin, Value};
 
 use crate::error::{Refusal, refuse};
-use crate::import::Importer;
+use crate::import::{Dropout, Importer};
 use crate::item::Item;
 use crate::limits::LARGEST_SETTING;
 use crate::ops::Items;
@@ -231,6 +231,10 @@ impl<'i, 'a> Node<'i, 'a> {
 
     pub(crate) fn bound(&self, positions: Value) -> Option<usize> {
         self.importer.bounds.get(&positions).copied()
+    }
+
+    pub(crate) fn dropout(&self) -> Dropout {
+        self.importer.dropout
     }
 
     /// A seed that no other random tensor of this import has.

@@ -32,7 +32,7 @@ pub(crate) enum Kind {
 
 impl Kind {
     /// What the field with `tag` holds, and whether it is an item of a list.
-    fn field(self, tag: u32) -> Option<(Self, bool)> {
+    pub(crate) fn field(self, tag: u32) -> Option<(Self, bool)> {
         use Kind::*;
         Some(match (self, tag) {
             (Model, 7) | (Attribute, 6) => (Graph, false),

@@ -14,7 +14,7 @@ use crate::proto::TensorProto;
 use crate::{Bulk, mapped};
 
 /// The `data_location` of a tensor whose data is in another file.
-const EXTERNAL: i32 = 1;
+pub(crate) const EXTERNAL: i32 = 1;
 
 /// Some exporters write a file for each tensor, and a process may often open only 1,024.
 const MOST_OPEN_FILES: usize = 256;

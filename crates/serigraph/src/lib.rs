@@ -28,7 +28,6 @@ mod callback;
 mod checksum;
 mod container;
 mod dispatch;
-mod draft;
 mod drawing;
 mod error;
 mod executable;
@@ -64,8 +63,6 @@ pub use builder::derive_engine_options;
 #[doc(hidden)]
 pub use cache::{CacheEntry, CacheFolder, EntryKind, cache_folder};
 pub use callback::CallbackError;
-#[doc(hidden)]
-pub use draft::Draft;
 pub use error::Error;
 pub use executable::{Defect, Executable};
 pub use input::{Input, Source};
@@ -76,6 +73,8 @@ pub use report::Report;
 pub use request::{Request, Sink};
 pub use serigraph_compiler::{CompileError, Shortfall, SplitReason};
 pub use serigraph_core::{DType, DeviceType, Tensor, TensorInfo, TensorView};
+#[doc(hidden)]
+pub use serigraph_onnx::Draft;
 pub use serigraph_onnx::{Dim, Model, TensorSpec};
 pub use serigraph_options::SessionOptions;
 pub use session::Session;

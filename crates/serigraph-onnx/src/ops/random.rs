@@ -5,6 +5,7 @@ use serigraph_graph::{Distribution, Op, ReduceOp, Value};
 
 use super::normalization::softmax;
 use super::{Results, Table, one};
+use crate::Dropout;
 use crate::error::{Refusal, refuse};
 use crate::node::Node;
 use crate::tensor::sizes;
@@ -67,18 +68,25 @@ fn bernoulli(n: &mut Node<'_, '_>) -> Results {
 fn dropout(n: &mut Node<'_, '_>) -> Results {
     let x = n.input(0)?;
     let shape = n.shape(x);
-    if n.optional(2).is_none() || !n.known_scalar(2)?.is_true() {
-        let mask_type = if n.opset() < 10 { n.dtype(x) } else { DType::Bool };
+    let mask_type = if n.opset() < 10 { n.dtype(x) } else { DType::Bool };
+    let drops = match n.dropout() {
+        Dropout::AsExported => n.optional(2).is_some() && n.known_scalar(2)?.is_true(),
+        mode => mode == Dropout::On,
+    };
+    if !drops {
         return Ok(vec![x, n.filled(mask_type, 1.0, &shape)?]);
     }
     let ratio = match n.optional(1) {
         Some(ratio) => n.reshape(ratio, &[])?,
-        None => n.filled(DType::F32, 0.5, &[])?,
+        None => {
+            let ratio = n.float("ratio", 0.5);
+            n.filled(DType::F32, ratio, &[])?
+        }
     };
     let draws = fractions(n, &shape)?;
     let results = n.formulas([x, ratio, draws], |[x, ratio, draws]| {
         let (wide, dropped) = (x.widened(), draws.lt(ratio.like(draws)));
-        [(wide / (1.0 - ratio.like(wide))).unless(dropped, 0).like(x), !dropped]
+        [(wide / (1.0 - ratio.like(wide))).unless(dropped, 0).like(x), (!dropped).cast(mask_type)]
     })?;
     Ok(results.to_vec())
 }

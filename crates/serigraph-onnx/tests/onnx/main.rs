@@ -10,8 +10,10 @@ mod nesting;
 mod operators;
 mod ordering;
 mod other_domains;
+mod saving;
 #[path = "../../../serigraph-graph/tests/graph/table.rs"]
 mod table;
+mod trainable;
 
 use std::error::Error;
 
