@@ -1,5 +1,6 @@
 //! Why a model cannot be trained as asked.
 
+use serigraph_core::TensorInfo;
 use serigraph_graph::GraphError;
 
 /// Why a model cannot be trained as asked.
@@ -7,6 +8,13 @@ use serigraph_graph::GraphError;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message says what its fields are")]
 pub enum TrainError {
+    #[error("the loss ({loss}) and its seed ({seed}) must be float scalars of one type; reduce it")]
+    NotAScalar { loss: TensorInfo, seed: TensorInfo },
+    #[error(
+        "`{name}` is no weight or node that gets a gradient; correct it in \
+         `automaticLossScalingSettings.toTrackTensors`"
+    )]
+    NothingToWatch { name: String },
     #[error(transparent)]
     Graph(#[from] GraphError),
 }

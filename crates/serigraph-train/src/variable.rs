@@ -15,6 +15,7 @@ pub struct Home {
 /// A weight that trains.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Variable {
+    /// Its name in the model.
     pub name: TensorId,
     /// Its shape, and the type in which it is stored while it trains.
     pub info: TensorInfo,

@@ -1,0 +1,4 @@
+//! Gradients, against central differences in `float64` on the reference evaluator.
+
+mod case;
+mod rules;
