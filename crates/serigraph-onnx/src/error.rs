@@ -37,6 +37,8 @@ pub enum OnnxError {
     Tensor { name: String, reason: String },
     #[error("the model has no tensor `{name}` to anchor; the nearest name is `{nearest}`")]
     UnknownAnchor { name: String, nearest: String },
+    #[error("cannot give the output `{output}` a new head: {reason}")]
+    Head { output: String, reason: String },
     #[error("node `{node}` ({operator}): {reason}")]
     Node { node: String, operator: String, reason: String },
     #[error("the model takes {expected} inputs, but {given} were given")]
@@ -63,6 +65,12 @@ impl From<GraphError> for Refusal {
             GraphError::Node { fault, .. } => Self(fault.to_string()),
             other => Self(other.to_string()),
         }
+    }
+}
+
+impl From<OnnxError> for Refusal {
+    fn from(error: OnnxError) -> Self {
+        Self(error.to_string())
     }
 }
 

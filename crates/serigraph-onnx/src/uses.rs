@@ -13,7 +13,7 @@ use crate::node::origin;
 use crate::proto::{FunctionProto, NodeProto};
 
 /// No exporter puts more nodes between a weight and its layer. Past that, a node is a user.
-const LONGEST_DETOUR: usize = 16;
+pub(crate) const LONGEST_DETOUR: usize = 16;
 
 /// What a node takes a tensor as. Of several, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,7 +49,7 @@ impl Use<'_> {
 }
 
 /// Whether the node's result is its first input, at most converted or rearranged.
-pub(crate) fn passes_on(node: &NodeProto) -> bool {
+fn passes_on(node: &NodeProto) -> bool {
     let rearranges = ["Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand"];
     let mut operators = ["Identity", "Cast", "CastLike"].iter().chain(&rearranges);
     operators.any(|&operator| node.op_type == operator) && node.output.len() == 1

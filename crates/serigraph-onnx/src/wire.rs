@@ -56,3 +56,29 @@ pub(crate) fn number(tag: u32, value: i64) -> Vec<u8> {
     wire::int64::encode(tag, &value, &mut bytes);
     bytes
 }
+
+/// The string in the field `tag` of `message`, or an empty one.
+pub(crate) fn text(message: &[u8], tag: u32) -> &str {
+    let field = fields(message).filter(|field| field.tag == tag).last();
+    field.and_then(|field| std::str::from_utf8(field.body).ok()).unwrap_or_default()
+}
+
+/// `message`, less its fields of these `tags`.
+pub(crate) fn without(message: &[u8], tags: &[u32]) -> Vec<u8> {
+    let kept = fields(message).filter(|field| !tags.contains(&field.tag));
+    Vec::from_iter(kept.map(|field| field.whole)).concat()
+}
+
+/// `message`, with what `change` makes of each message at the end of the tags in `path`.
+pub(crate) fn changed(
+    message: &[u8],
+    path: &[u32],
+    change: &mut dyn FnMut(&[u8]) -> Vec<u8>,
+) -> Vec<u8> {
+    let Some((&tag, path)) = path.split_first() else { return change(message) };
+    let rewrite = |field: Field<'_>| match field.tag == tag {
+        true => nested(tag, changed(field.body, path, change)),
+        false => field.whole.to_vec(),
+    };
+    fields(message).flat_map(rewrite).collect()
+}

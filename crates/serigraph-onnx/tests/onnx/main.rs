@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod damage;
+mod editing;
 mod files;
 mod importing;
 mod limits;
