@@ -15,6 +15,10 @@ pub enum TrainError {
          `automaticLossScalingSettings.toTrackTensors`"
     )]
     NothingToWatch { name: String },
+    #[error("the optimizer's {setting} is {value:?}; give {wanted}")]
+    SettingRange { setting: &'static str, value: f64, wanted: &'static str },
+    #[error("`{optimizer}` has no {setting}; leave that unset, or choose another optimizer")]
+    ForeignSetting { optimizer: &'static str, setting: &'static str },
     #[error(transparent)]
     Graph(#[from] GraphError),
 }

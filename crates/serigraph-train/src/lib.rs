@@ -3,13 +3,19 @@
 //! They serve `serigraph::Trainer`. Only the types that it shows are stable.
 
 mod error;
+mod footprint;
 mod gradient;
-
+mod optimizer;
+mod rule;
 mod variable;
 
 pub use error::TrainError;
 #[doc(hidden)]
+pub use footprint::{BLOCK, MESSAGE, update_bytes, work_type};
+#[doc(hidden)]
 pub use gradient::{Backward, Gradients, Part, Watch, differentiate, reached};
-
+pub use optimizer::Optimizer;
+#[doc(hidden)]
+pub use rule::Rule;
 #[doc(hidden)]
 pub use variable::{Home, Variable};

@@ -77,6 +77,7 @@ pub use serigraph_core::{DType, DeviceType, Tensor, TensorInfo, TensorView};
 pub use serigraph_onnx::Draft;
 pub use serigraph_onnx::{Dim, Model, TensorSpec};
 pub use serigraph_options::SessionOptions;
+pub use serigraph_train::{Optimizer, TrainError};
 pub use session::Session;
 pub use stream::Stream;
 pub use {
