@@ -5,12 +5,13 @@ use std::path::PathBuf;
 
 use serigraph_compiler::CompileError;
 use serigraph_core::{DeviceType, TensorError, TensorId, TensorInfo};
-use serigraph_device::{BackendError, DeviceError};
+use serigraph_device::{BackendError, CollectiveError, DeviceError};
 use serigraph_engine_options::EngineOptionsError;
 use serigraph_onnx::{OnnxError, TensorSpec};
 use serigraph_options::{ByteSize, OptionsError, Violation, Violations};
+use serigraph_train::TrainError;
 
-use crate::{CallbackError, Defect};
+use crate::{CallbackError, CheckpointFault, Defect};
 
 /// Why a session could not be built or run. Each message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
@@ -100,6 +101,19 @@ pub enum Error {
         "an executable carries the model's own weights, but some were replaced; export from a new session, and replace them after loading"
     )]
     ExportReplaced,
+    #[error("the checkpoint `{}` {fault}", path.display())]
+    Checkpoint { path: PathBuf, fault: CheckpointFault },
+    #[error(
+        "cannot keep off-chip tensors in a file in `{}`: {error}; make room there, or set `TMPDIR`",
+        folder.display()
+    )]
+    OffChip { folder: PathBuf, error: io::Error },
+    #[error("`paddleSettings.lossScaling` is {0}; give a finite number above 0")]
+    LossScale(f32),
+    #[error(transparent)]
+    Train(#[from] TrainError),
+    #[error(transparent)]
+    Collective(#[from] CollectiveError),
     #[error(transparent)]
     BufferingDepth(Violation),
     #[error(transparent)]

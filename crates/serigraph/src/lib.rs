@@ -52,6 +52,7 @@ mod specialize;
 mod stream;
 mod synthetic;
 mod total;
+mod train;
 mod turns;
 mod words;
 
@@ -80,6 +81,7 @@ pub use serigraph_options::SessionOptions;
 pub use serigraph_train::{Optimizer, TrainError};
 pub use session::Session;
 pub use stream::Stream;
+pub use train::CheckpointFault;
 pub use {
     serigraph_core as core, serigraph_cpu as cpu, serigraph_cuda as cuda,
     serigraph_device as device, serigraph_engine_options as engine_options,

@@ -23,7 +23,7 @@ use crate::{CallbackError, Error, Input, Outputs, Plan, Request, SessionBuilder,
 /// One model on one group of devices. Several threads may run it at once, on one copy of its weights.
 pub struct Session {
     model: Model,
-    setup: Setup,
+    pub(crate) setup: Setup,
     depths: Depths,
     synthetic: Option<Vec<Synthetic>>,
     specializations: Specializations,

@@ -35,7 +35,8 @@ impl AlignedBytes {
     }
 
     /// All that it has.
-    pub(super) fn all(&self) -> &[u8] {
+    #[doc(hidden)]
+    pub fn all(&self) -> &[u8] {
         self.large.as_deref().or(self.small.get(first_aligned(&self.small)..)).unwrap_or_default()
     }
 }

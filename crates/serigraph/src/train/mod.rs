@@ -1,0 +1,7 @@
+//! Trains a model.
+
+#![allow(dead_code, unused_imports)]
+
+mod state;
+
+pub use self::state::CheckpointFault;

@@ -1,0 +1,68 @@
+//! How far a run has come, and how a checkpoint's metadata says so.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use serigraph_options::RecomputationType;
+
+use super::{CheckpointFault, Metadata};
+use crate::train::state::LossScaler;
+
+const NOTE: &str = "note/";
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Progress {
+    /// The batches that were taken. With the seed, it is the random state.
+    pub(crate) steps: u64,
+    /// Those that changed the weights.
+    pub(crate) updates: u64,
+    pub(crate) seed: u64,
+    pub(crate) scaler: LossScaler,
+    pub(crate) micro_batch: usize,
+    pub(crate) recomputation: RecomputationType,
+    pub(crate) notes: BTreeMap<String, String>,
+}
+
+pub(super) fn field<T: FromStr>(metadata: &Metadata, key: &str) -> Result<T, CheckpointFault> {
+    let value = metadata.get(key).and_then(|text| text.parse().ok());
+    value.ok_or_else(|| CheckpointFault::Damaged { what: format!("its `{key}` cannot be read") })
+}
+
+impl Progress {
+    /// A float is written with the fewest digits that give it back exactly.
+    pub(super) fn to_metadata(&self) -> Metadata {
+        let Self { steps, updates, seed, scaler, micro_batch, recomputation, notes } = self;
+        let fields = [
+            ("steps", steps.to_string()),
+            ("updates", updates.to_string()),
+            ("seed", seed.to_string()),
+            ("loss_scale", scaler.scale.to_string()),
+            ("loss_scale_steps", scaler.steps.to_string()),
+            ("loss_scale_upper", scaler.upper.to_string()),
+            ("loss_scale_watched", scaler.watched.to_string()),
+            ("micro_batch", micro_batch.to_string()),
+            ("recomputation", recomputation.name().into()),
+        ];
+        let notes = notes.iter().map(|(key, text)| (format!("{NOTE}{key}"), text.clone()));
+        fields.into_iter().map(|(key, text)| (key.into(), text)).chain(notes).collect()
+    }
+
+    pub(super) fn from_metadata(metadata: &Metadata) -> Result<Self, CheckpointFault> {
+        let note =
+            |(key, text): (&String, &String)| Some((key.strip_prefix(NOTE)?.into(), text.clone()));
+        Ok(Self {
+            steps: field(metadata, "steps")?,
+            updates: field(metadata, "updates")?,
+            seed: field(metadata, "seed")?,
+            scaler: LossScaler {
+                scale: field(metadata, "loss_scale")?,
+                steps: field(metadata, "loss_scale_steps")?,
+                upper: field(metadata, "loss_scale_upper")?,
+                watched: field(metadata, "loss_scale_watched")?,
+            },
+            micro_batch: field(metadata, "micro_batch")?,
+            recomputation: field(metadata, "recomputation")?,
+            notes: metadata.iter().filter_map(note).collect(),
+        })
+    }
+}
