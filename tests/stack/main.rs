@@ -30,4 +30,5 @@ mod session;
 mod spills;
 mod streams;
 mod support;
+mod training;
 mod transformer;

@@ -96,7 +96,9 @@ pub(crate) struct Rows<'g> {
 
 impl<'g> Rows<'g> {
     pub(crate) fn new(graph: &'g Graph, options: &'g SessionOptions) -> Result<Self, CompileError> {
-        let count = row_count(graph, options)?;
+        let inputs =
+            graph.inputs().iter().map(|(name, value)| (name.as_str(), graph.shape(*value)));
+        let count = count_rows(inputs, options)?;
         Ok(Self { graph, options, replicas: 1, count, proof: OnceCell::new() })
     }
 
@@ -283,8 +285,11 @@ pub fn mixed_rows(graph: &Graph, options: &SessionOptions) -> Result<Option<usiz
 }
 
 /// The size of the row axis: of an input that `rowAxes` names, or else of the first that has one.
-fn row_count(graph: &Graph, options: &SessionOptions) -> Result<usize, CompileError> {
-    let inputs = || graph.inputs().iter().map(|(name, value)| (name.as_str(), graph.shape(*value)));
+pub fn count_rows<'a>(
+    inputs: impl Iterator<Item = (&'a str, &'a [usize])> + Clone,
+    options: &SessionOptions,
+) -> Result<usize, CompileError> {
+    let inputs = || inputs.clone();
     if let Some(input) =
         options.row_axes().keys().find(|key| inputs().all(|(name, _)| name != key.as_str()))
     {

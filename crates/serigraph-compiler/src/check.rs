@@ -109,6 +109,17 @@ fn check_places(program: &Program, graph: &Graph) -> Result<(), String> {
             return Err(format!("buffer {id} does not fit its place"));
         }
     }
+    for step in program.steps() {
+        let Kernel::Send(sent) = &step.kernel else { continue };
+        for (slot, &position) in sent.iter().enumerate() {
+            let buffer = step.reads.get(slot).and_then(|id| program.buffers().get(id.0));
+            let output = graph.outputs().get(position).map(|output| graph.info(output.value));
+            if output.is_none() || buffer.map(|own| own.bytes) != output.map(|own| own.bytes()) {
+                return Err(format!("what is sent does not fit output {position}"));
+            }
+            outputs[position] += 1;
+        }
+    }
     match outputs.iter().position(|&buffers| buffers != 1) {
         Some(position) => Err(format!("output {position} has {} buffers", outputs[position])),
         None => Ok(()),

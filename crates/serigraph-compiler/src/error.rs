@@ -43,6 +43,12 @@ pub enum CompileError {
     WideIntegers { node: String },
     #[error("this device cannot keep activations off chip; unset their storage, or run on the CPU")]
     CannotSpill,
+    #[error(
+        "the accumulators and the optimizer's state are sharded over different groups; give both the same `shardingDomain`"
+    )]
+    ShardingDomains,
+    #[error(transparent)]
+    Train(#[from] serigraph_train::TrainError),
     #[error(transparent)]
     DeviceMemory(#[from] Shortfall),
     #[error(transparent)]

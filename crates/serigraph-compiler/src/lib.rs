@@ -27,12 +27,14 @@ mod sketch;
 mod spill;
 mod stream;
 mod topology;
+#[doc(hidden)]
+mod training;
 
 #[doc(hidden)]
 pub use arrange::arrange;
 pub use batch::SplitReason;
 #[doc(hidden)]
-pub use batch::{Batch, mixed_rows};
+pub use batch::{Batch, count_rows, mixed_rows};
 #[doc(hidden)]
 pub use check::{check, check_memory};
 pub use error::{CompileError, Shortfall};
@@ -57,6 +59,11 @@ pub use spill::{spill, spilled_bytes};
 pub use stream::stream;
 #[doc(hidden)]
 pub use topology::Topology;
+#[doc(hidden)]
+pub use training::{
+    Cut, Forward, Homes, Method, Task, TrainingRoute, TrainingSchedule, TrainingStage, mixes_rows,
+    plan_training,
+};
 
 /// Simplifies `graph`, recognises its softmaxes, normalisations and attentions, and applies the
 /// options that change how numbers are computed or checked.

@@ -12,13 +12,13 @@ use crate::sketch::Sketch;
 const THREAD_BYTES: u64 = 96 << 10;
 
 /// The operations that a thread does in the time that it copies a byte from a file's cached pages.
-const FLOPS_PER_LOADED_BYTE: f64 = 16.0;
+pub(crate) const FLOPS_PER_LOADED_BYTE: f64 = 16.0;
 
 /// `n` threads on one micro-batch do the work of this power of `n`.
-const TEAMWORK: f64 = 0.87;
+pub(crate) const TEAMWORK: f64 = 0.87;
 
 /// Each doubling of a micro-batch past the preferred size is this much slower, for the cache.
-const CROWDING: f64 = 0.01;
+pub(crate) const CROWDING: f64 = 0.01;
 
 /// The host threads that work on a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

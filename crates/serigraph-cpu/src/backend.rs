@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serigraph_core::Capabilities;
 use serigraph_device::{
     AlignedBytes, Backend, BackendError, Context, Effort, HostProgram, Kernel, LoadedProgram,
-    Lowered, Packing, Program, Step, WeightPart, WeightSpec, Worker,
+    Lowered, Packing, Program, Sender, Step, WeightPart, WeightSpec, Worker,
 };
 use serigraph_engine_options::SyncMethod;
 use serigraph_graph::{Graph, Primitive, SharedBytes, Weights};
@@ -79,6 +79,10 @@ impl Backend for CpuBackend {
     }
 
     fn has_unstable_forms(&self) -> bool {
+        true
+    }
+
+    fn sends_outputs(&self) -> bool {
         true
     }
 
@@ -201,6 +205,18 @@ impl LoadedProgram for Loaded {
         inputs: &[&[u8]],
         outputs: &mut [&mut [u8]],
     ) -> Result<(), BackendError> {
+        let nobody =
+            &mut |_: &_, _: &[&[u8]]| Err(BackendError::Mismatch("it sends its outputs".into()));
+        self.run_sending(worker, inputs, outputs, nobody)
+    }
+
+    fn run_sending(
+        &self,
+        worker: &mut Worker,
+        inputs: &[&[u8]],
+        outputs: &mut [&mut [u8]],
+        send: Sender<'_>,
+    ) -> Result<(), BackendError> {
         let (threads, go_on) = (worker.threads(), worker.cancel_check());
         let clock = worker.clock.clone();
         let WorkerState { memory, team } = worker.state();
@@ -210,7 +226,10 @@ impl LoadedProgram for Loaded {
         crew.unstable = self.unstable;
         self.host.run_timed(&clock, arena, inputs, outputs, |step, reads, write| {
             go_on()?;
-            self.step(&mut crew, step, reads, write)
+            match &self.host.program().steps()[step].kernel {
+                Kernel::Send(outputs) => send(outputs, reads),
+                _ => self.step(&mut crew, step, reads, write),
+            }
         })
     }
 }

@@ -63,7 +63,9 @@ pub use backend::{
     HostProgram, Kernel, LoadedProgram, Lowered, Packing, Place, Program, Step, WeightSpec, Worker,
 };
 #[doc(hidden)]
-pub use backend::{Effort, HostShare, Portion, StepClock, WeightPart, Workbench, lower_for};
+pub use backend::{
+    Effort, HostShare, Portion, Sender, StepClock, WeightPart, Workbench, lower_for,
+};
 pub use cards::round_up_ipus;
 pub use collectives::{COLLECTIVE_BYTES, CollectiveError, Collectives, in_process};
 #[doc(hidden)]

@@ -84,7 +84,7 @@ pub(crate) const OBEYED: Support = Support::Always(Effect::Obeyed);
 pub(crate) const NOT_AN_IPU: &str = "the device is not an IPU";
 pub(crate) const NO_SPILLS: &str = "a GPU keeps its activations in its own memory";
 const WHOLE_TENSORS: &str = "each replica keeps its tensors whole";
-pub(crate) const INFERENCE_ONLY: &str = "sessions run inference only";
+pub(crate) const INFERENCE_ONLY: &str = "it is only for training";
 
 pub(crate) const DISTRIBUTED: Support = not_supported("a session runs in one process");
 pub(crate) const SHARDING: Support = not_supported(WHOLE_TENSORS);

@@ -65,6 +65,7 @@ mod serialize;
 mod session;
 mod settings;
 mod size;
+mod training;
 mod value;
 mod violation;
 
@@ -86,5 +87,6 @@ pub use settings::{
     ReplicatedCollectivesSettings,
 };
 pub use size::{BadSize, ByteSize};
+pub use training::effect_in_training;
 pub use value::OptionValue;
 pub use violation::{Violation, Violations};

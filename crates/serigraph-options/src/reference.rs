@@ -4,7 +4,7 @@ use std::{env, fs};
 
 use crate::SessionOptions;
 use crate::declare::{Leaf, leaves};
-use crate::effect::{Effect, NO_SPILLS, NOT_AN_IPU, Support};
+use crate::effect::{Effect, INFERENCE_ONLY, NO_SPILLS, NOT_AN_IPU, Support};
 use crate::fingerprint::Role;
 use crate::paddle::{Becomes, PADDLE_KEYS};
 use crate::value::Value;
@@ -28,6 +28,14 @@ fn row(name: &str, leaf: &Leaf<'_>) -> String {
         Support::Only { value, reason } => {
             format!("`{value}` is obeyed; else not supported: {reason}")
         }
+    };
+    let effect = match crate::effect_in_training(&leaf.key) {
+        Some(training) if effect.ends_with(INFERENCE_ONLY) && !effect.starts_with('`') => {
+            format!("only for training, where it is {training}")
+                .replace("is no effect", "has no effect")
+        }
+        Some(training) => format!("{effect}. In training, {training}"),
+        None => effect,
     };
     let hashed = match declaration.role {
         Role::Program => "yes",

@@ -167,14 +167,15 @@ options! {
         /// The bytes that AutoLoose may add to the peak of live memory.
         "looseThresholdAtPeak" => value loose_threshold_at_peak: u64 = 8000;
             Unless(off::automatic_merging), TRAINING;
-        /// Schedule weight updates as late as they can be.
-        "delayVarUpdates" => value delay_var_updates: bool = true; Program, TRAINING;
+        /// Keep a micro-batch's gradients until its end, and only then add them to their
+        /// accumulators. Unset, each is added as soon as it exists.
+        "delayVarUpdates" => value delay_var_updates: bool = true; Planned, TRAINING;
         /// Schedule a gradient's other uses before its weight update.
         "scheduleNonWeightUpdateGradientConsumersEarly" =>
             value schedule_non_weight_update_gradient_consumers_early: bool = false;
             Program, TRAINING;
-        /// Add up a gradient's parts one by one, so that each can be freed early.
-        "decomposeGradSum" => value decompose_grad_sum: bool = false; Program, TRAINING;
+        /// Add up a gradient's parts one by one, so that each can be freed early. Unset, they are.
+        "decomposeGradSum" => value decompose_grad_sum: bool = false; Planned, TRAINING;
 
         /// The most seconds that the scheduler spends, counted in work and not by a clock.
         "timeLimitScheduler" => value time_limit_scheduler: f64 = 1e9, in NOT_NEGATIVE;

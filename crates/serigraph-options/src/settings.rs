@@ -115,9 +115,10 @@ options! {
     /// Building the backward graph.
     #[derive(PartialEq)]
     pub struct AutodiffSettings {
-        /// How a backward graph gets the forward values that it needs.
+        /// How the gradient of an attention, normalisation or softmax gets the forward values that
+        /// it needs. Unset, it is RecomputeMinimal.
         "stitchStrategy" => value stitch_strategy: AutodiffStitchStrategy
-            = AutodiffStitchStrategy::RecomputeAllNonInputs; Program, TRAINING;
+            = AutodiffStitchStrategy::RecomputeAllNonInputs; Planned, TRAINING;
     }
 }
 

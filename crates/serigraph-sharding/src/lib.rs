@@ -70,6 +70,8 @@ pub use plan::{ShardIdMap, ShardInfoMap, ShardingPlan};
 pub use rules::{AxisFlow, axis_flow};
 pub use serialize::{Serialized, serialize_batch};
 pub use settings::ShardOpSettings;
+#[doc(hidden)]
+pub use shard_graph::FIRST_ROW;
 pub use shard_info::{ShardTensorInfo, ShardTensorType};
 #[doc(hidden)]
 pub use stage_cut::cut_evenly;

@@ -9,7 +9,8 @@ use crate::batch::BatchSplit;
 use crate::pieces::{RowAxis, Start};
 use crate::rules::Split;
 
-const FIRST_ROW: &str = "serigraph::first_row";
+/// The input of a shard graph that says where its rows start.
+pub const FIRST_ROW: &str = "serigraph::first_row";
 
 /// A value as the shard needs it: split in some way, or whole.
 type Form = Option<Split>;

@@ -1,6 +1,6 @@
 //! Why a model cannot be trained as asked.
 
-use serigraph_core::TensorInfo;
+use serigraph_core::{TensorId, TensorInfo};
 use serigraph_graph::GraphError;
 
 /// Why a model cannot be trained as asked.
@@ -19,6 +19,24 @@ pub enum TrainError {
     SettingRange { setting: &'static str, value: f64, wanted: &'static str },
     #[error("`{optimizer}` has no {setting}; leave that unset, or choose another optimizer")]
     ForeignSetting { optimizer: &'static str, setting: &'static str },
+    #[error("output `{output}` has no floats to put a loss on; name another output")]
+    UnfitOutput { output: TensorId },
+    #[error("this loss compares the output with a target; give one")]
+    NoTarget,
+    #[error("the model's own loss takes no target; give any labels as inputs")]
+    NeedlessTarget,
+    #[error("the target is {given}, but the output is {output}; give it the output's shape")]
+    TargetShape { given: TensorInfo, output: TensorInfo },
+    #[error(
+        "cross-entropy needs 2 to 16,777,216 classes on the last axis, but the output is {output}; \
+         name another output, give the model a new head, or choose another loss"
+    )]
+    NoClasses { output: TensorInfo },
+    #[error(
+        "the target is {given}, but the output is {output}; give integer classes in the shape of \
+         all its axes but the last, or probabilities in its own shape"
+    )]
+    ClassTarget { given: TensorInfo, output: TensorInfo },
     #[error(transparent)]
     Graph(#[from] GraphError),
 }

@@ -5,8 +5,10 @@
 mod error;
 mod footprint;
 mod gradient;
+mod loss;
 mod optimizer;
 mod rule;
+mod totals;
 mod variable;
 
 pub use error::TrainError;
@@ -14,8 +16,13 @@ pub use error::TrainError;
 pub use footprint::{BLOCK, MESSAGE, update_bytes, work_type};
 #[doc(hidden)]
 pub use gradient::{Backward, Gradients, Part, Watch, differentiate, reached};
+pub use loss::Loss;
+#[doc(hidden)]
+pub use loss::{Objective, TARGET};
 pub use optimizer::Optimizer;
 #[doc(hidden)]
 pub use rule::Rule;
+#[doc(hidden)]
+pub use totals::{DRAWS, SEED, Totals};
 #[doc(hidden)]
 pub use variable::{Home, Variable};

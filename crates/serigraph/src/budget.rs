@@ -31,6 +31,8 @@ pub(crate) struct Budget {
     reading: u64,
     /// What the rest of the process holds, if that counts.
     pub(crate) beside: Option<u64>,
+    /// The plans that are remembered, where that is not for the budget to say.
+    pub(crate) plans: Option<usize>,
 }
 
 fn puts_weights_off_chip(options: &SessionOptions) -> bool {
@@ -62,6 +64,7 @@ impl Budget {
                 model: (nodes, held),
                 reading,
                 beside: None,
+                plans: None,
             };
         }
         let asked = options.memory().map(|memory| memory.bytes());
@@ -72,7 +75,7 @@ impl Budget {
         let in_files = asked.is_some()
             || limit.is_some_and(|limit| size > limit / SMALL_PART || plans > limit / 2 || varies)
             || puts_weights_off_chip(options);
-        Self { limit, in_files, model: (nodes, held), reading, beside: None }
+        Self { limit, in_files, model: (nodes, held), reading, beside: None, plans: None }
     }
 
     /// Whether packed weights are in files, so that they can leave memory.
@@ -112,11 +115,11 @@ impl Budget {
 
     /// A process that counts what it holds beside the session runs one set of shapes.
     pub(crate) fn remembered(&self) -> usize {
-        match self.beside {
+        self.plans.unwrap_or(match self.beside {
             Some(_) => 1,
             None if self.is_tight() => REMEMBERED_UNDER_A_BUDGET,
             None => REMEMBERED,
-        }
+        })
     }
 
     /// `context`, with what the planner must know of the budget for an imported graph of `nodes`.

@@ -14,7 +14,7 @@ use serigraph_device::{
 use serigraph_engine_options::EngineOptions;
 use serigraph_graph::{Graph, Weights};
 use serigraph_onnx::Model;
-use serigraph_options::{Facts, SessionOptions, TensorStorage};
+use serigraph_options::{Facts, SessionOptions, TensorStorage, effect_in_training};
 
 use crate::budget::Budget;
 use crate::cache::{Cache, cache_folder};
@@ -37,6 +37,12 @@ pub struct SessionBuilder {
     progress: Option<Report>,
     largest: Vec<(String, usize)>,
     default_cache: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Inference,
+    Training,
 }
 
 /// What a session runs with.
@@ -196,7 +202,8 @@ impl SessionBuilder {
         let model = model.anchored(self.options.anchors().keys().cloned().collect())?;
         let largest = std::mem::take(&mut self.largest);
         let placed = serigraph_compiler::placed_devices(&self.options, || model.origins())?;
-        let mut setup = self.set_up(model.weights(), placed, Some((&model, label)))?;
+        let mut setup =
+            self.set_up(model.weights(), placed, Some((&model, label)), Purpose::Inference)?;
         setup.stock = executable.map(|executable| executable.into_stock(&setup));
         let session = Session::new(model, setup)?;
         if !largest.is_empty() {
@@ -213,11 +220,16 @@ impl SessionBuilder {
         weights: &Weights,
         inputs: &[TensorView<'_>],
     ) -> Result<(Vec<Tensor>, Plan), Error> {
-        let setup = self.set_up(weights, None, None)?;
+        let setup = self.set_up(weights, None, None, Purpose::Inference)?;
         let loaded = Loaded::new(graph, weights, &setup, &[], &mut Default::default())?;
         let inputs: Vec<_> = inputs.iter().cloned().map(Input::from).collect();
         let outputs = dispatch::run(&loaded, (&inputs, &inputs), Default::default(), &setup)?;
         Ok((outputs.into_iter().flatten().collect(), loaded.plan))
+    }
+
+    pub(crate) fn set_up_training(self, model: &Model) -> Result<Setup, Error> {
+        let placed = serigraph_compiler::placed_devices(&self.options, || model.origins())?;
+        self.set_up(model.weights(), placed, Some((model, String::new())), Purpose::Training)
     }
 
     fn set_up(
@@ -225,6 +237,7 @@ impl SessionBuilder {
         weights: &Weights,
         placed: Option<usize>,
         model: Option<(&Model, String)>,
+        purpose: Purpose,
     ) -> Result<Setup, Error> {
         let Self { options, environment, backend, discoveries, progress, default_cache, .. } = self;
         options.validate()?;
@@ -235,8 +248,11 @@ impl SessionBuilder {
         let engine = engine_for(&options, target, &manager)?;
         let backend = backend.or_else(|| backend_for(target.device_type()));
         let backend = backend.ok_or(Error::NoBackend(target.device_type()))?;
-        options.check_effects(target.device_type(), &|key| backend.option_effect(key))?;
-        let mut facts = Facts::new().training(false).device_count(target.device_count());
+        let trains = purpose == Purpose::Training;
+        let effect =
+            |key: &str| effect_in_training(key).filter(|_| trains).or(backend.option_effect(key));
+        options.check_effects(target.device_type(), &effect)?;
+        let mut facts = Facts::new().training(trains).device_count(target.device_count());
         if target.ipu_version().is_some() {
             facts = facts.tiles_per_ipu(target.tiles());
         }
@@ -252,7 +268,8 @@ impl SessionBuilder {
         }
         let budget =
             Budget::new(&options, target, model.as_ref().map(|m| m.0), host::container_room);
-        let cache = cache_folder(&options, manager.environment(), default_cache).zip(model);
+        let cache = cache_folder(&options, manager.environment(), default_cache)
+            .zip(model.filter(|_| !trains));
         let cache = cache.map(|(folder, model)| Cache::new(folder, &options, &*backend, model));
         tracing::debug!(%target, backend = backend.name(), flags = %engine.to_json(), "acquired a device");
         let progress = CompileProgress::new(progress, options.compilation_progress_total());

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use serigraph_compiler::Schedule;
 use serigraph_device::{BufferId, Kernel, Place, Program, Step};
@@ -18,20 +19,50 @@ pub(crate) fn draw_graphs(
     optimized: &Graph,
     options: &SessionOptions,
 ) -> Result<(), Error> {
+    draw_forward(imported, optimized, options)?;
     // Inference adds no backward pass, so `Bwd0` shows what `Fwd1` does.
-    for (check, graph) in [("Fwd0", imported), ("Fwd1", optimized), ("Bwd0", optimized)] {
-        draw(check, options, || primitives(&Stages::whole(graph.clone())))?;
-    }
-    Ok(())
+    draw_whole("Bwd0", optimized, options)
+}
+
+/// The same, for a graph that is yet to get its gradients.
+pub(crate) fn draw_forward(
+    imported: &Graph,
+    optimized: &Graph,
+    options: &SessionOptions,
+) -> Result<(), Error> {
+    draw_whole("Fwd0", imported, options)?;
+    draw_whole("Fwd1", optimized, options)
 }
 
 /// Draws the stages of the largest micro-batch, before and after they are lowered.
 pub(crate) fn draw_schedule(schedule: &Schedule, options: &SessionOptions) -> Result<(), Error> {
-    let route = &schedule.routes[0];
-    draw("PreAlias", options, || primitives(&route.split))?;
+    draw_stages(&schedule.routes[0].split, &schedule.routes[0].programs, options)
+}
+
+/// The same for training, after the `graph` that has the gradients.
+pub(crate) fn draw_training<'a>(
+    graph: &Graph,
+    split: &Stages,
+    programs: impl Iterator<Item = &'a Arc<Program>>,
+    options: &SessionOptions,
+) -> Result<(), Error> {
+    draw_whole("Bwd0", graph, options)?;
+    draw_stages(split, programs, options)
+}
+
+fn draw_whole(check: &str, graph: &Graph, options: &SessionOptions) -> Result<(), Error> {
+    draw(check, options, || primitives(&Stages::whole(graph.clone())))
+}
+
+fn draw_stages<'a>(
+    split: &Stages,
+    programs: impl IntoIterator<Item = &'a Arc<Program>>,
+    options: &SessionOptions,
+) -> Result<(), Error> {
+    draw("PreAlias", options, || primitives(split))?;
     draw("Final", options, || {
-        let stages = route.split.stages.iter().zip(&route.programs);
-        stages.map(|(stage, program)| steps(&route.split, stage, program)).collect()
+        let stages = split.stages.iter().zip(programs);
+        stages.map(|(stage, program)| steps(split, stage, program)).collect()
     })
 }
 

@@ -114,6 +114,43 @@ pub enum Error {
     Train(#[from] TrainError),
     #[error(transparent)]
     Collective(#[from] CollectiveError),
+    #[error("training does not run on `{0}`; choose the device `cpu` or `ipu-model`")]
+    CannotTrain(DeviceType),
+    #[error(
+        "`{pattern}` matches no weight that would train, and no node that uses one; correct the pattern"
+    )]
+    NothingFrozen { pattern: String },
+    #[error(
+        "the loss depends on no float initializer that may train; freeze less, or name another output"
+    )]
+    NothingToTrain,
+    #[error(
+        "an update needs one gradient; set `accumulationAndReplicationReductionType` to Sum or Mean"
+    )]
+    NoReduction,
+    #[error("the batch has no rows; give at least one")]
+    EmptyBatch,
+    #[error(
+        "the target is {target}, but the inputs have {rows} rows; give it as many on its first axis"
+    )]
+    TargetRows { target: TensorInfo, rows: usize },
+    #[error(
+        "row {row} of the target has class {class}, but the output has {classes}; count from 0, or give the model a new head"
+    )]
+    NoSuchClass { class: i128, row: usize, classes: usize },
+    #[error(
+        "the model takes {size} rows at a time, and the batch has {rows}; give a multiple of that, and no other `microBatchSize`"
+    )]
+    FixedRows { size: usize, rows: usize },
+    #[error(
+        "step {step} has a loss of {loss}{}, so it was not taken; lower the learning rate, or check the data",
+        if loss.is_finite() { " and a gradient that is not finite" } else { "" }
+    )]
+    Diverged { step: u64, loss: f64 },
+    #[error(
+        "no step has been taken since the trainer was built or resumed, so there is nothing to checkpoint"
+    )]
+    NotStarted,
     #[error(transparent)]
     BufferingDepth(Violation),
     #[error(transparent)]

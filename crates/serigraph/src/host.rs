@@ -67,5 +67,9 @@ pub(crate) fn check_memory(
         let outputs = outputs.iter().map(|info| info.bytes() as u64);
         needed = outputs.fold(needed, u64::saturating_add).saturating_add(lanes.host_bytes);
     }
+    check_fits(needed)
+}
+
+pub(crate) fn check_fits(needed: u64) -> Result<(), Error> {
     if needed > *MEMORY { Err(Error::HostMemory { needed, available: *MEMORY }) } else { Ok(()) }
 }

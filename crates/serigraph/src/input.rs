@@ -1,9 +1,10 @@
 //! What a run reads: a tensor in memory, or one that is fetched a micro-batch at a time.
 
+use std::collections::HashMap;
 use std::{fmt, io};
 
 use serigraph_core::{DType, Tensor, TensorId, TensorInfo, TensorView};
-use serigraph_onnx::{Given, LARGEST_SHAPE_INPUT};
+use serigraph_onnx::{Given, LARGEST_SHAPE_INPUT, Model, TensorSpec};
 
 use crate::Error;
 use crate::callback::guarded;
@@ -24,6 +25,33 @@ enum Kind<'a> {
     Owned(Tensor),
     Source(TensorInfo, &'a dyn Source),
     Shape(TensorInfo),
+}
+
+/// What is given for each of `model`'s inputs, in their order.
+pub(crate) fn by_position<T>(
+    model: &Model,
+    named: impl IntoIterator<Item = (impl AsRef<str>, T)>,
+) -> Result<Vec<Option<T>>, Error> {
+    let specs = model.inputs();
+    let mut ordered: Vec<Option<T>> = specs.iter().map(|_| None).collect();
+    let positions: HashMap<_, _> =
+        specs.iter().map(|spec| spec.name().as_str()).zip(0usize..).collect();
+    for (name, data) in named {
+        let Some(&position) = positions.get(name.as_ref()) else {
+            if model.is_pruned(name.as_ref()) {
+                continue;
+            }
+            return Err(Error::UnknownInput { name: name.as_ref().into(), wanted: specs.to_vec() });
+        };
+        if ordered[position].replace(data).is_some() {
+            return Err(Error::RepeatedInput { name: specs[position].name().clone() });
+        }
+    }
+    Ok(ordered)
+}
+
+pub(crate) fn missing(input: &TensorSpec, model: &Model) -> Error {
+    Error::MissingInput { name: input.name().clone(), wanted: model.inputs().to_vec() }
 }
 
 /// Where a run finds an input's values.

@@ -16,6 +16,8 @@
 //! # Ok::<(), serigraph::Error>(())
 //! ```
 //!
+//! A [`Trainer`] fine-tunes a model.
+//!
 //! A session can [export](Session::export) what it compiled as an [`Executable`].
 //!
 //! The crates below this one are re-exported as modules, and each can also be used alone.
@@ -78,10 +80,10 @@ pub use serigraph_core::{DType, DeviceType, Tensor, TensorInfo, TensorView};
 pub use serigraph_onnx::Draft;
 pub use serigraph_onnx::{Dim, Model, TensorSpec};
 pub use serigraph_options::SessionOptions;
-pub use serigraph_train::{Optimizer, TrainError};
+pub use serigraph_train::{Loss, Optimizer, TrainError};
 pub use session::Session;
 pub use stream::Stream;
-pub use train::CheckpointFault;
+pub use train::{CheckpointFault, Outcome, Trainer, TrainerBuilder, TrainingPlan};
 pub use {
     serigraph_core as core, serigraph_cpu as cpu, serigraph_cuda as cuda,
     serigraph_device as device, serigraph_engine_options as engine_options,

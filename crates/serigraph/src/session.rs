@@ -1,6 +1,5 @@
 //! One model on one group of devices.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fmt;
 use std::io::Write;
@@ -14,6 +13,7 @@ use serigraph_options::SessionOptions;
 use crate::builder::Setup;
 use crate::dispatch;
 use crate::flow::{self, Flow};
+use crate::input::{by_position, missing};
 use crate::request::{Cancel, Wishes};
 use crate::specialize::{Specialization, Specializations};
 use crate::stream::Depths;
@@ -237,23 +237,8 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
     ) -> Result<Vec<Input<'a>>, Error> {
         let specs = self.inputs();
-        let mut ordered: Vec<Option<Input<'a>>> = specs.iter().map(|_| None).collect();
-        let positions: HashMap<_, _> =
-            specs.iter().map(|spec| spec.name().as_str()).zip(0usize..).collect();
-        for (name, data) in inputs {
-            let Some(&position) = positions.get(name.as_ref()) else {
-                if self.model.is_pruned(name.as_ref()) {
-                    continue;
-                }
-                return Err(Error::UnknownInput {
-                    name: name.as_ref().into(),
-                    wanted: specs.to_vec(),
-                });
-            };
-            if ordered[position].replace(data.into()).is_some() {
-                return Err(Error::RepeatedInput { name: specs[position].name().clone() });
-            }
-        }
+        let inputs = inputs.into_iter().map(|(name, data)| (name, data.into()));
+        let mut ordered = by_position(&self.model, inputs)?;
         if self.synthetic.is_some() {
             for (input, spec) in ordered.iter_mut().zip(specs).filter(|(input, _)| input.is_none())
             {
@@ -261,14 +246,12 @@ impl Session {
                     synthetic::declared(spec, self.options().batches_per_step()).map(Input::from);
             }
         }
-        let missing = |spec: &TensorSpec| Error::MissingInput {
-            name: spec.name().clone(),
-            wanted: specs.to_vec(),
-        };
         ordered
             .into_iter()
             .zip(specs)
-            .map(|(input, spec)| input.ok_or_else(|| missing(spec))?.settled(spec.name()))
+            .map(|(input, spec)| {
+                input.ok_or_else(|| missing(spec, &self.model))?.settled(spec.name())
+            })
             .collect()
     }
 }

@@ -1,7 +1,6 @@
 //! Names and quantities, as plans, reports and drawings write them.
 
 use serigraph_device::WeightSpec;
-use serigraph_graph::Op;
 
 /// The characters that are shown of a name.
 const LONGEST_NAME: usize = 120;
@@ -22,11 +21,8 @@ pub(crate) fn name(text: &str) -> String {
 /// The largest initializer that a weight is made of, or else the node that makes it.
 pub(crate) fn weight_name(spec: &WeightSpec) -> &str {
     let nodes = spec.recipe.nodes();
-    let parameters = nodes.iter().rev().filter_map(|node| match node.op() {
-        Op::Parameter { name, info } => Some((name.as_str(), info.bytes())),
-        _ => None,
-    });
-    let largest = parameters.max_by_key(|&(_, bytes)| bytes).map(|(name, _)| name);
+    let parameters = Vec::from_iter(spec.parameters()).into_iter().rev();
+    let largest = parameters.max_by_key(|(_, info)| info.bytes()).map(|(name, _)| name.as_str());
     largest.or(nodes.last().map(|node| &*node.origin().name)).unwrap_or_default()
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serigraph_core::{DType, Tensor, TensorInfo};
+use serigraph_core::{DType, Tensor, TensorId, TensorInfo};
 use serigraph_graph::passes::subgraph;
 use serigraph_graph::{Graph, Node, Op, Origin, Value, Weight, Weights, reference};
 
@@ -87,6 +87,10 @@ pub enum Kernel {
     Store,
     /// Copies it back.
     Reload,
+    /// Hands the outputs at these positions, which are the first buffers that it reads, to the
+    /// caller. Only a backend that [sends outputs](super::Backend::sends_outputs) is given it.
+    #[doc(hidden)]
+    Send(Vec<usize>),
 }
 
 /// One kernel applied to buffers.
@@ -205,11 +209,26 @@ impl WeightSpec {
         self.recipe.outputs().first().map(|output| self.recipe.info(output.value))
     }
 
+    /// The parameters that it is made of.
+    #[doc(hidden)]
+    pub fn parameters(&self) -> impl Iterator<Item = (&TensorId, &TensorInfo)> {
+        self.recipe.nodes().iter().filter_map(|node| match node.op() {
+            Op::Parameter { name, info } => Some((name, info)),
+            _ => None,
+        })
+    }
+
+    /// The parameter that it is, byte for byte.
+    #[doc(hidden)]
+    pub fn parameter(&self) -> Option<&TensorId> {
+        let is_bare = self.recipe.nodes().len() == 1 && !matches!(self.packing, Packing::Custom(_));
+        self.parameters().next().map(|(name, _)| name).filter(|_| is_bare)
+    }
+
     /// Whether it is read where the model keeps it, and so needs no packing.
     #[doc(hidden)]
     pub fn stays_in_place(&self) -> bool {
-        self.packing == Packing::Unaligned
-            && matches!(self.recipe.nodes(), [node] if matches!(node.op(), Op::Parameter { .. }))
+        self.packing == Packing::Unaligned && self.parameter().is_some()
     }
 
     /// The recipe's dense result. A bare parameter is not copied.

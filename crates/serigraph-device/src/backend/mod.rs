@@ -113,6 +113,12 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether its programs can have [`Kernel::Send`] steps.
+    #[doc(hidden)]
+    fn sends_outputs(&self) -> bool {
+        false
+    }
+
     /// What the option with the dotted key `key` does here, if not what it does on the device type.
     fn option_effect(&self, _key: &str) -> Option<Effect> {
         None
@@ -192,7 +198,24 @@ pub trait LoadedProgram: Send + Sync {
         inputs: &[&[u8]],
         outputs: &mut [&mut [u8]],
     ) -> Result<(), BackendError>;
+
+    /// As [`run`](Self::run), calling `send` at each [`Kernel::Send`]. What is sent is not written
+    /// to `outputs`.
+    #[doc(hidden)]
+    fn run_sending(
+        &self,
+        worker: &mut Worker,
+        inputs: &[&[u8]],
+        outputs: &mut [&mut [u8]],
+        _send: Sender<'_>,
+    ) -> Result<(), BackendError> {
+        self.run(worker, inputs, outputs)
+    }
 }
+
+/// Takes the positions of some outputs, and their bytes.
+#[doc(hidden)]
+pub type Sender<'a> = &'a mut dyn FnMut(&[usize], &[&[u8]]) -> Result<(), BackendError>;
 
 /// Runs one program at a time, and keeps what the backend reuses between them: its arena, and
 /// its threads or streams.

@@ -28,6 +28,7 @@ impl Effort {
             Kernel::Load => "load".into(),
             Kernel::Store => "spill".into(),
             Kernel::Reload => "reload".into(),
+            Kernel::Send(_) => "send".into(),
             Kernel::Custom(_) => "custom".into(),
         };
         Self { kind, beats: None, threads: 1 }

@@ -103,7 +103,7 @@ fn unsupported_options_are_refused_together_unless_at_their_default() {
         "2 problems with the options:\n  \
          - `computePrecision` = \"TF32\" is not supported on cpu: a model runs in the element types of its file; \
          leave it unset\n  \
-         - `accumulationFactor` = 2 is not supported on cpu: sessions run inference only; leave it unset"
+         - `accumulationFactor` = 2 is not supported on cpu: it is only for training; leave it unset"
     );
     for text in ["deviceCount = 1; enablePipelining = false", "[ipu_strategy]; is_training = false"]
     {

@@ -1,7 +1,221 @@
-//! Trains a model.
+//! Trains a model, a step at a time.
 
-#![allow(dead_code, unused_imports)]
-
+mod batch;
+mod builder;
+mod outcome;
+mod pass;
+mod plan;
+mod planning;
+mod queue;
+mod recipe;
+mod replica;
 mod state;
+mod step;
+mod team;
 
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+
+pub use builder::TrainerBuilder;
+pub use outcome::Outcome;
+pub use plan::TrainingPlan;
+use serigraph_core::{Tensor, TensorId, TensorInfo, TensorView};
+use serigraph_graph::{Weight, Weights};
+use serigraph_onnx::{Given, Model};
+use serigraph_options::{RecomputationType, SessionOptions};
+use serigraph_train::{Loss, Optimizer};
+
+use self::batch::Batch;
+use self::planning::Planned;
+use self::recipe::Recipe;
 pub use self::state::CheckpointFault;
+use self::state::{Checkpoint, LossScaler, Progress};
+use self::team::Team;
+use crate::Error;
+use crate::builder::Setup;
+
+/// Enough for a full and a short batch, of training and of validation.
+const PLANS_KEPT: usize = 4;
+
+/// Fine-tunes a model, one batch at a time.
+///
+/// ```no_run
+/// use serigraph::{Loss, Model, Optimizer, Tensor, Trainer};
+///
+/// let mut trainer = Trainer::builder(Loss::CrossEntropy, Optimizer::adamw(1e-3))
+///     .build(Model::open("digits.onnx")?)?;
+/// let images = Tensor::new([2, 1, 8, 8], vec![0.0f32; 128])?;
+/// let labels = Tensor::new([2], vec![3i64, 7])?;
+/// let outcome = trainer.step([("image", &images)], Some(labels.view()))?;
+/// println!("loss {}", outcome.loss());
+/// trainer.save("trained.onnx")?;
+/// # Ok::<(), serigraph::Error>(())
+/// ```
+pub struct Trainer {
+    model: Model,
+    setup: Setup,
+    recipe: Recipe,
+    optimizer: Optimizer,
+    progress: Progress,
+    /// What the replicas will start from, until they exist.
+    checkpoint: Option<Checkpoint>,
+    team: Option<Team>,
+    /// The most recently used comes first.
+    plans: VecDeque<Arc<Planned>>,
+    /// The plan that the replicas are ready for.
+    current: Weak<Planned>,
+}
+
+impl Trainer {
+    /// Starts to set up a trainer.
+    pub fn builder(loss: Loss, optimizer: Optimizer) -> TrainerBuilder {
+        TrainerBuilder::new(loss, optimizer)
+    }
+
+    fn new(
+        model: Model,
+        setup: Setup,
+        recipe: Recipe,
+        optimizer: Optimizer,
+        seed: u64,
+    ) -> Result<Self, Error> {
+        let progress = Progress {
+            steps: 0,
+            updates: 0,
+            seed,
+            scaler: LossScaler::new(&setup.options)?,
+            rows: 0,
+            micro_batch: 1,
+            recomputation: RecomputationType::None,
+            notes: BTreeMap::new(),
+        };
+        let (checkpoint, team, plans, current) = Default::default();
+        Ok(Self { model, setup, recipe, optimizer, progress, checkpoint, team, plans, current })
+    }
+
+    /// The model, with the weights that it came with.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The options that it was built with.
+    pub fn options(&self) -> &SessionOptions {
+        &self.setup.options
+    }
+
+    /// How many steps it has taken, those before a [resumed](Self::resume) checkpoint included.
+    pub fn steps(&self) -> u64 {
+        self.progress.steps
+    }
+
+    /// Sets the learning rate of the steps that follow. Nothing is compiled again.
+    pub fn set_learning_rate(&mut self, rate: f64) -> Result<(), Error> {
+        Ok(self.optimizer.set_learning_rate(rate)?)
+    }
+
+    /// Tells how a step on inputs and a target of these shapes would run, without taking its memory.
+    pub fn plan(
+        &mut self,
+        inputs: &[(TensorId, TensorInfo)],
+        target: Option<&TensorInfo>,
+    ) -> Result<TrainingPlan, Error> {
+        let inputs = inputs.iter().map(|(name, info)| (name, Given::Shape(info.clone())));
+        let target = target.cloned().map(Given::Shape);
+        let batch = Batch::new(inputs, target, &self.model, &self.setup.options)?;
+        let planned = self.planned(&batch, true)?;
+        Ok(TrainingPlan::new(&planned, self))
+    }
+
+    /// Makes one update from a batch of named inputs. The rows of `target` are its first axis.
+    ///
+    /// It plans first if the shapes are new. A batch that is refused, or whose loss is
+    /// [not finite](Error::Diverged), changes nothing.
+    pub fn step<'a, Name: AsRef<str>, Data: Into<TensorView<'a>>>(
+        &mut self,
+        inputs: impl IntoIterator<Item = (Name, Data)>,
+        target: Option<TensorView<'a>>,
+    ) -> Result<Outcome, Error> {
+        let learns = !self.setup.options.paddle_settings().runtime_options().enable_eval();
+        self.run(&self.batch(inputs, target)?, learns)
+    }
+
+    /// The loss of a batch, with no dropout and no update.
+    pub fn evaluate<'a, Name: AsRef<str>, Data: Into<TensorView<'a>>>(
+        &mut self,
+        inputs: impl IntoIterator<Item = (Name, Data)>,
+        target: Option<TensorView<'a>>,
+    ) -> Result<Outcome, Error> {
+        self.run(&self.batch(inputs, target)?, false)
+    }
+
+    fn batch<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<TensorView<'a>>)>,
+        target: Option<TensorView<'a>>,
+    ) -> Result<Batch<'a>, Error> {
+        let inputs = inputs.into_iter().map(|(name, data)| (name, Given::Values(data.into())));
+        Batch::new(inputs, target.map(Given::Values), &self.model, &self.setup.options)
+    }
+
+    /// The weights that are no longer the model's own.
+    fn trained(&self) -> Result<Weights, Error> {
+        let mut trained = Weights::new();
+        if let Some(state) = self.team.as_ref().map(|team| &team.replicas[0].state) {
+            for (at, variable) in state.variables().iter().enumerate() {
+                trained.insert(variable.name.clone(), state.weight(at)?);
+            }
+        }
+        for name in &self.recipe.weights {
+            let stored = self.checkpoint.as_ref().and_then(|own| own.weight(name.as_str()));
+            stored.into_iter().for_each(|weight| _ = trained.insert(name.clone(), weight));
+        }
+        Ok(trained)
+    }
+
+    /// A copy of a weight as it is now, in the type in which it is stored.
+    pub fn weight(&self, name: &str) -> Result<Tensor, Error> {
+        let trained = self.trained()?;
+        let weight = trained.get(name).or(self.model.weights().get(name));
+        Ok(weight.map(Weight::to_tensor).ok_or(Error::NoSuchWeight { name: name.into() })??)
+    }
+
+    /// Writes the ONNX model with its new weights, to a file that appears whole or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        Ok(self.model.save(path, &self.trained()?)?)
+    }
+
+    /// Writes all that is needed to [`resume`](Self::resume), with the caller's `notes`, to a
+    /// safetensors file that appears whole or not at all. It needs an earlier step.
+    pub fn checkpoint(
+        &mut self,
+        path: impl AsRef<Path>,
+        notes: &BTreeMap<String, String>,
+    ) -> Result<(), Error> {
+        let (path, team) = (path.as_ref(), self.team.as_mut().ok_or(Error::NotStarted)?);
+        self.progress.notes.clone_from(notes);
+        replica::together(&mut team.replicas, |replica| replica.state.save(path, &self.progress))
+    }
+
+    /// Goes back to a checkpoint of this model and kind of optimizer, and returns its notes. It may
+    /// have been written with other replicas, devices or memory.
+    pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>, Error> {
+        let checkpoint = Checkpoint::open(path.as_ref())?;
+        if let Some(known) = self.plans.front() {
+            checkpoint.check(&known.schedule.homes.variables, &self.optimizer)?;
+        }
+        let mut progress = checkpoint.progress().clone();
+        progress.scaler = progress.scaler.resumed(&self.setup.options)?;
+        (self.progress, self.checkpoint) = (progress, Some(checkpoint));
+        (self.team, self.plans, self.current) = Default::default();
+        Ok(self.progress.notes.clone())
+    }
+}
+
+impl fmt::Debug for Trainer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut trainer = f.debug_struct("Trainer");
+        trainer.field("model", &self.model).field("steps", &self.steps()).finish_non_exhaustive()
+    }
+}

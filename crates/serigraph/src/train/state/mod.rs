@@ -24,7 +24,6 @@ use serigraph_train::{Optimizer, Variable, work_type};
 
 use self::accumulator::Accumulator;
 pub(crate) use self::accumulator::Addend;
-pub(crate) use self::agenda::Traffic;
 use self::agenda::{Agenda, share, sharers};
 pub use self::checkpoint::CheckpointFault;
 pub(crate) use self::checkpoint::{Checkpoint, Progress};
@@ -34,7 +33,7 @@ pub(crate) use self::scaler::LossScaler;
 use self::store::Store;
 use self::sweep::Bench;
 use self::update::Programs;
-pub(crate) use self::update::{Update, Updated};
+pub(crate) use self::update::Update;
 use crate::Error;
 use crate::builder::Setup;
 

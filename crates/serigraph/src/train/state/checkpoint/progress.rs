@@ -18,6 +18,8 @@ pub(crate) struct Progress {
     pub(crate) updates: u64,
     pub(crate) seed: u64,
     pub(crate) scaler: LossScaler,
+    /// The largest batch so far, and the two choices of its plan.
+    pub(crate) rows: usize,
     pub(crate) micro_batch: usize,
     pub(crate) recomputation: RecomputationType,
     pub(crate) notes: BTreeMap<String, String>,
@@ -31,7 +33,7 @@ pub(super) fn field<T: FromStr>(metadata: &Metadata, key: &str) -> Result<T, Che
 impl Progress {
     /// A float is written with the fewest digits that give it back exactly.
     pub(super) fn to_metadata(&self) -> Metadata {
-        let Self { steps, updates, seed, scaler, micro_batch, recomputation, notes } = self;
+        let Self { steps, updates, seed, scaler, rows, micro_batch, recomputation, notes } = self;
         let fields = [
             ("steps", steps.to_string()),
             ("updates", updates.to_string()),
@@ -40,6 +42,7 @@ impl Progress {
             ("loss_scale_steps", scaler.steps.to_string()),
             ("loss_scale_upper", scaler.upper.to_string()),
             ("loss_scale_watched", scaler.watched.to_string()),
+            ("batch_rows", rows.to_string()),
             ("micro_batch", micro_batch.to_string()),
             ("recomputation", recomputation.name().into()),
         ];
@@ -60,6 +63,7 @@ impl Progress {
                 upper: field(metadata, "loss_scale_upper")?,
                 watched: field(metadata, "loss_scale_watched")?,
             },
+            rows: field(metadata, "batch_rows")?,
             micro_batch: field(metadata, "micro_batch")?,
             recomputation: field(metadata, "recomputation")?,
             notes: metadata.iter().filter_map(note).collect(),

@@ -16,7 +16,8 @@ use serigraph_onnx::writer::ModelWriter;
 use serigraph_options::{RecomputationType, ReplicaGrouping, SessionOptions};
 use serigraph_train::{BLOCK, Home, Optimizer, Variable};
 
-use super::{Addend, Checkpoint, LossScaler, Progress, State, Traffic, Update};
+use super::agenda::Traffic;
+use super::{Addend, Checkpoint, LossScaler, Progress, State, Update};
 use crate::builder::Setup;
 use crate::{Error, Session};
 
@@ -255,6 +256,7 @@ fn progress() -> Progress {
         updates: 2,
         seed: u64::MAX,
         scaler: LossScaler { scale: 0.1 + 0.2, steps: 1, upper: 1e-300, watched: 1e22 },
+        rows: 32,
         micro_batch: 8,
         recomputation: RecomputationType::NormOnly,
         notes: [("checksum".into(), r#""checksum":"é"#.into())].into(),

@@ -1,0 +1,247 @@
+//! Adds a loss to a model's graph, without yet summing over the rows.
+
+use serigraph_core::{DType, Scalar, TensorId, TensorInfo};
+use serigraph_graph::passes::simplify;
+use serigraph_graph::{BinaryOp, Builder, Graph, GraphError, Op, Origin, ReduceOp, UnaryOp, Value};
+
+use crate::TrainError;
+
+/// The input that holds the targets.
+pub const TARGET: &str = "serigraph::target";
+
+/// The output that is 1 for each right prediction.
+pub(crate) const HITS: &str = "serigraph::hits";
+
+/// Classes are compared as `float32`, which counts exactly up to here.
+const MOST_CLASSES: usize = 1 << 24;
+
+/// What training makes smaller. Each is a mean over the batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Loss {
+    /// The output's last axis has a score for each class. The target has the right classes as
+    /// integers, of which -100 is ignored, or else a probability for each class. If the model ends
+    /// in a softmax, the scores before it are used.
+    CrossEntropy,
+    /// The square of the output's difference from the target.
+    MeanSquaredError,
+    /// The size of that difference.
+    L1,
+    /// The output itself, which the model computes from its inputs. There is no target.
+    Model,
+}
+
+/// A model with its loss.
+#[derive(Clone, Debug)]
+pub struct Objective {
+    /// Its outputs are the terms of the loss, and then any hits.
+    pub graph: Graph,
+    /// What the sum of the terms is multiplied by, if no target is ignored.
+    pub scale: f64,
+    /// The number of classes, where the target names them.
+    pub classes: Option<usize>,
+    /// How many losses are averaged, if no target is ignored.
+    pub count: usize,
+}
+
+impl Objective {
+    /// Puts `loss` on the output called `output`, and drops the others.
+    pub fn new(
+        forward: &Graph,
+        loss: Loss,
+        output: &TensorId,
+        target: Option<&TensorInfo>,
+    ) -> Result<Self, TrainError> {
+        let found = forward.outputs().iter().find(|known| known.name == *output);
+        let found = found.map(|output| output.value).filter(|&value| {
+            forward.info(value).dtype().is_float() && forward.info(value).elements() > 0
+        });
+        let value = found.ok_or_else(|| TrainError::UnfitOutput { output: output.clone() })?;
+        let mut builder = Builder::new();
+        for node in forward.nodes() {
+            builder.set_origin(node.origin().clone());
+            builder.push(node.op().clone(), node.inputs())?;
+        }
+        builder.set_origin(Origin::new("loss", forward.producer(value).origin().placement));
+        let mut head = Head { builder, classes: None, count: 1, scale: None };
+        match (loss, target) {
+            (Loss::Model, None) => head.own(forward, value)?,
+            (Loss::Model, Some(_)) => return Err(TrainError::NeedlessTarget),
+            (_, None) => return Err(TrainError::NoTarget),
+            (Loss::CrossEntropy, Some(target)) => head.cross_entropy(forward, value, target)?,
+            (_, Some(target)) => head.distance(loss, unrounded(forward, value), target)?,
+        }
+        let Head { builder, classes, count, scale } = head;
+        let scale = scale.unwrap_or(1.0 / count as f64);
+        Ok(Self { graph: simplify(&builder.finish())?, scale, classes, count })
+    }
+
+    /// The terms of the loss.
+    pub fn terms(&self) -> Vec<Value> {
+        let terms = self.graph.outputs().iter().filter(|output| output.name.as_str() != HITS);
+        terms.map(|output| output.value).collect()
+    }
+}
+
+/// `value` before it was rounded to 16 bits to be an output.
+fn unrounded(graph: &Graph, value: Value) -> Value {
+    match (graph.producer(value).op(), graph.producer(value).inputs()) {
+        (Op::Cast(DType::F16 | DType::BF16), &[wide]) if graph.info(wide).dtype() == DType::F32 => {
+            wide
+        }
+        _ => value,
+    }
+}
+
+/// Whether the shapes differ only in axes of size 1, or in leading axes that `wanted` has merged.
+fn lines_up(given: &[usize], wanted: &[usize]) -> bool {
+    let [given, wanted] =
+        [given, wanted].map(|shape| Vec::from_iter(shape.iter().copied().filter(|&len| len != 1)));
+    let merges = |axes: usize| {
+        wanted.split_first() == Some((&given[..axes].iter().product(), &given[axes..]))
+    };
+    given == wanted || (2..=given.len()).any(merges)
+}
+
+/// The tensors whose sums, each times its factor, add up to the mean of `value`. A model's own mean
+/// over the rows is taken apart like this, so that the rows can still be split.
+fn addends(graph: &Graph, value: Value) -> Vec<(Value, f64)> {
+    /// A value that is used twice at each level would double the list at each.
+    const MOST: usize = 64;
+    let mut pending = vec![(value, 1.0 / graph.info(value).elements() as f64)];
+    let mut found = Vec::new();
+    while let Some((value, factor)) = pending.pop() {
+        let (node, number) = (graph.producer(value), |x| graph.splat(x).map(Scalar::to_f64));
+        let is_small = graph.info(value).elements() == 1 && found.len() + pending.len() < MOST;
+        let parts = match (node.op(), node.inputs()) {
+            (Op::Reduce { op: ReduceOp::Sum, .. } | Op::Reshape(_), &[x]) => Some(vec![(x, 1.0)]),
+            (Op::Cast(_), &[x]) if graph.info(x).dtype().is_float() => Some(vec![(x, 1.0)]),
+            (Op::Unary(UnaryOp::Neg), &[x]) => Some(vec![(x, -1.0)]),
+            (Op::Binary(BinaryOp::Div), &[x, by]) => number(by).map(|by| vec![(x, 1.0 / by)]),
+            (Op::Binary(BinaryOp::Mul), &[a, b]) => {
+                number(b).map(|b| vec![(a, b)]).or_else(|| number(a).map(|a| vec![(b, a)]))
+            }
+            (Op::Binary(BinaryOp::Add), &[a, b]) if is_small => Some(vec![(a, 1.0), (b, 1.0)]),
+            (Op::Binary(BinaryOp::Sub), &[a, b]) if is_small => Some(vec![(a, 1.0), (b, -1.0)]),
+            _ => None,
+        };
+        match parts.filter(|parts| parts.iter().all(|(_, own)| (own * factor).is_normal())) {
+            Some(parts) => pending.extend(parts.into_iter().map(|(x, own)| (x, own * factor))),
+            None => found.push((value, factor)),
+        }
+    }
+    found
+}
+
+/// A loss under construction.
+struct Head {
+    builder: Builder,
+    classes: Option<usize>,
+    count: usize,
+    scale: Option<f64>,
+}
+
+impl Head {
+    fn own(&mut self, forward: &Graph, value: Value) -> Result<(), TrainError> {
+        let addends = addends(forward, value);
+        // Ratios of the factors mostly do not depend on the row count, so programs can be shared.
+        let scale = addends.iter().map(|(_, factor)| factor.abs()).fold(f64::INFINITY, f64::min);
+        for (number, (term, factor)) in addends.into_iter().enumerate() {
+            let term = self.builder.widened(term)?;
+            let term = self.builder.with_scalar(BinaryOp::Mul, term, factor / scale)?;
+            self.builder.output(format!("serigraph::term{number}"), term)?;
+        }
+        self.scale = Some(scale);
+        Ok(())
+    }
+
+    /// The target, in the type of `like` and in `shape`.
+    fn target(
+        &mut self,
+        given: &TensorInfo,
+        like: Value,
+        shape: &[usize],
+    ) -> Result<Value, GraphError> {
+        let target = self.builder.input(TARGET, given.clone())?;
+        let target = self.builder.cast_like(target, like)?;
+        self.builder.reshape(target, shape)
+    }
+
+    fn distance(
+        &mut self,
+        loss: Loss,
+        output: Value,
+        given: &TensorInfo,
+    ) -> Result<(), TrainError> {
+        let output = self.builder.widened(output)?;
+        let info = self.builder.graph().info(output).clone();
+        if !lines_up(given.shape(), info.shape()) {
+            return Err(TrainError::TargetShape { given: given.clone(), output: info });
+        }
+        let target = self.target(given, output, info.shape())?;
+        let difference = self.builder.binary(BinaryOp::Sub, output, target)?;
+        let term = match loss {
+            Loss::L1 => self.builder.unary(UnaryOp::Abs, difference)?,
+            _ => self.builder.binary(BinaryOp::Mul, difference, difference)?,
+        };
+        self.count = info.elements();
+        Ok(self.builder.output("serigraph::term", term)?)
+    }
+
+    fn cross_entropy(
+        &mut self,
+        forward: &Graph,
+        output: Value,
+        given: &TensorInfo,
+    ) -> Result<(), TrainError> {
+        let (output, info) = (unrounded(forward, output), forward.info(output));
+        let classes = info.shape().last().copied().filter(|last| (2..=MOST_CLASSES).contains(last));
+        let classes = classes.ok_or_else(|| TrainError::NoClasses { output: info.clone() })?;
+        let (shape, last) = (info.shape(), info.rank() - 1);
+        let scores = match (forward.producer(output).op(), forward.producer(output).inputs()) {
+            (&Op::Softmax { axis, .. }, &[scores]) if axis == last => scores,
+            _ => output,
+        };
+        let scores = self.builder.widened(scores)?;
+        let dtype = self.builder.graph().info(scores).dtype();
+        let numbers = self.builder.iota(dtype, shape, last)?;
+        let logs = self.builder.push(Op::Softmax { axis: last, log: true }, &[scores])?;
+        let zero = self.builder.scalar(dtype, Scalar::Float(0.0))?;
+
+        // A class of no weight is left out, since its score may be minus infinity.
+        let (picked, right) = if given.dtype().is_float() && lines_up(given.shape(), shape) {
+            let chances = self.target(given, scores, shape)?;
+            let weighted = self.builder.binary(BinaryOp::Mul, chances, logs)?;
+            let is_idle = self.builder.binary(BinaryOp::Equal, chances, zero)?;
+            let picked = self.builder.elementwise(Op::Select, &[is_idle, zero, weighted])?;
+            (picked, self.first_greatest(chances, numbers)?)
+        } else if !given.dtype().is_float() && lines_up(given.shape(), &shape[..last]) {
+            self.classes = Some(classes);
+            let right = self.target(given, scores, &[&shape[..last], &[1]].concat())?;
+            let is_right = self.builder.binary(BinaryOp::Equal, numbers, right)?;
+            (self.builder.elementwise(Op::Select, &[is_right, logs, zero])?, right)
+        } else {
+            return Err(TrainError::ClassTarget { given: given.clone(), output: info.clone() });
+        };
+        let likelihood = self.builder.reduce(ReduceOp::Sum, picked, &[last])?;
+        let term = self.builder.unary(UnaryOp::Neg, likelihood)?;
+        self.builder.output("serigraph::term", term)?;
+
+        let predicted = self.first_greatest(scores, numbers)?;
+        let hits = self.builder.binary(BinaryOp::Equal, predicted, right)?;
+        let hits = self.builder.cast(hits, dtype)?;
+        self.count = info.elements() / classes;
+        Ok(self.builder.output(HITS, hits)?)
+    }
+
+    /// Which of `numbers` stands at the first greatest element of `x`'s last axis.
+    fn first_greatest(&mut self, x: Value, numbers: Value) -> Result<Value, GraphError> {
+        let info = self.builder.graph().info(x).clone();
+        let last = [info.rank() - 1];
+        let greatest = self.builder.reduce(ReduceOp::Max, x, &last)?;
+        let is_greatest = self.builder.binary(BinaryOp::Equal, x, greatest)?;
+        let none = self.builder.scalar(info.dtype(), Scalar::Float(f64::INFINITY))?;
+        let candidates = self.builder.elementwise(Op::Select, &[is_greatest, numbers, none])?;
+        self.builder.reduce(ReduceOp::Min, candidates, &last)
+    }
+}

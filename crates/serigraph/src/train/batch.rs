@@ -1,0 +1,141 @@
+//! The inputs and the target of one step.
+
+use std::ops::Range;
+
+use serigraph_core::{Scalar, Tensor, TensorId, TensorInfo, TensorView};
+use serigraph_onnx::{Given, Model};
+use serigraph_options::SessionOptions;
+use serigraph_train::TARGET;
+
+use crate::Error;
+use crate::input::{by_position, missing};
+
+/// The class of a target that counts for nothing, as in PyTorch.
+const IGNORED: i128 = -100;
+
+/// A tensor of a batch.
+#[derive(Clone)]
+pub(super) struct Column<'a> {
+    pub(super) name: TensorId,
+    pub(super) given: Given<'a>,
+    /// The axis that holds the rows, unless each micro-batch gets all of it.
+    pub(super) axis: Option<usize>,
+}
+
+/// The model's inputs in its own order, and then any target.
+pub(super) struct Batch<'a> {
+    pub(super) columns: Vec<Column<'a>>,
+    pub(super) inputs: usize,
+    pub(super) rows: usize,
+}
+
+impl<'a> Batch<'a> {
+    pub(super) fn new(
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, Given<'a>)>,
+        target: Option<Given<'a>>,
+        model: &Model,
+        options: &SessionOptions,
+    ) -> Result<Self, Error> {
+        let mut columns = Vec::new();
+        for (given, spec) in by_position(model, inputs)?.into_iter().zip(model.inputs()) {
+            let given = given.ok_or_else(|| missing(spec, model))?;
+            let axis = options.row_axis(spec.name().as_str());
+            columns.push(Column { name: spec.name().clone(), given, axis });
+        }
+        let shapes = columns.iter().map(|own| (own.name.as_str(), own.given.info().shape()));
+        let (rows, inputs) = (serigraph_compiler::count_rows(shapes, options)?, columns.len());
+        for column in &mut columns {
+            column.axis.take_if(|axis| column.given.info().shape().get(*axis) != Some(&rows));
+        }
+        if rows == 0 {
+            return Err(Error::EmptyBatch);
+        }
+        if let Some(given) = target {
+            if given.info().shape().first() != Some(&rows) {
+                return Err(Error::TargetRows { target: given.info().clone(), rows });
+            }
+            columns.push(Column { name: TARGET.into(), given, axis: Some(0) });
+        }
+        Ok(Self { columns, inputs, rows })
+    }
+
+    /// The shapes of `rows` of its rows.
+    pub(super) fn resized(&self, rows: usize) -> Result<Vec<Given<'a>>, Error> {
+        let resized = |column: &Column<'a>| match column.axis.filter(|_| rows != self.rows) {
+            Some(axis) => Ok(Given::Shape(with_len(column.given.info(), axis, rows)?)),
+            None => Ok(column.given.clone()),
+        };
+        self.columns.iter().map(resized).collect()
+    }
+
+    /// How many targets name one of `classes` classes. Any other must be ignored.
+    pub(super) fn count_classes(&self, classes: usize) -> Result<usize, Error> {
+        let Some(target) = self.columns[self.inputs..].first() else { return Ok(0) };
+        let (info, bytes, mut count) = (target.given.info(), target.bytes(), 0);
+        for at in 0..info.elements() {
+            match Scalar::read(info.dtype(), bytes, at).to_i128() {
+                IGNORED => {}
+                class if (0..classes as i128).contains(&class) => count += 1,
+                class => {
+                    let row = at / (info.elements() / self.rows);
+                    return Err(Error::NoSuchClass { class, row, classes });
+                }
+            }
+        }
+        Ok(count)
+    }
+}
+
+fn with_len(info: &TensorInfo, axis: usize, len: usize) -> Result<TensorInfo, Error> {
+    let mut shape = info.shape().to_vec();
+    shape[axis] = len;
+    Ok(TensorInfo::new(info.dtype(), shape)?)
+}
+
+/// The bytes of one input of a micro-batch.
+pub(super) enum Feed<'a> {
+    Borrowed(&'a [u8]),
+    Owned(Tensor),
+}
+
+impl Feed<'_> {
+    pub(super) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Owned(tensor) => tensor.bytes(),
+        }
+    }
+}
+
+impl<'a> Column<'a> {
+    /// Its values. A batch that is only planned has none.
+    pub(super) fn bytes(&self) -> &'a [u8] {
+        self.view().map_or(&[], TensorView::bytes)
+    }
+
+    fn view(&self) -> Option<&TensorView<'a>> {
+        match &self.given {
+            Given::Values(view) => Some(view),
+            _ => None,
+        }
+    }
+
+    /// Some of its rows, which are copied only if they do not lie together.
+    pub(super) fn rows(&self, rows: Range<usize>) -> Result<Feed<'a>, Error> {
+        let (info, bytes) = (self.given.info(), self.bytes());
+        let Some(axis) = self.axis.filter(|_| !bytes.is_empty()) else {
+            return Ok(Feed::Borrowed(bytes));
+        };
+        let block = bytes.len() / info.shape()[..axis].iter().product::<usize>();
+        let row = block / info.shape()[axis];
+        let run = rows.start * row..rows.end * row;
+        if block == bytes.len() {
+            return Ok(Feed::Borrowed(&bytes[run]));
+        }
+        let mut copy = Tensor::zeros(with_len(info, axis, rows.len())?)?;
+        for (to, from) in copy.bytes_mut().chunks_mut(run.len()).zip(bytes.chunks(block)) {
+            to.copy_from_slice(&from[run.clone()]);
+        }
+        Ok(Feed::Owned(copy))
+    }
+}

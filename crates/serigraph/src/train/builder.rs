@@ -1,0 +1,129 @@
+//! Sets up a trainer.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serigraph_core::{DeviceType, TensorId};
+use serigraph_device::{Backend, Environment};
+use serigraph_onnx::{Dropout, Model};
+use serigraph_options::{ReductionType, SessionOptions};
+use serigraph_train::{Loss, Optimizer};
+
+use super::recipe::{Recipe, unfrozen};
+use super::{PLANS_KEPT, Trainer};
+use crate::{Error, SessionBuilder};
+
+/// Sets up a [`Trainer`].
+#[derive(Clone)]
+#[must_use]
+pub struct TrainerBuilder {
+    session: SessionBuilder,
+    loss: Loss,
+    optimizer: Optimizer,
+    output: Option<TensorId>,
+    frozen: Vec<String>,
+    seed: Option<u64>,
+    dropout: bool,
+    beside: Option<u64>,
+}
+
+impl TrainerBuilder {
+    pub(super) fn new(loss: Loss, optimizer: Optimizer) -> Self {
+        let (session, output, frozen, seed, beside) = Default::default();
+        Self { session, loss, optimizer, output, frozen, seed, dropout: true, beside }
+    }
+
+    /// Sets the options. They are validated when the trainer is built.
+    pub fn options(self, options: SessionOptions) -> Self {
+        Self { session: self.session.options(options), ..self }
+    }
+
+    /// As [`SessionBuilder::environment`].
+    pub fn environment(self, environment: Environment) -> Self {
+        Self { session: self.session.environment(environment), ..self }
+    }
+
+    /// As [`SessionBuilder::backend`].
+    pub fn backend(self, backend: Arc<dyn Backend>) -> Self {
+        Self { session: self.session.backend(backend), ..self }
+    }
+
+    /// Puts the loss on the output called `name`, and not on the first.
+    pub fn output(self, name: impl Into<TensorId>) -> Self {
+        Self { output: Some(name.into()), ..self }
+    }
+
+    /// Leaves as they are the weights that `pattern` matches, and those that a matching node uses.
+    /// It is a whole name, a glob, or else any part of a name.
+    pub fn freeze(mut self, pattern: impl Into<String>) -> Self {
+        self.frozen.push(pattern.into());
+        self
+    }
+
+    /// Seeds dropout and stochastic rounding. The default is `paddleSettings.randomSeed`, or 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Whether the model's Dropout nodes drop anything in a step. They do unless this says no.
+    pub fn dropout(self, dropout: bool) -> Self {
+        Self { dropout, ..self }
+    }
+
+    /// Counts `bytes`, which the rest of the process holds, against the budget.
+    #[doc(hidden)]
+    pub fn beside(self, bytes: u64) -> Self {
+        Self { beside: Some(bytes), ..self }
+    }
+
+    /// Builds a trainer for `model`. It plans, and takes its memory, at the first step.
+    pub fn build(self, model: Model) -> Result<Trainer, Error> {
+        let Self { session, loss, optimizer, output, frozen, seed, dropout, beside } = self;
+        optimizer.check()?;
+        model.check_operators()?;
+        let output =
+            output.or_else(|| model.outputs().first().cloned()).unwrap_or_else(|| "".into());
+        if !model.outputs().contains(&output) {
+            let given = model.outputs().to_vec();
+            return Err(Error::UnknownOutput { name: output.to_string(), given });
+        }
+        let mut setup = session.set_up_training(&model)?;
+        if setup.device.target().device_type() == DeviceType::Cuda {
+            return Err(Error::CannotTrain(DeviceType::Cuda));
+        }
+        (setup.budget.beside, setup.budget.plans) = (beside, Some(PLANS_KEPT));
+        let options = &setup.options;
+        let replica_factor = options.effective_replication_factor();
+        if options.accumulation_and_replication_reduction_type() == ReductionType::NoReduction {
+            return Err(Error::NoReduction);
+        }
+        let makers = HashMap::<_, _>::from_iter(model.makers());
+        let tracked =
+            options.automatic_loss_scaling_settings().to_track_tensors().unwrap_or_default();
+        let node =
+            |name: &TensorId| makers.get(name.as_str()).cloned().unwrap_or(name.as_str().into());
+        let trainable = model.trainable();
+        let recipe = Recipe {
+            loss,
+            output,
+            dropout: if dropout { Dropout::On } else { Dropout::Off },
+            weights: unfrozen(&trainable, &frozen)?,
+            trainable,
+            tracked: tracked.iter().map(node).collect(),
+            replica_factor,
+        };
+        let seed = seed.or(options.paddle_settings().random_seed()).unwrap_or(0);
+        Trainer::new(model, setup, recipe, optimizer, seed)
+    }
+}
+
+impl fmt::Debug for TrainerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut builder = f.debug_struct("TrainerBuilder");
+        builder
+            .field("loss", &self.loss)
+            .field("optimizer", &self.optimizer)
+            .finish_non_exhaustive()
+    }
+}

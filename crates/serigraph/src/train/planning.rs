@@ -1,0 +1,198 @@
+//! Takes a batch's shapes through import, loss and planning.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serigraph_compiler::{
+    CompileError, Cut, Forward, Homes, Method, Task, Topology, TrainingSchedule, mixes_rows,
+    optimize, plan_training,
+};
+use serigraph_core::{TensorId, TensorInfo};
+use serigraph_graph::Graph;
+use serigraph_onnx::{Dim, Dropout, Given, Model};
+use serigraph_sharding::RowsMix;
+use serigraph_train::{Objective, Optimizer};
+
+use super::batch::Batch;
+use super::recipe::Recipe;
+use crate::builder::Setup;
+use crate::{Error, drawing};
+
+/// How batches of given shapes are trained on, or evaluated.
+pub(super) struct Planned {
+    pub(super) learns: bool,
+    infos: Vec<TensorInfo>,
+    /// The inputs whose values decided a shape, by position.
+    values: Vec<(usize, Vec<u8>)>,
+    pub(super) schedule: TrainingSchedule,
+    pub(super) rows: usize,
+    /// The number of classes, where the target names them.
+    pub(super) classes: Option<usize>,
+    /// How many losses are averaged, if no target is ignored.
+    pub(super) count: usize,
+    /// Whether each micro-batch was imported as a batch of its own.
+    pub(super) is_apart: bool,
+    pub(super) mix: Option<RowsMix>,
+    /// The parts into which the user's own factors cut the batch.
+    pub(super) factor: usize,
+}
+
+impl Planned {
+    pub(super) fn serves(&self, batch: &Batch<'_>, learns: bool) -> bool {
+        self.learns == learns
+            && batch.columns.iter().map(|column| column.given.info()).eq(&self.infos)
+            && self.values.iter().all(|(at, bytes)| batch.columns[*at].bytes() == bytes)
+    }
+}
+
+/// All that a plan depends on, but for its batch.
+pub(super) struct Planner<'a> {
+    pub(super) model: &'a Model,
+    pub(super) setup: &'a Setup,
+    pub(super) recipe: &'a Recipe,
+    pub(super) optimizer: &'a Optimizer,
+    /// The replicas that exist, if any do, and where they keep things.
+    pub(super) settled: Option<(Topology, &'a Homes)>,
+    pub(super) processes: usize,
+    pub(super) resumed: Option<Method>,
+    pub(super) learns: bool,
+}
+
+/// What the imports for one plan have read.
+#[derive(Default)]
+struct Shaping {
+    inputs: BTreeSet<usize>,
+    weights: Vec<TensorId>,
+    nodes: usize,
+}
+
+impl Planner<'_> {
+    /// The model with its loss, for `rows` of the batch's rows.
+    fn objective(
+        &self,
+        batch: &Batch<'_>,
+        rows: usize,
+        shaping: &mut Shaping,
+    ) -> Result<Objective, Error> {
+        let Self { model, setup, recipe, .. } = self;
+        let given = batch.resized(rows)?;
+        let (inputs, target) = given.split_at(batch.inputs);
+        let dropout = if self.learns { recipe.dropout } else { Dropout::Off };
+        let imported = model.import_with(inputs, dropout)?;
+        shaping.inputs.extend(imported.shape_inputs);
+        shaping.weights.extend(imported.shape_weights);
+        shaping.nodes = shaping.nodes.max(imported.graph.nodes().len());
+        // Any weight of one element that does not train becomes a constant.
+        let mut options = setup.options.clone();
+        options.set_constant_weights(true).set_updatable_named_buffers(recipe.weights.clone());
+        let mut context = setup.context_for(&Graph::default());
+        context.options = &options;
+        let graph = optimize(&imported.graph, model.weights(), &*setup.backend, context)?;
+        drawing::draw_forward(&imported.graph, &graph, &setup.options)?;
+        drop(imported.graph);
+        Ok(Objective::new(&graph, recipe.loss, &recipe.output, target.first().map(Given::info))?)
+    }
+
+    /// The rows that the model declares, if the batch has another number.
+    fn declared_rows(&self, batch: &Batch<'_>) -> Option<usize> {
+        self.model.inputs().iter().zip(&batch.columns).find_map(|(spec, column)| {
+            match spec.dims()?.get(column.axis?)? {
+                &Dim::Fixed(rows) if rows != batch.rows => Some(rows),
+                _ => None,
+            }
+        })
+    }
+
+    fn forward(
+        &self,
+        batch: &Batch<'_>,
+        shaping: &mut Shaping,
+    ) -> Result<(Forward, Option<RowsMix>), Error> {
+        let (options, rows) = (&self.setup.options, batch.rows);
+        let fixed = |size: usize, shaping: &mut Shaping| {
+            let asked = options.micro_batch_size().unwrap_or(size);
+            if !rows.is_multiple_of(size) || asked != size {
+                return Err(Error::FixedRows { size, rows });
+            }
+            Ok((Forward::Fixed(size, self.objective(batch, size, shaping)?), None))
+        };
+        if let Some(size) = self.declared_rows(batch) {
+            return fixed(size, shaping);
+        }
+        let whole = self.objective(batch, rows, shaping)?;
+        let Some(mix) = mixes_rows(&whole, rows, options) else {
+            return Ok((Forward::Whole(whole), None));
+        };
+        if options.independent_rows() {
+            drop(whole);
+            return fixed(1, shaping);
+        }
+        let asked = self.recipe.replica_factor;
+        if asked < self.processes {
+            let option = "enableDistributedReplicatedGraphs";
+            return Err(CompileError::RowsMix { option, mix, curable: true }.into());
+        }
+        let sizes = Cut::new(rows, (asked, asked), rows, options).sizes();
+        let mut objectives = BTreeMap::from_iter((sizes == [rows]).then_some((rows, whole)));
+        for size in sizes.into_iter().filter(|&size| size < rows) {
+            objectives.insert(size, self.objective(batch, size, shaping)?);
+        }
+        Ok((Forward::Mixing(objectives), Some(mix)))
+    }
+
+    pub(super) fn plan(&self, batch: &Batch<'_>) -> Result<Planned, Error> {
+        let Self { model, setup, recipe, learns, .. } = *self;
+        let (options, mut shaping) = (&setup.options, Shaping::default());
+        let (forward, mix) = self.forward(batch, &mut shaping)?;
+        let (size, objective) = forward.any(batch.rows);
+        let homes = match self.settled {
+            Some((_, homes)) => homes.clone(),
+            None => {
+                let variables = recipe.variables(objective, &shaping.weights, options)?;
+                Homes { variables, ..Homes::default() }
+            }
+        };
+        let halved = homes.variables.iter().filter(|variable| {
+            model
+                .weights()
+                .get(variable.name.as_str())
+                .is_some_and(|own| *own.info() != variable.info)
+        });
+        let task = Task {
+            forward: &forward,
+            rows: batch.rows,
+            learns,
+            optimizer: self.optimizer,
+            homes: &homes,
+            settled: self.settled.map(|(topology, _)| topology),
+            processes: self.processes,
+            replica_factor: recipe.replica_factor,
+            halved: &Vec::from_iter(halved.map(|variable| variable.name.clone())),
+            tracked: &recipe.tracked,
+            resumed: self.resumed,
+        };
+        let mut context = setup.context_for(&Graph::default());
+        context.host.imported_nodes = context.host.imported_nodes.max(shaping.nodes);
+        context.packs_ahead = false;
+        let mut schedule = plan_training(task, &*setup.backend, context)?;
+        if let Some((graph, split)) = schedule.drawn.take().filter(|_| learns) {
+            let programs = schedule.routes[0].stages.iter().map(|stage| &stage.program);
+            drawing::draw_training(&graph, &split, programs, options)?;
+        }
+        let value = |at: usize| (at, batch.columns[at].bytes().to_vec());
+        let factor = options.accumulation_factor().saturating_mul(recipe.replica_factor);
+        let units =
+            if let Forward::Fixed(size, _) = forward { batch.rows / size } else { batch.rows };
+        Ok(Planned {
+            learns,
+            infos: batch.columns.iter().map(|column| column.given.info().clone()).collect(),
+            values: shaping.inputs.into_iter().map(value).collect(),
+            schedule,
+            rows: batch.rows,
+            classes: objective.classes,
+            count: (objective.count as u128 * batch.rows as u128).div_ceil(size as u128) as usize,
+            is_apart: !matches!(forward, Forward::Whole(_)),
+            mix,
+            factor: factor.min(units),
+        })
+    }
+}
