@@ -55,7 +55,7 @@ fn a_budget_chooses_only_what_the_options_leave_open() {
 
     // The optimizer's state is the cheapest to move, and recomputing is better than spilling.
     let snug = within(roomy.peak_bytes - 1, "");
-    assert!(matches!(snug.off_chip_bytes, [0, 0, 1..]), "{snug}");
+    assert!(matches!(snug.off_chip_bytes, [0, 0, (1..)]), "{snug}");
     let kept = within(
         roomy.peak_bytes - 1,
         "optimizerStateTensorLocationSettings.location.storage = 'OnChip'",

@@ -88,7 +88,7 @@ fn tied() -> Vec<u8> {
 
 fn check_all_ways(bytes: &[u8], loss: Loss, batch: &Batch<'_>) {
     let builder = |options: &str| builder(loss, Optimizer::sgd(0.1).momentum(0.5), options);
-    let plain = batch.run(builder(WHOLE).backend(Arc::new(ReferenceBackend)), bytes);
+    let plain = batch.run(builder(WHOLE).backend(Arc::new(ReferenceBackend::default())), bytes);
     assert!(plain.losses[2] < plain.losses[0]);
     for options in ways().iter().map(String::as_str).chain([WHOLE]) {
         batch.run(builder(options), bytes).assert_is(&plain, options);
