@@ -91,7 +91,7 @@ fn real_programs_options_run_or_are_refused_for_what_they_need() {
         let phased = checked(on("phased_batches"), &layers(), 9);
         assert_eq!((phased.micro_batches, phased.streamed_bytes), (4, 8 * LAYER_BYTES as u64));
         for (name, reason) in
-            [("identical_replicas", "rounded to nearest"), ("two_processes", "runs in one process")]
+            [("identical_replicas", "rounded to nearest"), ("two_processes", "mpi")]
         {
             let error = refusal(on(name), &layers(), 4).to_string();
             assert!(error.contains(reason), "{error}");

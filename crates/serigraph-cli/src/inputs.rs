@@ -36,6 +36,27 @@ impl Supplied {
         self.file.as_ref().map_or(0, |(_, stored)| stored.held_bytes())
     }
 
+    /// Reads all of it if its file has another type, and refuses a value that would change.
+    pub(crate) fn check_conversion(&self) -> Result<(), CliError> {
+        let wanted = self.info.dtype();
+        let Some((path, stored)) = self.file.as_ref().filter(|it| it.1.info.dtype() != wanted)
+        else {
+            return Ok(());
+        };
+        let (mut lost, mut converted) = (None, [0; size_of::<u64>()]);
+        let check =
+            |_, value| lost = lost.take().or_else(|| convert(value, wanted, &mut converted, 0));
+        scan(&stored.unordered(), 0, stored.info.elements(), check)
+            .map_err(files::cannot_read(path))?;
+        lost.map_or(Ok(()), |value| Err(self.cannot_hold(value)))?;
+        tracing::info!("converted input `{}` from {} to {wanted}", self.name, stored.info.dtype());
+        Ok(())
+    }
+
+    fn cannot_hold(&self, value: String) -> CliError {
+        CliError::Conversion { name: self.name.clone(), value, wanted: self.info.dtype() }
+    }
+
     /// All of it, in memory.
     pub(crate) fn to_tensor(&self) -> Result<Tensor, CliError> {
         let mut tensor = Tensor::zeros(self.info.clone())?;
@@ -60,7 +81,15 @@ impl Source for Supplied {
         };
         match &self.file {
             Some((_, stored)) if stored.info.dtype() == dtype => stored.read_at(offset, bytes)?,
-            Some((_, stored)) => scan(stored, first, count, |i, x| x.write(dtype, bytes, i))?,
+            Some((_, stored)) => {
+                let mut lost = None;
+                scan(stored, first, count, |i, x| {
+                    lost = lost.take().or_else(|| convert(x, dtype, bytes, i))
+                })?;
+                lost.map_or(Ok(()), |value| {
+                    Err(io::Error::other(self.cannot_hold(value).to_string()))
+                })?;
+            }
             None => (0..count).for_each(|i| synthetic(first + i).write(dtype, bytes, i)),
         }
         Ok(())
@@ -98,7 +127,6 @@ pub(crate) fn gather(
         for (name, stored) in tensors {
             let spec = specs.iter().find(|spec| spec.name().as_str() == name);
             let dtype = spec.map_or(stored.info.dtype(), TensorSpec::dtype);
-            check_conversion(&name, &path, &stored, dtype)?;
             let info = TensorInfo::new(dtype, stored.info.shape())?;
             inputs.push(Supplied { name, info, file: Some((path.clone(), stored)) });
         }
@@ -132,19 +160,13 @@ fn read(argument: &str, specs: &[TensorSpec]) -> Result<(Named, PathBuf), CliErr
     Ok((vec![(name, tensor)], path.into()))
 }
 
-/// NumPy makes float64 and int64 unless told otherwise. A float may round to a narrower float; no
-/// other value changes.
-fn check_conversion(
-    name: &str,
-    path: &Path,
-    stored: &Stored,
-    wanted: DType,
-) -> Result<(), CliError> {
-    let given = stored.info.dtype();
-    if given == wanted {
-        return Ok(());
-    }
-    let lost = |before: Scalar, after: Scalar| match before {
+/// Writes `value` as element `index` of `bytes`, and gives it in words if that changed it. NumPy makes
+/// float64 and int64 unless told otherwise. A float may round to a narrower float; no other value
+/// may change.
+fn convert(value: Scalar, wanted: DType, bytes: &mut [u8], index: usize) -> Option<String> {
+    value.write(wanted, bytes, index);
+    let after = Scalar::read(wanted, bytes, index);
+    match value {
         Scalar::Int(int) => (after.to_i128() != int).then(|| int.to_string()),
         Scalar::Float(float) if wanted.is_float() => {
             (float.is_finite() != after.to_f64().is_finite()).then(|| format!("{float:e}"))
@@ -152,21 +174,7 @@ fn check_conversion(
         Scalar::Float(float) => {
             (float.fract() != 0.0 || float as i128 != after.to_i128()).then(|| format!("{float:?}"))
         }
-    };
-    let (mut first_lost, mut converted) = (None, [0; size_of::<u64>()]);
-    let check = |_, before: Scalar| {
-        before.write(wanted, &mut converted, 0);
-        if first_lost.is_none() {
-            first_lost = lost(before, Scalar::read(wanted, &converted, 0));
-        }
-    };
-    scan(&stored.unordered(), 0, stored.info.elements(), check)
-        .map_err(files::cannot_read(path))?;
-    if let Some(value) = first_lost {
-        return Err(CliError::Conversion { name: name.into(), value, wanted });
     }
-    tracing::info!("converted input `{name}` from {given} to {wanted}");
-    Ok(())
 }
 
 fn synthetic(

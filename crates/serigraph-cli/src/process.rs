@@ -1,6 +1,7 @@
 //! What the process itself takes of a memory budget.
 
 use std::fs;
+use std::sync::LazyLock;
 
 /// Its stack, and its heap before a model is opened.
 const OWN_BYTES: u64 = 1 << 20;
@@ -12,9 +13,14 @@ const USUAL_CODE_BYTES: u64 = 16 << 20;
 /// and devices. This is the part that is counted, in percent.
 const USED_CODE: u64 = 80;
 
-/// What the process may hold without a model. It must be asked before any model is mapped. What it
+/// What the process may hold without a model. It must first be asked before any model is mapped. What it
 /// does hold varies from run to run, and a budget that a refusal named must work.
 pub(crate) fn baseline_bytes() -> u64 {
+    static BYTES: LazyLock<u64> = LazyLock::new(from_mappings);
+    *BYTES
+}
+
+fn from_mappings() -> u64 {
     let size = |line: &str| {
         let mut fields = line.split_whitespace();
         let (start, end) = fields.next()?.split_once('-')?;

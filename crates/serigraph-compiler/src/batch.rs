@@ -3,8 +3,10 @@
 use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::fmt;
+use std::ops::Range;
 
 use serigraph_core::TensorId;
+use serigraph_device::engine_options::EngineOptions;
 use serigraph_graph::passes::simplify;
 use serigraph_graph::{Graph, Op, Placement};
 use serigraph_options::{BatchSerializationMethod, SessionOptions, TensorStorage};
@@ -71,14 +73,24 @@ pub struct Batch {
     pub pieces: (usize, usize),
     /// The nodes for which such a program combines or joins its pieces.
     pub joins: Vec<RowsMix>,
+    /// The rows of all ranks together, and the first of this one's. The other fields are of its own.
+    pub all_rows: usize,
+    /// See `all_rows`.
+    pub first_row: usize,
     /// The most sizes of micro-batch that a draft for these rows may have.
     pub(crate) most_sizes: usize,
 }
 
 impl Batch {
-    fn new(rows: AxisSplit, [inputs, outputs]: [ShardingPlan; 2], reason: SplitReason) -> Self {
+    fn new(
+        of: &Rows<'_>,
+        rows: AxisSplit,
+        [inputs, outputs]: [ShardingPlan; 2],
+        reason: SplitReason,
+    ) -> Self {
         let pieces = (rows.distinct_sizes()[0], rows.count());
-        Self { rows, inputs, outputs, reason, pieces, joins: Vec::new(), most_sizes: 2 }
+        let (all_rows, first_row, joins) = (of.all, of.first, Vec::new());
+        Self { rows, inputs, outputs, reason, pieces, joins, all_rows, first_row, most_sizes: 2 }
     }
 }
 
@@ -90,6 +102,9 @@ pub(crate) struct Rows<'g> {
     graph: &'g Graph,
     options: &'g SessionOptions,
     replicas: usize,
+    /// The graph's rows, and the `count` from the `first` on that this rank runs.
+    all: usize,
+    first: usize,
     count: usize,
     proof: OnceCell<Result<BatchSplit<'g>, RowsMix>>,
 }
@@ -99,7 +114,29 @@ impl<'g> Rows<'g> {
         let inputs =
             graph.inputs().iter().map(|(name, value)| (name.as_str(), graph.shape(*value)));
         let count = count_rows(inputs, options)?;
-        Ok(Self { graph, options, replicas: 1, count, proof: OnceCell::new() })
+        Ok(Self {
+            graph,
+            options,
+            replicas: 1,
+            all: count,
+            first: 0,
+            count,
+            proof: OnceCell::new(),
+        })
+    }
+
+    /// Only the rows of the rank that the `engine` is for. One that has none plans for the last.
+    pub(crate) fn of_rank(self, engine: &EngineOptions) -> Result<Self, CompileError> {
+        let (rank, ranks) = engine.rank();
+        if ranks == 1 || self.all <= 1 {
+            return Ok(self);
+        }
+        if let Some(mix) = self.mix() {
+            let (mix, curable) = (mix.clone(), self.could_be_independent());
+            return Err(CompileError::RowsMixOverRanks { ranks, mix, curable });
+        }
+        let own = rank_rows(self.all, rank, ranks);
+        Ok(Self { first: own.start.min(self.all - 1), count: own.len().max(1), ..self })
     }
 
     pub(crate) fn over(self, topology: Topology) -> Self {
@@ -108,7 +145,7 @@ impl<'g> Rows<'g> {
 
     fn proof(&self) -> &Result<BatchSplit<'g>, RowsMix> {
         let row_axis = |name: &TensorId| self.options.row_axis(name.as_str());
-        self.proof.get_or_init(|| BatchSplit::prove(self.graph, self.count, row_axis))
+        self.proof.get_or_init(|| BatchSplit::prove(self.graph, self.all, row_axis))
     }
 
     /// Why they cannot be micro-batches, if so.
@@ -171,14 +208,19 @@ impl<'g> Rows<'g> {
         }
         if options.is_set(FACTOR) {
             let factor = options.batch_serialization_settings().factor().max(1);
-            if factor > rows.max(1) {
-                return Err(CompileError::TooFewRows { option: FACTOR, parts: factor, rows });
+            if factor > self.all.max(1) {
+                return Err(CompileError::TooFewRows {
+                    option: FACTOR,
+                    parts: factor,
+                    rows: self.all,
+                });
             }
+            let factor = factor.min(rows.max(1));
             return self.split(AxisSplit::into_parts(rows, factor)?, SplitReason::Option(FACTOR));
         }
         let most =
             rows.div_ceil(if demands_replicas { topology.replicas.div_ceil(batches) } else { 1 });
-        match best_size(self.graph, rows, topology, tools).min(most) {
+        match best_size(self.graph, (self.all, rows), topology, tools).min(most) {
             size if size < rows => match self.mix() {
                 Some(mix) => self.whole(SplitReason::RowsMix(mix.clone())),
                 None => self.by_size(size, SplitReason::Throughput),
@@ -203,13 +245,14 @@ impl<'g> Rows<'g> {
     }
 
     fn micro_batches(&self, rows: AxisSplit, reason: SplitReason) -> Result<Split, CompileError> {
-        let Some(proof) = self.proof().as_ref().ok().filter(|_| rows.count() > 1) else {
+        let is_cut = rows.count() > 1 || self.count < self.all;
+        let Some(proof) = self.proof().as_ref().ok().filter(|_| is_cut) else {
             return self.whole(reason);
         };
         let shard = |size| Ok((size, simplify(&proof.shard_graph(size)?)?));
         let graphs = rows.distinct_sizes().into_iter().map(shard);
         let plans = [proof.input_plan(&rows)?, proof.output_plan(&rows)?];
-        Ok((Batch::new(rows, plans, reason), graphs.collect::<Result<_, CompileError>>()?))
+        Ok((Batch::new(self, rows, plans, reason), graphs.collect::<Result<_, CompileError>>()?))
     }
 
     /// Whether the options want of the pieces what separate micro-batches cannot give: copies of
@@ -268,14 +311,23 @@ impl<'g> Rows<'g> {
     }
 
     fn whole(&self, reason: SplitReason) -> Result<Split, CompileError> {
+        if self.count < self.all {
+            return self.micro_batches(AxisSplit::into_parts(self.count, 1)?, reason);
+        }
         let uncut = ShardingPlan::new(ShardingMethod::DynamicShard);
         let mut batch =
-            Batch::new(AxisSplit::into_parts(self.count, 1)?, [uncut.clone(), uncut], reason);
+            Batch::new(self, AxisSplit::into_parts(self.count, 1)?, [uncut.clone(), uncut], reason);
         if self.count == 1 || matches!(batch.reason, SplitReason::RowsMix(_)) {
             batch.most_sizes = 1;
         }
         Ok((batch, vec![(self.count, self.graph.clone())]))
     }
+}
+
+/// Which of `rows` rows fall to one of `ranks` ranks. The first ranks take those that are left over.
+pub fn rank_rows(rows: usize, rank: usize, ranks: usize) -> Range<usize> {
+    let start = |rank: usize| rank * (rows / ranks) + rank.min(rows % ranks);
+    start(rank)..start(rank + 1)
 }
 
 /// The number of rows in an optimized graph, if they depend on each other.
@@ -315,7 +367,12 @@ pub fn count_rows<'a>(
 /// Small micro-batches keep activations in cache, and give each worker rows of its own.
 ///
 /// The size hardly depends on the row count, so that batches of any size share their programs.
-fn best_size(graph: &Graph, rows: usize, topology: Topology, tools: Tools<'_>) -> usize {
+fn best_size(
+    graph: &Graph,
+    (all, rows): (usize, usize),
+    topology: Topology,
+    tools: Tools<'_>,
+) -> usize {
     let Tools { context, appetite, .. } = tools;
     let mut from_inputs = vec![false; graph.value_count()];
     let (mut work, mut weight_bytes) = (0u128, 0u128);
@@ -333,7 +390,7 @@ fn best_size(graph: &Graph, rows: usize, topology: Topology, tools: Tools<'_>) -
             weight_bytes += graph.info(right).bytes() as u128;
         }
     }
-    let per_row = (work / rows.max(1) as u128).max(1);
+    let per_row = (work / all.max(1) as u128).max(1);
     let rows_for = |work: u128| {
         let size = usize::try_from(work.div_ceil(per_row)).unwrap_or(usize::MAX).max(1);
         // A device's libraries are tuned for round sizes.

@@ -15,6 +15,8 @@ use serigraph_sharding::{LiftError, RowsMix, ShardingError, StageError};
 pub enum CompileError {
     #[error("`{option}` asks to split the rows, but {mix}; unset it, or {}", if *curable { INDEPENDENT } else { "check `rowAxes`" })]
     RowsMix { option: &'static str, mix: RowsMix, curable: bool },
+    #[error("{ranks} ranks would split the rows, but {mix}; run one process, or {}", if *curable { INDEPENDENT } else { "check `rowAxes`" })]
+    RowsMixOverRanks { ranks: usize, mix: RowsMix, curable: bool },
     #[error("{pieces} pieces of the batch are too many for one program; use fewer{}", or_independent(*curable))]
     TooManyPieces { pieces: usize, curable: bool },
     #[error("`independentRows` is set, but {0}; unset it")]

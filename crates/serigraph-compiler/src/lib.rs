@@ -34,7 +34,7 @@ mod training;
 pub use arrange::arrange;
 pub use batch::SplitReason;
 #[doc(hidden)]
-pub use batch::{Batch, count_rows, mixed_rows};
+pub use batch::{Batch, count_rows, mixed_rows, rank_rows};
 #[doc(hidden)]
 pub use check::{check, check_memory};
 pub use error::{CompileError, Shortfall};

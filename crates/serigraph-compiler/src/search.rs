@@ -70,7 +70,7 @@ pub fn plan(
 ) -> Result<Schedule, CompileError> {
     let tools = Tools { backend, context, appetite: backend.appetite(context), earlier };
     let mut choices = Topology::choices(context.options, context.device.target().device_count());
-    let rows = Rows::new(graph, context.options)?;
+    let rows = Rows::new(graph, context.options)?.of_rank(context.engine)?;
     if choices.len() > 1 && rows.mix().is_some() {
         choices.retain(|topology| topology.replicas <= context.options.batches_per_step());
     }
@@ -118,7 +118,8 @@ fn fit<'a>(
     topology: Topology,
     tools: Tools<'a>,
 ) -> Result<Result<Fitted<'a>, Shortfall>, CompileError> {
-    let rows = Rows::new(graph, tools.context.options)?.over(topology);
+    let rows =
+        Rows::new(graph, tools.context.options)?.of_rank(tools.context.engine)?.over(topology);
     let preferred = || rows.preferred(topology, tools);
     let first = Draft::new(preferred()?, None, topology, tools)?;
     let extent = first.extent;

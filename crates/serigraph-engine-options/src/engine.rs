@@ -2,17 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::str::FromStr;
 
 use serde_json::Value;
 use serigraph_core::Target;
 use serigraph_options::SessionOptions;
 
-use crate::runtime::{DETERMINISTIC_WORKERS, ENABLE_PREFETCH, RuntimeFlags, word};
+use crate::runtime::{
+    DETERMINISTIC_WORKERS, ENABLE_PREFETCH, FIRST_REPLICA, REPLICA_COUNT, RuntimeFlags,
+};
 use crate::{EngineOptionsError, Flag, FlagSource, SyncMethod};
-
-const FIRST_REPLICA: &str = "target.firstRuntimeReplica";
-const REPLICA_COUNT: &str = "target.numberRuntimeReplica";
 
 /// What an engine is built with: its flags, its target and the number of replicas.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -146,15 +144,20 @@ impl EngineOptions {
         self.runtime.prefetch
     }
 
-    /// This process's replicas, from `target.firstRuntimeReplica` and
-    /// `target.numberRuntimeReplica`. Serigraph's runtime does not read them, so they are not
-    /// checked: this is `None` unless both are there and make a range.
+    /// This process's replicas, if `target.firstRuntimeReplica` or `target.numberRuntimeReplica` is
+    /// set. Left out, the first is 0 and the number is the global replication factor.
     pub fn runtime_replicas(&self) -> Option<Range<u32>> {
-        let first: u32 = self.parsed(FIRST_REPLICA)?;
-        Some(first..first.checked_add(self.parsed(REPLICA_COUNT)?)?)
+        let RuntimeFlags { first_replica, replica_count, .. } = self.runtime;
+        let first = first_replica.or(replica_count.map(|_| 0))?;
+        Some(first..first.saturating_add(replica_count.unwrap_or(self.global_replication_factor)))
     }
 
-    fn parsed<T: FromStr>(&self, key: &str) -> Option<T> {
-        word(self.flag(key)?).parse().ok()
+    /// Which process this is, and how many there are, if each has as many replicas as this one.
+    pub fn rank(&self) -> (usize, usize) {
+        let Some(own) = self.runtime_replicas().filter(|own| !own.is_empty()) else {
+            return (0, 1);
+        };
+        let ranks = (self.global_replication_factor as usize / own.len()).max(1);
+        ((own.start as usize / own.len()).min(ranks - 1), ranks)
     }
 }

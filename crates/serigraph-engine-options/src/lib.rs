@@ -15,8 +15,9 @@
 //!
 //! Serigraph's runtime reads [`exchange.enablePrefetch`](EngineOptions::prefetch),
 //! [`target.deterministicWorkers`](EngineOptions::deterministic_workers),
-//! [`target.syncMethod`](EngineOptions::sync_method) and
-//! [`opt.maxCompilationThreads`](EngineOptions::max_compilation_threads). Their values are checked.
+//! [`target.syncMethod`](EngineOptions::sync_method),
+//! [`opt.maxCompilationThreads`](EngineOptions::max_compilation_threads) and the two flags of the
+//! [replica range](EngineOptions::runtime_replicas). Their values are checked.
 //! Any other flag is carried along unchecked, and none lifts a memory limit:
 //! `debug.allowOutOfMemory` is never read.
 //!

@@ -6,11 +6,19 @@ use crate::{EngineOptionsError, Flag};
 
 pub(crate) const DETERMINISTIC_WORKERS: &str = "target.deterministicWorkers";
 pub(crate) const ENABLE_PREFETCH: &str = "exchange.enablePrefetch";
+pub(crate) const FIRST_REPLICA: &str = "target.firstRuntimeReplica";
+pub(crate) const REPLICA_COUNT: &str = "target.numberRuntimeReplica";
 const SYNC_METHOD: &str = "target.syncMethod";
 const MAX_COMPILATION_THREADS: &str = "opt.maxCompilationThreads";
 
-pub(crate) const READ: [&str; 4] =
-    [ENABLE_PREFETCH, DETERMINISTIC_WORKERS, SYNC_METHOD, MAX_COMPILATION_THREADS];
+pub(crate) const READ: [&str; 6] = [
+    ENABLE_PREFETCH,
+    DETERMINISTIC_WORKERS,
+    SYNC_METHOD,
+    MAX_COMPILATION_THREADS,
+    FIRST_REPLICA,
+    REPLICA_COUNT,
+];
 
 /// How idle worker threads wait for work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -31,6 +39,8 @@ pub(crate) struct RuntimeFlags {
     pub(crate) deterministic_workers: bool,
     pub(crate) sync_method: SyncMethod,
     pub(crate) max_compilation_threads: usize,
+    pub(crate) first_replica: Option<u32>,
+    pub(crate) replica_count: Option<u32>,
 }
 
 impl RuntimeFlags {
@@ -42,7 +52,11 @@ impl RuntimeFlags {
             "hybrid" => Some(SyncMethod::Hybrid),
             _ => None,
         };
+        let replicas =
+            |key| read(flags, key, "a whole number", |digits| digits.parse().ok().map(Some));
         Ok(Self {
+            first_replica: replicas(FIRST_REPLICA)?,
+            replica_count: replicas(REPLICA_COUNT)?,
             prefetch: read(flags, ENABLE_PREFETCH, "true or false", |word| word.parse().ok())?,
             deterministic_workers: read(
                 flags,
@@ -62,7 +76,7 @@ impl RuntimeFlags {
 }
 
 /// A flag's value, in any case: Python's `str(True)` has a capital.
-pub(crate) fn word(flag: &Flag) -> String {
+fn word(flag: &Flag) -> String {
     flag.value.trim().to_ascii_lowercase()
 }
 

@@ -44,8 +44,8 @@ fn each_flag_names_its_source_and_whether_it_is_read() {
             ("exchange.enablePrefetch", "true", prefetch, true),
             ("exchange.streamBufferOverlap", "hostRearrangeOnly", prefetch, false),
             ("target.deterministicWorkers", "false", Derived("enableStochasticRounding"), true),
-            ("target.firstRuntimeReplica", "3", Derived("globalReplicaOffset"), false),
-            ("target.numberRuntimeReplica", "1", Derived("replicatedGraphCount"), false),
+            ("target.firstRuntimeReplica", "3", Derived("globalReplicaOffset"), true),
+            ("target.numberRuntimeReplica", "1", Derived("replicatedGraphCount"), true),
             ("target.syncMethod", "hybrid", FlagSource::EngineOptions, true),
             ("target.syncReplicasIndependently", "true", distributed, false),
         ]
@@ -53,6 +53,7 @@ fn each_flag_names_its_source_and_whether_it_is_read() {
     let unread: Vec<_> = engine.unread_user_flags().map(Flag::key).collect();
     assert_eq!(unread, ["autoReport.all", "debug.allowOutOfMemory"]);
     assert_eq!((engine.runtime_replicas(), engine.global_replication_factor()), (Some(3..4), 4));
+    assert_eq!((engine.rank(), derive("").rank()), ((3, 4), (0, 1)));
 }
 
 #[test]
@@ -96,7 +97,8 @@ fn only_flags_that_are_read_are_checked() {
 
     let past_the_end =
         r#"{"target.firstRuntimeReplica": 4294967295, "target.numberRuntimeReplica": 1}"#;
-    assert_eq!(derive("").with_overrides(past_the_end).unwrap().runtime_replicas(), None);
+    assert_eq!(derive("").with_overrides(past_the_end).unwrap().rank(), (0, 1));
+    assert!(with_flag("target.firstRuntimeReplica", "first").is_err());
 }
 
 #[test]
@@ -136,7 +138,7 @@ proptest! {
     fn user_entries_win_and_change_nothing_else(
         [prefetch, distributed, rounding] in any::<[bool; 3]>(),
         entries in btree_map(
-            r"exchange\.streamBufferOverlap|debug\.retainDebugInformation|target\.firstRuntimeReplica|.{0,4}",
+            r"exchange\.streamBufferOverlap|debug\.retainDebugInformation|target\.syncReplicasIndependently|.{0,4}",
             ".{0,4}",
             0..5,
         ),

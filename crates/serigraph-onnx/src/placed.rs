@@ -12,4 +12,11 @@ impl Model {
         let nodes = self.library.reachable(&self.nodes).into_iter();
         nodes.map(|node| origin(node, &Origin::default())).collect()
     }
+
+    /// The operator of the first node that a graph calls `name`.
+    #[doc(hidden)]
+    pub fn operator_of(&self, name: &str) -> Option<&str> {
+        let mut nodes = self.library.reachable(&self.nodes).into_iter();
+        nodes.find(|node| *origin(node, &Origin::default()).name == *name).map(|it| &*it.op_type)
+    }
 }

@@ -86,7 +86,6 @@ pub(crate) const NO_SPILLS: &str = "a GPU keeps its activations in its own memor
 const WHOLE_TENSORS: &str = "each replica keeps its tensors whole";
 pub(crate) const INFERENCE_ONLY: &str = "it is only for training";
 
-pub(crate) const DISTRIBUTED: Support = not_supported("a session runs in one process");
 pub(crate) const SHARDING: Support = not_supported(WHOLE_TENSORS);
 pub(crate) const TRAINING: Support = not_supported(INFERENCE_ONLY);
 

@@ -5,8 +5,7 @@ use std::sync::LazyLock;
 use crate::codec::{ANY, COUNT, Codec, Expected, Limits, NOT_NEGATIVE, whole_number};
 use crate::declare::{leaves, options};
 use crate::effect::{
-    DISTRIBUTED, INFERENCE_ONLY, POPLAR_TUNING, PRECISION, Support, TRAINING, no_effect,
-    not_supported,
+    INFERENCE_ONLY, OBEYED, POPLAR_TUNING, PRECISION, Support, TRAINING, no_effect, not_supported,
 };
 use crate::fingerprint::Role::{Ignored, Program};
 use crate::input::Input;
@@ -36,8 +35,8 @@ options! {
             Program, not_supported("stages are cut by their cost, or as the model says");
         /// Leave out the bias correction of Adam and LAMB.
         "useNoBiasOptimizer" => value use_no_bias_optimizer: bool = false; Program, TRAINING;
-        /// Take the devices that Graphcore's PopDist assigns.
-        "enableDistribution" => value enable_distribution: bool = false; Program, DISTRIBUTED;
+        /// Spread replicas over the processes that `mpirun` started.
+        "enableDistribution" => value enable_distribution: bool = false; Program, OBEYED;
         /// Keep the optimizer's state multiplied by the loss scale.
         "scaledOptimizerState" => value scaled_optimizer_state: bool = false; Program, TRAINING;
         /// The program comes from Paddle's dynamic-graph mode.

@@ -49,8 +49,8 @@ impl SessionOptions {
             let asked = location.replicated_tensor_sharding.chosen().is_some();
             rule!(
                 found,
-                asked && self.local_replicas() < 2,
-                "`{key}` asks for sharding, but there is only one local replica, so it is off",
+                asked && self.effective_replication_factor() < 2,
+                "`{key}` asks for sharding, but there is only one replica, so it is off",
                 "set `enableReplicatedGraphs` and a `replicatedGraphCount` of 2 or more",
             );
         }
@@ -134,7 +134,7 @@ impl SessionOptions {
             let domain = location.sharding_domain();
             rule!(
                 found,
-                self.local_replicas() > 1 && domain.grouping(total).is_none(),
+                total > 1 && domain.grouping(total).is_none(),
                 "`{key}` shards over {domain}, which cannot group {total} replicas",
                 "give a replicaGroupSize that divides {total}",
             );

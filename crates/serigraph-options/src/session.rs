@@ -7,8 +7,8 @@ use serigraph_core::{DeviceType, IpuVersion, TensorId};
 use crate::codec::{ANY, COUNT, Limits, NOT_NEGATIVE, POSITIVE_COUNT};
 use crate::declare::options;
 use crate::effect::{
-    CODELETS, CROSSING, DISTRIBUTED, IO_TILES, OBEYED, OUTLINING, POPART_IR, POPLAR_DUMPS,
-    POPLAR_TUNING, PRECISION, Support, TRAINING, no_effect, not_supported,
+    CODELETS, CROSSING, IO_TILES, OBEYED, OUTLINING, POPART_IR, POPLAR_DUMPS, POPLAR_TUNING,
+    PRECISION, Support, TRAINING, no_effect, not_supported,
 };
 use crate::fingerprint::Role::{EngineFlags, Ignored, Planned, Program, Unless};
 use crate::fingerprint::off;
@@ -82,13 +82,13 @@ options! {
             Planned, OBEYED;
         /// Spread replicas over several processes.
         "enableDistributedReplicatedGraphs" => value enable_distributed_replicated_graphs: bool
-            = false; Program, DISTRIBUTED;
+            = false; Program, OBEYED;
         /// The replicas over all processes, when they are distributed.
         "globalReplicationFactor" => value global_replication_factor: usize = 1, in POSITIVE_COUNT;
-            Unless(off::distribution), DISTRIBUTED;
+            Unless(off::distribution), OBEYED;
         /// The index of this process's first replica, when they are distributed.
         "globalReplicaOffset" => value global_replica_offset: usize = 0, in COUNT;
-            Unless(off::distribution), DISTRIBUTED;
+            Unless(off::distribution), OBEYED;
 
         /// Add up the gradients of several micro-batches before each update.
         "enableGradientAccumulation" => value enable_gradient_accumulation: bool = false;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serigraph_core::TensorId;
+use serigraph_core::{TensorId, TensorInfo};
 use serigraph_graph::{Graph, GraphError, Node, Op, ReduceOp, Value};
 
 use crate::rules::{AxisFlow, Link, Split, links};
@@ -169,6 +169,7 @@ impl<'g> BatchSplit<'g> {
     }
 
     /// How the inputs are cut when the rows are split as `rows` says. Whole inputs are left out.
+    /// If it has fewer rows than the graph, the plan is of tensors that hold only those.
     pub fn input_plan(&self, rows: &AxisSplit) -> Result<ShardingPlan, ShardingError> {
         let inputs = self.graph.inputs().iter();
         self.plan(rows, inputs.map(|(name, value)| (name, *value, self.split(*value))))
@@ -191,8 +192,11 @@ impl<'g> BatchSplit<'g> {
         plan.set_total_shards(rows.count())?;
         for (name, value, split) in tensors {
             if let Some(Split { axis, .. }) = split {
-                let whole = self.graph.info(value).clone();
-                let cut = rows.scaled(whole.shape()[axis] / self.rows)?;
+                let (info, mut shape) = (self.graph.info(value), self.graph.shape(value).to_vec());
+                let cut = rows.scaled(shape[axis] / self.rows)?;
+                shape[axis] = cut.axis_len();
+                let whole =
+                    TensorInfo::new(info.dtype(), shape).or(Err(ShardingError::Overflow))?;
                 plan.insert_info(
                     name.clone(),
                     ShardTensorInfo::split(name.clone(), whole, axis, &cut)?,

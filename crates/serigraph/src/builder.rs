@@ -18,6 +18,7 @@ use serigraph_options::{Facts, SessionOptions, TensorStorage, effect_in_training
 
 use crate::budget::Budget;
 use crate::cache::{Cache, cache_folder};
+use crate::cluster::{self, Cluster};
 use crate::executable::Stock;
 use crate::flow::Flow;
 use crate::loaded::Loaded;
@@ -37,6 +38,7 @@ pub struct SessionBuilder {
     progress: Option<Report>,
     largest: Vec<(String, usize)>,
     default_cache: Option<PathBuf>,
+    cluster: Cluster,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,6 +60,7 @@ pub(crate) struct Setup {
     pub(crate) budget: Budget,
     pub(crate) turns: Turns,
     pub(crate) spares: Spares,
+    pub(crate) cluster: Cluster,
     located_nodes: BTreeMap<Arc<str>, TensorStorage>,
 }
 
@@ -75,7 +78,8 @@ impl Setup {
         let mut context = self.budget.fill(context, graph.nodes().len());
         let outputs = graph.outputs().iter().map(|output| (&output.name, graph.info(output.value)));
         let totals = Flow(&self.options).total_bytes(outputs);
-        context.host.reserved = context.host.reserved.saturating_add(totals);
+        let beside = totals.saturating_add(cluster::reserved_bytes(&self.engine));
+        context.host.reserved = context.host.reserved.saturating_add(beside);
         context.packs_ahead = true;
         context
     }
@@ -161,6 +165,12 @@ impl SessionBuilder {
         self
     }
 
+    /// Shares each run among the ranks of `cluster`. Each reads and computes only its own rows, and
+    /// rank 0 gets all the outputs; the others get none.
+    pub fn cluster(self, cluster: &Cluster) -> Self {
+        Self { cluster: cluster.clone(), ..self }
+    }
+
     /// Caches in `folder`, unless the options or the environment say otherwise.
     #[doc(hidden)]
     pub fn default_cache(self, folder: Option<PathBuf>) -> Self {
@@ -199,11 +209,13 @@ impl SessionBuilder {
         label: String,
         executable: Option<Executable>,
     ) -> Result<Session, Error> {
+        self.cluster.fill(&mut self.options)?;
         let model = model.anchored(self.options.anchors().keys().cloned().collect())?;
         let largest = std::mem::take(&mut self.largest);
         let placed = serigraph_compiler::placed_devices(&self.options, || model.origins())?;
         let mut setup =
             self.set_up(model.weights(), placed, Some((&model, label)), Purpose::Inference)?;
+        setup.cluster.confirm_setup(&model, &setup)?;
         setup.stock = executable.map(|executable| executable.into_stock(&setup));
         let session = Session::new(model, setup)?;
         if !largest.is_empty() {
@@ -240,12 +252,16 @@ impl SessionBuilder {
         purpose: Purpose,
     ) -> Result<Setup, Error> {
         let Self { options, environment, backend, discoveries, progress, default_cache, .. } = self;
+        let cluster = self.cluster;
         options.validate()?;
         let manager = device_manager(environment.unwrap_or_else(Environment::from_process));
         let manager = discoveries.into_iter().fold(manager, DeviceManager::with_discovery);
-        let device = manager.acquire(&request(&options, placed))?;
+        let threads = options.threads().or(cluster.threads());
+        let request = threads.into_iter().fold(request(&options, placed), DeviceRequest::threads);
+        let device = manager.acquire(&request)?;
         let target = device.target();
         let engine = engine_for(&options, target, &manager)?;
+        Cluster::check_flags(&options, &engine)?;
         let backend = backend.or_else(|| backend_for(target.device_type()));
         let backend = backend.ok_or(Error::NoBackend(target.device_type()))?;
         let trains = purpose == Purpose::Training;
@@ -266,8 +282,8 @@ impl SessionBuilder {
         if !unread.is_empty() {
             tracing::warn!("these engine flags have no effect: {}", unread.join(", "));
         }
-        let budget =
-            Budget::new(&options, target, model.as_ref().map(|m| m.0), host::container_room);
+        let room = || host::container_room().map(|room| room / cluster.neighbours() as u64);
+        let budget = Budget::new(&options, target, model.as_ref().map(|m| m.0), room);
         let cache = cache_folder(&options, manager.environment(), default_cache)
             .zip(model.filter(|_| !trains));
         let cache = cache.map(|(folder, model)| Cache::new(folder, &options, &*backend, model));
@@ -285,6 +301,7 @@ impl SessionBuilder {
             located_nodes,
             turns: Turns::default(),
             spares: Spares::default(),
+            cluster,
         })
     }
 }

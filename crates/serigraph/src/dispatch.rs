@@ -4,7 +4,7 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use serigraph_core::{Tensor, TensorId};
+use serigraph_core::{Tensor, TensorId, TensorInfo};
 use serigraph_device::threads::{lock, side_by_side};
 use serigraph_device::{AlignedBytes, Worker};
 use serigraph_graph::index::around;
@@ -203,11 +203,12 @@ pub(crate) fn run<'a>(
     let feeds = inputs.iter().zip(of_batch).zip(&ends.inputs).map(feed);
     let (inputs, flow) = (&feeds.collect::<Result<Vec<_>, _>>()?, Flow(&setup.options));
     places.resize_with(batch.output_infos.len(), || None);
-    let mut tensors = new_outputs(batch, &places, setup)?;
+    let infos = batch.own_output_infos();
+    let mut tensors = new_outputs(batch, &infos, &places, setup)?;
     let places = places.into_iter().zip(&mut tensors);
     let places = places.filter_map(|(place, new)| new.as_mut().map(Place::Tensor).or(place));
     let mut outputs = Vec::new();
-    for ((name, info), place) in ends.outputs.iter().zip(&batch.output_infos).zip(places) {
+    for ((name, info), place) in ends.outputs.iter().zip(&infos).zip(places) {
         let total = flow.sums(name).then(|| Total::new(info)).transpose()?;
         outputs.push(Anchor { name, end: End::new(place), batch_bytes: info.bytes(), total });
     }
@@ -261,13 +262,14 @@ pub(crate) fn run<'a>(
 }
 
 /// A tensor for each output that has no place, once the places are seen to suit.
-fn new_outputs(
+pub(crate) fn new_outputs(
     batch: &Loaded,
+    of_batch: &[TensorInfo],
     places: &[Option<Place<'_>>],
     setup: &Setup,
 ) -> Result<Vec<Option<Tensor>>, Error> {
     let ends = &batch.schedule.routes[0].split;
-    let infos = Flow(&setup.options).output_infos(&ends.outputs, &batch.output_infos)?;
+    let infos = Flow(&setup.options).output_infos(&ends.outputs, of_batch)?;
     let (outputs, mut held) = (places.iter().zip(&infos), Vec::new());
     for (position, (place, info)) in outputs.clone().enumerate() {
         if Flow(&setup.options).sums(&ends.outputs[position]) {
@@ -311,7 +313,7 @@ impl Lane {
                 values => stage(values, name, &cut, staged)?,
             });
         }
-        let first_row = [rows.start as i64];
+        let first_row = [(cuts.first_row + rows.start) as i64];
         reads.push(bytemuck::cast_slice(&first_row));
 
         let mut results: Vec<&mut [u8]> = Vec::with_capacity(split.results.len());

@@ -11,7 +11,7 @@ use serigraph_onnx::{OnnxError, TensorSpec};
 use serigraph_options::{ByteSize, OptionsError, Violation, Violations};
 use serigraph_train::TrainError;
 
-use crate::{CallbackError, CheckpointFault, Defect};
+use crate::{CallbackError, CheckpointFault, ClusterError, Defect};
 
 /// Why a session could not be built or run. Each message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
@@ -153,6 +153,8 @@ pub enum Error {
     NotStarted,
     #[error(transparent)]
     BufferingDepth(Violation),
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
     #[error(transparent)]
     Options(#[from] OptionsError),
     #[error(transparent)]

@@ -44,6 +44,11 @@ impl Flow<'_> {
         }
     }
 
+    /// How many values of `anchor` a run returns.
+    pub(crate) fn returns(self, anchor: &TensorId) -> usize {
+        self.batches() / self.period(anchor)
+    }
+
     /// Where on the output's leading axis the value of `anchor` in `batch` goes, if it is needed.
     pub(crate) fn slot(self, anchor: &TensorId, batch: usize) -> Option<usize> {
         let period = self.period(anchor);
@@ -56,7 +61,7 @@ impl Flow<'_> {
         anchors: &[TensorId],
         of_batch: &[TensorInfo],
     ) -> Result<Vec<TensorInfo>, Error> {
-        let of_run = |(anchor, info)| stacked(self.batches() / self.period(anchor), info);
+        let of_run = |(anchor, info)| stacked(self.returns(anchor), info);
         anchors.iter().zip(of_batch).map(of_run).collect()
     }
 

@@ -86,6 +86,15 @@ impl<'a> Input<'a> {
         Ok(tensor.into())
     }
 
+    pub(crate) fn borrowed(&self) -> Input<'_> {
+        match &self.0 {
+            Kind::Borrowed(view) => view.clone().into(),
+            Kind::Owned(tensor) => tensor.into(),
+            Kind::Source(info, source) => Input::from_source(info.clone(), *source),
+            Kind::Shape(info) => info.clone().into(),
+        }
+    }
+
     pub(crate) fn given(&self) -> Given<'_> {
         match &self.0 {
             Kind::Borrowed(view) => Given::Values(view.clone()),

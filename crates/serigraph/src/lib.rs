@@ -28,6 +28,7 @@ mod builder;
 mod cache;
 mod callback;
 mod checksum;
+mod cluster;
 mod container;
 mod dispatch;
 mod drawing;
@@ -66,6 +67,7 @@ pub use builder::derive_engine_options;
 #[doc(hidden)]
 pub use cache::{CacheEntry, CacheFolder, EntryKind, cache_folder};
 pub use callback::CallbackError;
+pub use cluster::{Cluster, ClusterError, RankPlan};
 pub use error::Error;
 pub use executable::{Defect, Executable};
 pub use input::{Input, Source};

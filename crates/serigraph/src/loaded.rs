@@ -240,6 +240,13 @@ impl Loaded {
         Ok(Self { schedule, lanes, residents, output_infos, plan, claim })
     }
 
+    /// The outputs of this rank's rows.
+    pub(crate) fn own_output_infos(&self) -> Vec<TensorInfo> {
+        let (cuts, names) = (&self.schedule.batch.outputs, &self.schedule.routes[0].split.outputs);
+        let own = names.iter().map(|name| cuts.info(name.as_str()).map(|cut| cut.whole()));
+        own.zip(&self.output_infos).map(|(own, all)| own.unwrap_or(all).clone()).collect()
+    }
+
     /// Waits until the budget has room for a run.
     pub(crate) fn take_turn<'a>(
         &self,

@@ -9,6 +9,7 @@ use serigraph_options::ByteSize;
 use serigraph_sharding::RowsMix;
 
 use crate::builder::Setup;
+use crate::cluster::{self, RankPlan};
 use crate::lanes::Lanes;
 use crate::words::{counted, flops, printable};
 
@@ -22,7 +23,8 @@ pub struct Plan {
     pub backend: String,
     /// The batches of a run: `batchesPerStep`.
     pub batches: usize,
-    /// The rows of each.
+    /// The rows of each. With several [`ranks`](Self::ranks), this and all that follows are of this
+    /// rank's part, which is planned as one row if it has none.
     pub rows: usize,
     /// The rows of the largest micro-batch.
     pub micro_batch: usize,
@@ -72,6 +74,8 @@ pub struct Plan {
     pub rebuilt: Option<String>,
     /// Whether the cache had all its programs and weights, if one was asked.
     pub cached: Option<bool>,
+    /// Each rank's part, where there are several.
+    pub ranks: Vec<RankPlan>,
 }
 
 /// A part of a model, on one device.
@@ -160,12 +164,16 @@ impl Plan {
                 .fold(0, |sum, p| sum.saturating_add(spilled_bytes(p))),
             rebuilt: None,
             cached: None,
+            ranks: cluster::of_inference(schedule, setup),
             peak_bytes: schedule.footprints.iter().map(Footprint::total).max().unwrap_or(0),
         }
     }
 
     pub(crate) fn batch_in_words(&self) -> String {
         let mut rows = counted(self.rows, "row", "rows");
+        if !self.ranks.is_empty() {
+            rows += " on this rank";
+        }
         if self.batches > 1 {
             rows = format!("{} batches of {rows} each", self.batches);
         }
@@ -204,6 +212,10 @@ impl Plan {
                 self.replicas
             );
         }
+        let busy = self.ranks.iter().filter(|rank| rank.rows > 0).count();
+        if busy < self.ranks.len() {
+            tracing::warn!("only {busy} of {} ranks have rows; give more", self.ranks.len());
+        }
         if setup.options.enable_pipelining() && depth < stages {
             let mixes = matches!(self.reason, SplitReason::RowsMix(_)) || !self.joins.is_empty();
             let fix = match (mixes, self.serialized) {
@@ -226,6 +238,9 @@ impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let bytes = |bytes: usize| ByteSize::new(bytes as u64);
         writeln!(f, "device   {}, backend {}", self.device, self.backend)?;
+        for line in cluster::ranks_in_words(&self.ranks) {
+            writeln!(f, "ranks    {line}")?;
+        }
         let reason = printable(&self.reason_in_words());
         writeln!(f, "batch    {}: {reason}", self.batch_in_words())?;
         let steps = |count| counted(count, "step", "steps");

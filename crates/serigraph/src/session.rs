@@ -11,7 +11,6 @@ use serigraph_onnx::{Given, Model, TensorSpec};
 use serigraph_options::SessionOptions;
 
 use crate::builder::Setup;
-use crate::dispatch;
 use crate::flow::{self, Flow};
 use crate::input::{by_position, missing};
 use crate::request::{Cancel, Wishes};
@@ -111,6 +110,7 @@ impl Session {
         let inputs = self.to_compile(inputs)?;
         let imported = crate::independent::import(&self.model, &self.setup, &given(&inputs))?;
         crate::Report::new(&imported.graph, self.model.weights(), &self.setup)
+            .map_err(|error| error.in_terms_of(&self.model))
     }
 
     /// Compiles for `inputs`, and writes an [`Executable`](crate::Executable) with their programs and
@@ -201,6 +201,12 @@ impl Session {
         inputs: &[Input<'_>],
         wishes: Wishes<'_>,
     ) -> Result<Outputs, Error> {
+        let names = self.inputs().iter().map(|spec| spec.name().as_str());
+        let infos = names.zip(inputs.iter().map(Input::info));
+        self.setup.cluster.one_run(infos, || self.compile_and_run(inputs, wishes))
+    }
+
+    fn compile_and_run(&self, inputs: &[Input<'_>], wishes: Wishes<'_>) -> Result<Outputs, Error> {
         if self.setup.device.target().device_type() == DeviceType::OfflineIpu {
             return Err(Error::Offline);
         }
@@ -212,7 +218,7 @@ impl Session {
         let made_up =
             self.synthetic.as_ref().map(|all| synthetic::stand_ins(all, inputs, of_batch, &batch));
         let inputs = (made_up.as_deref().unwrap_or(inputs), of_batch);
-        let outputs = dispatch::run(&batch.loaded, inputs, wishes, &self.setup)?;
+        let outputs = self.setup.cluster.dispatch(&batch.loaded, inputs, wishes, &self.setup)?;
         let named = self.outputs().iter().zip(outputs);
         let named = named.filter_map(|(name, tensor)| Some((name.clone(), tensor?)));
         let spares = (!self.setup.budget.is_tight()).then_some(&self.setup.spares);

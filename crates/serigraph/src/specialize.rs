@@ -39,7 +39,8 @@ impl Specialization {
         let imported = crate::independent::import(model, setup, inputs)?;
         packed.check_shapes(&imported.shape_weights, model.weights())?;
         let earlier: Vec<_> = earlier.iter().map(|known| &known.loaded).collect();
-        let loaded = Loaded::new(&imported.graph, model.weights(), setup, &earlier, packed)?;
+        let loaded = Loaded::new(&imported.graph, model.weights(), setup, &earlier, packed)
+            .map_err(|error| error.in_terms_of(model))?;
         let mut input_values = Vec::new();
         for position in imported.shape_inputs {
             if let Given::Values(view) = &inputs[position] {

@@ -3,40 +3,47 @@
 use std::io::Write;
 
 use serde_json::json;
-use serigraph::options::ByteSize;
+use serigraph::Cluster;
 
 use super::profiling::Profiling;
 use super::{Opened, timed};
 use crate::args::BenchArgs;
 use crate::error::CliError;
-use crate::process;
+use crate::job::{self, Peaks};
 
 /// Untimed runs go on for this long, so that memory is touched and threads have settled.
 const WARM_UP_MS: f64 = 200.0;
 
-pub(crate) fn bench(args: &BenchArgs, out: &mut impl Write) -> Result<(), CliError> {
-    let opened = Opened::new(&args.model)?;
-    let mut profiling = Profiling::new(&args.profile, &opened.sources())?;
+pub(crate) fn bench(
+    args: &BenchArgs,
+    cluster: &Cluster,
+    out: &mut impl Write,
+) -> Result<(), CliError> {
+    cluster.confirm([("`--runs`".into(), args.runs.to_string())])?;
+    let opened = Opened::new(&args.model, cluster)?;
+    let mut profiling = Profiling::new(&args.profile, &opened.sources(), cluster)?;
     let (plan, compile_ms) = opened.prepare()?;
     let tensors = opened.inputs.iter().map(|input| Ok((&input.name, input.to_tensor()?)));
     let tensors = tensors.collect::<Result<Vec<_>, CliError>>()?;
     let request = || opened.session.request(tensors.iter().map(|(name, tensor)| (name, tensor)));
     let mut warm = 0.0;
-    while warm < WARM_UP_MS {
+    while job::follow(cluster, warm < WARM_UP_MS)? {
         warm += timed(|| request().run())?.1;
     }
     let runs = args.runs.get();
     let times = (0..runs).map(|_| Ok(timed(|| profiling.watch(request()).run())?.1));
     let mut times = times.collect::<Result<Vec<f64>, CliError>>()?;
-    let measured_peak = process::peak_bytes();
+    let peaks = Peaks::measure(cluster)?;
     profiling.save_trace()?;
 
     times.sort_by(f64::total_cmp);
     let [min, median, p90, p95, p99, max] =
         [0.0, 50.0, 90.0, 95.0, 99.0, 100.0].map(|percent| percentile(&times, percent));
     let mean = times.iter().sum::<f64>() / runs as f64;
-    let rows = plan.batches as f64 * plan.rows as f64 * 1e3 / median;
-    let gflops = plan.flops as f64 / 1e6 / median;
+    let all_rows = plan.rows.max(plan.ranks.iter().map(|rank| rank.rows).sum());
+    let rows = plan.batches as f64 * all_rows as f64 * 1e3 / median;
+    let gflops =
+        plan.flops as f64 * (all_rows.max(1) as f64 / plan.rows.max(1) as f64) / 1e6 / median;
     if args.json {
         let mut report = json!({
             "median_ms": median,
@@ -49,12 +56,13 @@ pub(crate) fn bench(args: &BenchArgs, out: &mut impl Write) -> Result<(), CliErr
             "compile_ms": compile_ms,
             "runs": runs,
             "batches": plan.batches,
-            "rows": plan.rows,
+            "rows": all_rows,
+            "ranks": cluster.ranks(),
             "micro_batch": plan.micro_batch,
             "rows_per_second": rows,
             "gflops_per_second": gflops,
             "peak_bytes": plan.peak_bytes,
-            "measured_peak_bytes": measured_peak,
+            "measured_peak_bytes": peaks.most(),
         });
         if let Some(profile) = profiling.json() {
             report["profile"] = profile;
@@ -68,9 +76,7 @@ pub(crate) fn bench(args: &BenchArgs, out: &mut impl Write) -> Result<(), CliErr
     )?;
     writeln!(out, "latency  p90 {p90:.3} ms, p95 {p95:.3}, p99 {p99:.3}, mean {mean:.3}")?;
     writeln!(out, "speed    {rows:.1} rows/s, {gflops:.1} GFLOP/s")?;
-    if let Some(peak) = measured_peak.map(ByteSize::new) {
-        writeln!(out, "measured peak {peak}, with the inputs and outputs")?;
-    }
+    peaks.show(", with the inputs and outputs", out)?;
     Ok(profiling.show(out)?)
 }
 

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use serigraph::Cluster;
 use serigraph::options::ByteSize;
 
 use super::{Opened, timed};
@@ -9,7 +10,7 @@ use crate::args::CompileArgs;
 use crate::error::CliError;
 
 pub(crate) fn compile(args: &CompileArgs, out: &mut impl Write) -> Result<(), CliError> {
-    let opened = Opened::new(&args.model)?;
+    let opened = Opened::new(&args.model, &Cluster::default().or_imagined())?;
     let (session, path) = (&opened.session, &args.output);
     let ((), export_ms) = timed(|| session.export_file(opened.named(), path))?;
     if session.options().compile_engine() {

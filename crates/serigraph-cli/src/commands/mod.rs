@@ -15,7 +15,7 @@ mod selftest;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use serigraph::{Dim, Executable, Input, Plan, Session};
+use serigraph::{Cluster, Dim, Executable, Input, Plan, Session};
 
 pub(crate) use self::bench::bench;
 pub(crate) use self::cache::cache;
@@ -47,8 +47,9 @@ fn timed<T>(work: impl FnOnce() -> Result<T, serigraph::Error>) -> Result<(T, f6
 }
 
 impl Opened {
-    fn new(args: &ModelArgs) -> Result<Self, CliError> {
-        let builder = Session::builder().compile_progress(progress::bar("compiling"));
+    fn new(args: &ModelArgs, cluster: &Cluster) -> Result<Self, CliError> {
+        let builder =
+            Session::builder().cluster(cluster).compile_progress(progress::bar("compiling"));
         let (builder, baseline) = (builder.default_cache(user_cache()), process::baseline_bytes());
         let options = args.settings.resolve()?;
         let (model, mut args) = (hub::resolve(&args.model)?, args.clone());
@@ -73,6 +74,10 @@ impl Opened {
             Ok(session)
         })?;
         let inputs = inputs::gather(&args, session.inputs(), session.options().batches_per_step())?;
+        // A rank reads only its own rows, and checks those as it goes.
+        if cluster.ranks() == 1 {
+            inputs.iter().try_for_each(Supplied::check_conversion)?;
+        }
         let held = inputs.iter().map(Supplied::held_bytes).fold(0, u64::saturating_add);
         tracing::debug!(bytes = held, "inputs held in memory");
         session.count_beside(baseline.saturating_add(held));

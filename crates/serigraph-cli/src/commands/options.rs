@@ -5,14 +5,19 @@ use std::io::Write;
 
 use serde_json::json;
 use serigraph::device::Environment;
-use serigraph::{backend_for, derive_engine_options, device_manager};
+use serigraph::{Cluster, backend_for, derive_engine_options, device_manager};
 
 use crate::args::OptionsArgs;
 use crate::error::CliError;
 
 /// Options that break a rule are refused. Those that are only unsupported are shown as such.
-pub(crate) fn options(args: &OptionsArgs, out: &mut impl Write) -> Result<(), CliError> {
-    let options = args.settings.resolve()?;
+pub(crate) fn options(
+    args: &OptionsArgs,
+    cluster: &Cluster,
+    out: &mut impl Write,
+) -> Result<(), CliError> {
+    let mut options = args.settings.resolve()?;
+    cluster.or_imagined().fill(&mut options)?;
     options.validate().map_err(serigraph::Error::from)?;
     let engine = derive_engine_options(&options, &device_manager(Environment::from_process()))?;
     let device_type = engine.target().device_type();

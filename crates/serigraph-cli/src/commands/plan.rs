@@ -2,15 +2,21 @@
 
 use std::io::Write;
 
+use serigraph::Cluster;
+
 use super::Opened;
 use crate::args::PlanArgs;
 use crate::error::CliError;
 use crate::files;
 
-pub(crate) fn plan(args: &PlanArgs, out: &mut impl Write) -> Result<(), CliError> {
-    let opened = Opened::new(&args.model)?;
+pub(crate) fn plan(
+    args: &PlanArgs,
+    cluster: &Cluster,
+    out: &mut impl Write,
+) -> Result<(), CliError> {
+    let opened = Opened::new(&args.model, &cluster.or_imagined())?;
     let report = opened.session.explain(opened.named())?;
-    if let Some(path) = &args.html {
+    if let Some(path) = args.html.as_ref().filter(|_| cluster.rank() == 0) {
         let model = &args.model.model;
         let title = model.file_name().unwrap_or(model.as_os_str()).to_string_lossy();
         let page = report.to_html(&title);

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use serigraph::{Profile, Request};
+use serigraph::{Cluster, Profile, Request};
 
 use crate::args::ProfileArgs;
 use crate::error::CliError;
@@ -16,7 +16,14 @@ pub(super) struct Profiling<'a> {
 
 impl<'a> Profiling<'a> {
     /// Refuses, before any run, a trace that cannot be written or would replace a file `in_use`.
-    pub(super) fn new(args: &'a ProfileArgs, in_use: &[PathBuf]) -> Result<Self, CliError> {
+    /// Only rank 0 is watched.
+    pub(super) fn new(
+        args: &'a ProfileArgs,
+        in_use: &[PathBuf],
+        cluster: &Cluster,
+    ) -> Result<Self, CliError> {
+        static NONE: ProfileArgs = ProfileArgs { profile: false, trace: None };
+        let args = if cluster.rank() == 0 { args } else { &NONE };
         args.trace.iter().try_for_each(|path| files::draft(path, in_use).map(drop))?;
         Ok(Self { args, profile: Profile::new() })
     }

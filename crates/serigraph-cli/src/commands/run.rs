@@ -2,25 +2,26 @@
 
 use std::io::Write;
 
-use serigraph::options::ByteSize;
-use serigraph::{DeviceType, Sink};
+use serigraph::{Cluster, DeviceType, Sink};
 
 use super::profiling::Profiling;
 use super::{Opened, timed};
 use crate::args::RunArgs;
 use crate::error::CliError;
 use crate::files::Destination;
+use crate::job::Peaks;
+use crate::progress;
 use crate::summary::Summary;
-use crate::{process, progress};
 
-pub(crate) fn run(args: &RunArgs, out: &mut impl Write) -> Result<(), CliError> {
-    let opened = Opened::new(&args.model)?;
-    let mut profiling = Profiling::new(&args.profile, &opened.sources())?;
+pub(crate) fn run(args: &RunArgs, cluster: &Cluster, out: &mut impl Write) -> Result<(), CliError> {
+    let opened = Opened::new(&args.model, cluster)?;
+    let mut profiling = Profiling::new(&args.profile, &opened.sources(), cluster)?;
     let (session, (plan, compile_ms)) = (&opened.session, opened.prepare()?);
     let infos = session.output_infos(opened.named())?;
     let outputs: Vec<_> = session.outputs().iter().zip(&infos).collect();
     let open = |path| Destination::new(path, &outputs, &opened.sources());
-    let destination = args.output.as_deref().map(open).transpose()?;
+    let destination =
+        args.output.as_deref().filter(|_| cluster.rank() == 0).map(open).transpose()?;
     // The outputs are saved even if nobody reads the report.
     let shown = writeln!(out, "{plan}");
     let sink = |position| destination.as_ref().map(|to| to.sink(position) as &dyn Sink);
@@ -37,13 +38,14 @@ pub(crate) fn run(args: &RunArgs, out: &mut impl Write) -> Result<(), CliError> 
     let summaries: Vec<_> = summaries.iter().map(Summary::to_string).collect();
     let saved = destination.map(Destination::finish).transpose()?;
     profiling.save_trace()?;
+    let peaks = Peaks::measure(cluster)?;
     shown?;
     writeln!(out, "time     {compile_ms:.1} ms to compile, {run_ms:.2} ms to run")?;
     let options = session.options();
     let budgeted = options.memory().is_some()
         && options.device_type().is_none_or(|own| own == DeviceType::Cpu);
-    if let Some(peak) = process::peak_bytes().filter(|_| budgeted) {
-        writeln!(out, "measured peak {}", ByteSize::new(peak))?;
+    if budgeted {
+        peaks.show("", out)?;
     }
     for (name, summary) in session.outputs().iter().zip(summaries) {
         writeln!(out, "output   {}: {summary}", name.as_str().escape_debug())?;

@@ -5,12 +5,15 @@ mod budget;
 mod cache;
 mod commands;
 mod data_flow;
+mod distribution;
 mod executables;
 mod hub;
 mod inputs;
 mod inspect;
 mod outputs;
 mod plans;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod streaming;
 
 use std::fs;
@@ -23,11 +26,12 @@ use tempfile::TempDir;
 
 const DIGITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/digits");
 
-const VARIABLES: [&str; 9] = [
+const VARIABLES: [&str; 10] = [
     "CUDA_VISIBLE_DEVICES",
     "HF_ENDPOINT",
     "HF_HOME",
     "HF_TOKEN",
+    "OMPI_COMM_WORLD_SIZE",
     "POPLAR_IPUMODEL",
     "IPU_COMPILE_ONLY",
     "POPLAR_ENGINE_OPTIONS",
@@ -72,7 +76,10 @@ impl Folder {
 
     /// `line` is as in a shell, without the program's name: `[VARIABLE=VALUE]... ARGUMENT...`.
     fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_serigraph"));
+        self.set_up(Command::new(env!("CARGO_BIN_EXE_serigraph")), line)
+    }
+
+    fn set_up(&self, mut command: Command, line: &str) -> Command {
         for variable in VARIABLES {
             command.env_remove(variable);
         }

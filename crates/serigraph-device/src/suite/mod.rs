@@ -9,6 +9,7 @@
 //! ```
 
 mod case;
+pub mod collectives;
 mod endings;
 mod fixed;
 mod large;

@@ -15,7 +15,8 @@ fn these_options_are_obeyed() {
         obeyed.map(|info| info.key).collect::<Vec<_>>().join(" ")
     };
     let rows = "threads microBatchSize batchesPerStep anchors rowAxes independentRows enableWinograd \
-                enableReplicatedGraphs replicatedGraphCount \
+                enableReplicatedGraphs replicatedGraphCount enableDistributedReplicatedGraphs \
+                globalReplicationFactor globalReplicaOffset \
                 virtualGraphMode nodeDevices nodePipelineStages nodeExecutionPhases \
                 virtualGraphSplitRatios enablePipelining \
                 timeLimitScheduler swapLimitScheduler kahnTieBreaker \
@@ -36,7 +37,8 @@ fn these_options_are_obeyed() {
                 activationTensorLocationSettings.minElementsForOffChip \
                 activationTensorLocationSettings.location.storage \
                 weightTensorLocationSettings.minElementsForOffChip \
-                weightTensorLocationSettings.location.storage paddleSettings.isTraining";
+                weightTensorLocationSettings.location.storage paddleSettings.isTraining \
+                paddleSettings.enableDistribution";
     assert_eq!(obeyed(Cpu), format!("deviceType deviceCount memory {rows} engineOptions {rest}"));
     for ipu in [IpuModel, OfflineIpu] {
         let expected = format!(

@@ -17,9 +17,17 @@ use crate::builder::Setup;
 use crate::container::{self, Section, section};
 
 /// Options that belong to the session that exports, and not to the model. Whoever opens the file
-/// wants to run it, and has folders of their own.
-const LEFT_OUT: [&str; 5] =
-    ["compileEngine", "enableEngineCaching", "cachePath", "cacheLimit", "enableVariablesCaching"];
+/// wants to run it, and has folders and ranks of their own.
+const LEFT_OUT: [&str; 8] = [
+    "compileEngine",
+    "enableEngineCaching",
+    "cachePath",
+    "cacheLimit",
+    "enableVariablesCaching",
+    "enableDistributedReplicatedGraphs",
+    "globalReplicationFactor",
+    "globalReplicaOffset",
+];
 
 /// Each distinct program without its code, and then the code.
 pub(crate) fn program_sections(programs: &[&Program]) -> Vec<Section<'static>> {

@@ -69,6 +69,7 @@ impl Report {
             "serialized": plan.serialized,
             "joins": Value::from_iter(plan.joins.iter().map(ToString::to_string)),
             "replicas": plan.replicas,
+            "ranks": crate::cluster::ranks_to_json(&plan.ranks),
             "pipelined": plan.pipelined,
             "workers": plan.workers,
             "stages": Value::from_iter(stages),

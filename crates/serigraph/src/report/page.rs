@@ -87,7 +87,12 @@ impl Report {
         writeln!(out, "</div><h2>Choices</h2>")?;
         let choices = self.choices.iter();
         let rows = choices.map(|it| [it.topic.into(), it.made.clone(), it.reason.clone()]);
-        table(out, [("", "topic"), ("Choice", ""), ("Reason", "")], rows)
+        table(out, [("", "topic"), ("Choice", ""), ("Reason", "")], rows)?;
+        let ranks = crate::cluster::ranks_in_words(&plan.ranks);
+        if ranks.is_empty() {
+            return Ok(());
+        }
+        table(out, [("Ranks", "")], ranks.into_iter().map(|line| [line]))
     }
 
     fn advice(&self, out: &mut String) -> fmt::Result {

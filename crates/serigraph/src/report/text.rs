@@ -25,6 +25,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (plan, size) = (&self.plan, ByteSize::new);
         section(f, "device", [format!("{}, backend {}", plan.device, plan.backend)])?;
+        section(f, "ranks", crate::cluster::ranks_in_words(&plan.ranks))?;
         for choice in &self.choices {
             section(f, choice.topic, [format!("{}: {}", choice.made, choice.reason)])?;
         }

@@ -1,0 +1,51 @@
+//! The options of distribution, in a process that `mpirun` did not start.
+
+use serde_json::json;
+
+use crate::Folder;
+
+const SIX_REPLICAS: &str = "--set enableDistributedReplicatedGraphs=true --set globalReplicationFactor=6 \
+     --set enableReplicatedGraphs=true --set replicatedGraphCount=2";
+
+#[test]
+fn a_plan_shows_what_each_rank_would_send() {
+    let (folder, job) = (Folder::new(), format!("plan digits.onnx --dim rows=11 {SIX_REPLICAS}"));
+    let plan = folder.json(&format!("{job} --json"));
+    let rank = |first, rows, sent| json!({ "first_replica": first, "replicas": 2, "rows": rows, "sent_bytes": sent });
+    assert_eq!(plan["ranks"], json!([rank(0, 4, 0), rank(2, 4, 160), rank(4, 3, 120)]));
+    assert_eq!(plan["rows"], 4);
+    assert_eq!(folder.json(&format!("{job} --set globalReplicaOffset=4 --json"))["rows"], 3);
+    let text = folder.exits(0, &job).0;
+    assert!(text.contains("rank 2 has 2 replicas and 3 rows, and sends 120 B per step"), "{text}");
+    assert_eq!(folder.json("plan digits.onnx --json")["ranks"], json!([]));
+    folder.refuses("plan digits.onnx --set globalReplicationFactor=4000000000", "is the most");
+}
+
+#[test]
+fn a_run_is_refused_with_the_way_to_start_or_build_it() {
+    let folder = Folder::new();
+    let fix = if cfg!(feature = "mpi") { "`mpirun -n 3`" } else { "--features mpi" };
+    for options in [SIX_REPLICAS, "--set globalReplicationFactor=3"] {
+        folder.refuses(&format!("run digits.onnx {options}"), fix);
+    }
+    let flags = r#"POPLAR_ENGINE_OPTIONS={"target.firstRuntimeReplica":1}"#;
+    folder.refuses(
+        &format!("{flags} run digits.onnx"),
+        "the replicas 1..2, but this process has 0..1",
+    );
+}
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn a_build_without_mpi_refuses_to_be_one_of_several() {
+    let folder = Folder::new();
+    for job in [
+        "OMPI_COMM_WORLD_SIZE=2 run digits.onnx -o out",
+        "run digits.onnx -o out --set enableDistributedReplicatedGraphs=true",
+        "run digits.onnx -o out --set paddleSettings.enableDistribution=true",
+    ] {
+        folder.refuses(job, "`cargo build --release -p serigraph-cli --features mpi`");
+        assert!(!folder.path("out").exists());
+    }
+    folder.exits(0, "OMPI_COMM_WORLD_SIZE=1 run digits.onnx");
+}

@@ -1,0 +1,69 @@
+//! Jobs under `mpirun`, on this host alone.
+
+mod failures;
+mod inference;
+mod library;
+
+use std::process::Command;
+
+use crate::Folder;
+
+const SERIGRAPH: &str = env!("CARGO_BIN_EXE_serigraph");
+
+/// Open MPI's parameters that keep a job on loopback and shared memory, let it have more ranks than
+/// cores, and end it promptly.
+const PARAMETERS: [(&str, &str); 7] = [
+    ("plm", "isolated"),
+    ("oob_tcp_if_include", "lo"),
+    ("pml", "ob1"),
+    ("btl", "self,vader"),
+    ("btl_tcp_if_include", "lo"),
+    ("rmaps_base_oversubscribe", "1"),
+    ("odls_base_sigkill_timeout", "0"),
+];
+
+/// Makes the ranks talk through sockets, as they do between hosts.
+const TCP: &str = "--mca btl self,tcp";
+
+/// What `mpirun` exits with when a job hangs.
+const TIMED_OUT: i32 = 110;
+
+impl Folder {
+    /// `line` holds the arguments of `mpirun`, in which `serigraph` stands for the binary.
+    fn mpirun(&self, line: &str) -> Command {
+        let mut command = Command::new("mpirun");
+        command.args(["--timeout", "120", "--allow-run-as-root"]);
+        command.envs(PARAMETERS.map(|(name, value)| (format!("OMPI_MCA_{name}"), value)));
+        // Jobs that start at once would race to make one folder.
+        command.env("OMPI_MCA_orte_tmpdir_base", tempfile::tempdir_in(&self.1).unwrap().keep());
+        for word in line.split_whitespace() {
+            command.arg(if word == "serigraph" { SERIGRAPH } else { word });
+        }
+        self.set_up(command, "")
+    }
+
+    /// The standard output of a job that must succeed.
+    #[track_caller]
+    fn succeeds(&self, line: &str) -> String {
+        let output = self.mpirun(line).output().expect("these tests need Open MPI's `mpirun`");
+        assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// The job must end by itself, with one error that holds all of `words`.
+    #[track_caller]
+    fn fails(&self, line: &str, words: &[&str]) {
+        let output = self.mpirun(line).output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        let errors = Vec::from_iter(log.lines().filter(|line| line.starts_with("error: ")));
+        assert_eq!((output.status.code(), errors.len()), (Some(1), 1), "{line}: {log}");
+        assert!(words.iter().all(|word| errors[0].contains(word)), "{line}: {log}");
+    }
+}
+
+/// Each rank's measured peak, from a report.
+fn peaks(report: &str) -> Vec<u64> {
+    let line = report.lines().find_map(|line| line.strip_prefix("by rank  ")).expect(report);
+    let bytes = |size: &str| size.parse::<serigraph::options::ByteSize>().unwrap().bytes();
+    line.split(", ").map(bytes).collect()
+}

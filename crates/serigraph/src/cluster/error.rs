@@ -1,0 +1,62 @@
+//! Why ranks could not work together.
+
+use std::ops::Range;
+
+use serigraph_compiler::CompileError;
+use serigraph_device::CollectiveError;
+use serigraph_onnx::Model;
+
+use crate::Error;
+
+/// Why ranks could not work together.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum ClusterError {
+    #[error(
+        "{cause}, but this build has no MPI; install Open MPI and libclang, and build with `cargo build --release -p serigraph-cli --features mpi`"
+    )]
+    NotBuilt { cause: String },
+    #[error("cannot start MPI: {0}")]
+    Start(String),
+    #[error("`{option}` is false, but {ranks} ranks were started; unset it, or start one process")]
+    Refused { option: &'static str, ranks: usize },
+    #[error(
+        "`globalReplicationFactor` is {given}, but the job has {ranks} × {local} replicas (ranks × `replicatedGraphCount`); unset it, or start the job with `mpirun -n {}`", given.div_ceil(*local)
+    )]
+    Factor { given: usize, ranks: usize, local: usize },
+    #[error(
+        "`globalReplicaOffset` is {given}, but rank {rank} starts at replica {wanted}; unset it, or give each rank its own"
+    )]
+    Offset { given: usize, rank: usize, wanted: usize },
+    #[error(
+        "the engine flags `target.firstRuntimeReplica` and `target.numberRuntimeReplica` give the replicas {given:?}, but this process has {wanted:?}; unset them"
+    )]
+    Flags { given: Range<usize>, wanted: Range<usize> },
+    #[error(
+        "the options describe {ranks} ranks, and {most} is the most; lower `globalReplicationFactor`"
+    )]
+    TooMany { ranks: usize, most: usize },
+    #[error("rank {rank} differs from rank 0: {}; start every rank alike", differences.join("; "))]
+    Mismatch { rank: usize, differences: Vec<String> },
+    #[error("cannot read the model, to compare it with the other ranks': {0}")]
+    Unreadable(std::io::Error),
+    #[error("cannot start the thread that takes the other ranks' rows: {0}")]
+    Thread(std::io::Error),
+    #[error("a rank sent rows that fit no output; please report this as a bug")]
+    Garbled,
+    #[error(transparent)]
+    Collective(#[from] CollectiveError),
+}
+
+impl Error {
+    /// Where rows mix, this names the `model`'s own operator, and not a primitive that it became.
+    pub(crate) fn in_terms_of(mut self, model: &Model) -> Self {
+        if let Self::Compile(CompileError::RowsMixOverRanks { mix, .. }) = &mut self
+            && let Some(operator) = model.operator_of(&mix.node)
+        {
+            mix.operation = operator.into();
+        }
+        self
+    }
+}

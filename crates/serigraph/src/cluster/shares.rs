@@ -1,0 +1,86 @@
+//! What each rank computes and sends, as plans show it.
+
+use std::ops::Range;
+
+use serde_json::{Value, json};
+use serigraph_compiler::{Schedule, rank_rows};
+use serigraph_engine_options::EngineOptions;
+use serigraph_options::ByteSize;
+
+use super::gather::MESSAGE_BYTES;
+use crate::builder::Setup;
+use crate::flow::Flow;
+use crate::words::counted;
+
+/// What Open MPI holds in a process: its components, its heap, and its own shared memory.
+const MPI_BYTES: u64 = 16 << 20;
+
+/// What it may touch of each other rank's.
+const BYTES_PER_RANK: u64 = 512 << 10;
+
+/// One process's part in a run, or in a step of training.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RankPlan {
+    /// Its replicas, among those of all ranks.
+    pub replicas: Range<usize>,
+    /// Its rows of each batch.
+    pub rows: usize,
+    /// The bytes of tensors that it sends to other ranks.
+    pub sent_bytes: u64,
+}
+
+/// What being one of several ranks takes of a budget.
+pub(crate) fn reserved_bytes(engine: &EngineOptions) -> u64 {
+    match engine.rank() {
+        (_, 1) => 0,
+        (_, ranks) => MPI_BYTES + MESSAGE_BYTES as u64 + BYTES_PER_RANK * ranks as u64,
+    }
+}
+
+/// Each rank but the first sends its rows of the outputs. One process alone gives no list.
+pub(crate) fn of_inference(schedule: &Schedule, setup: &Setup) -> Vec<RankPlan> {
+    let (batch, ranks, local) =
+        (&schedule.batch, setup.engine.rank().1, setup.options.local_replicas());
+    let returned = |name: &_| {
+        let own = batch.outputs.info(serigraph_core::TensorId::as_str(name))?.whole().bytes();
+        let count = Flow(&setup.options).returns(name) as u64;
+        Some(count.saturating_mul((own / batch.rows.axis_len()) as u64))
+    };
+    let outputs = schedule.routes[0].split.outputs.iter();
+    let row_bytes = outputs.filter_map(returned).fold(0, u64::saturating_add);
+    let plan = |rank| {
+        let rows = rank_rows(batch.all_rows, rank, ranks).len();
+        let sent_bytes = if rank == 0 { 0 } else { row_bytes.saturating_mul(rows as u64) };
+        RankPlan { replicas: rank * local..(rank + 1) * local, rows, sent_bytes }
+    };
+    (0..ranks).filter(|_| ranks > 1).map(plan).collect()
+}
+
+/// A line for each run of ranks that do alike.
+pub(crate) fn ranks_in_words(ranks: &[RankPlan]) -> Vec<String> {
+    let mut next = 0;
+    let line = |alike: &[RankPlan]| {
+        let (first, one) = (next, &alike[0]);
+        next += alike.len();
+        let who = match alike.len() {
+            1 => format!("rank {first}"),
+            _ => format!("each of ranks {first} to {}", next - 1),
+        };
+        let replicas = counted(one.replicas.len(), "replica", "replicas");
+        let (rows, sent) = (counted(one.rows, "row", "rows"), ByteSize::new(one.sent_bytes));
+        format!("{who} has {replicas} and {rows}, and sends {sent} per step")
+    };
+    ranks.chunk_by(|a, b| (a.rows, a.sent_bytes) == (b.rows, b.sent_bytes)).map(line).collect()
+}
+
+pub(crate) fn ranks_to_json(ranks: &[RankPlan]) -> Value {
+    Value::from_iter(ranks.iter().map(|rank| {
+        json!({
+            "first_replica": rank.replicas.start,
+            "replicas": rank.replicas.len(),
+            "rows": rank.rows,
+            "sent_bytes": rank.sent_bytes,
+        })
+    }))
+}
