@@ -138,7 +138,10 @@ fn the_options_say_which_weights_are_off_chip() {
 fn locations_that_cannot_be_had_are_refused() {
     let ipu = |options: &str| format!("deviceType = 'ipu-model'\n{options}");
     for (options, message) in [
-        (ipu("accumulatorTensorLocationSettings.location.storage = 'OffChip'"), "inference only"),
+        (
+            ipu("accumulatorTensorLocationSettings.location.storage = 'OffChip'"),
+            "only for training",
+        ),
         (ipu("tensorLocationSettingsOverride.h9.storage = 'OffChip'"), "`h9`, which is no weight"),
         (ipu("tensorLocationSettingsOverride.w1.replicatedTensorSharding = 'On'"), "shards \"w1\""),
     ] {

@@ -115,6 +115,9 @@ pub(crate) struct InspectArgs {
 pub(crate) struct OptionsArgs {
     #[command(flatten)]
     pub(crate) settings: Settings,
+    /// Show the effects in training, not in inference
+    #[arg(long)]
+    pub(crate) train: bool,
     /// Print JSON
     #[arg(long)]
     pub(crate) json: bool,

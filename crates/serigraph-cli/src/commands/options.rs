@@ -5,7 +5,12 @@ use std::io::Write;
 
 use serde_json::json;
 use serigraph::device::Environment;
+<<<<<<< HEAD
 use serigraph::{Cluster, backend_for, derive_engine_options, device_manager};
+=======
+use serigraph::options::effect_in_training;
+use serigraph::{backend_for, derive_engine_options, device_manager};
+>>>>>>> 5f60a8f (Describe training plans, and show the options' effects in training)
 
 use crate::args::OptionsArgs;
 use crate::error::CliError;
@@ -22,7 +27,11 @@ pub(crate) fn options(
     let engine = derive_engine_options(&options, &device_manager(Environment::from_process()))?;
     let device_type = engine.target().device_type();
     let backend = backend_for(device_type);
-    let listed = options.list(device_type, &|key| backend.as_ref()?.option_effect(key));
+    let listed = options.list(device_type, &|key| {
+        effect_in_training(key)
+            .filter(|_| args.train)
+            .or_else(|| backend.as_ref()?.option_effect(key))
+    });
     if args.json {
         let report = json!({
             "options": options.resolved(),

@@ -150,7 +150,7 @@ impl TrainingPlan {
         }
     }
 
-    /// The plan as an indented JSON object. `docs/training.md` lists the keys.
+    /// The plan as an indented JSON object. `docs/training-plans.md` lists the keys.
     pub fn to_json(&self) -> String {
         let stages = self.stages.iter();
         let stages = stages.map(
