@@ -15,3 +15,7 @@ struct Memory;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/profiling.md")]
 struct Profiling;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/training.md")]
+struct Training;

@@ -1,5 +1,7 @@
 //! The command line's grammar.
 
+mod training;
+
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -10,10 +12,11 @@ use serigraph::core::TensorId;
 use serigraph::options::{AnchorReturnType, ByteSize, DataFlowError};
 use serigraph::{DeviceType, SessionOptions};
 
+pub(crate) use self::training::{Decay, LossName, OptimizerName, TrainArgs, Training};
 use crate::error::CliError;
 use crate::files::has_extension;
 
-/// Compiles and runs ONNX models.
+/// Compiles, runs and trains ONNX models.
 #[derive(Parser)]
 #[command(name = "serigraph", version)]
 pub(crate) struct Cli {
@@ -28,7 +31,9 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run a model, and show its plan, the time taken and a summary of the outputs
     Run(RunArgs),
-    /// Show how a model would run, and why, without running it
+    /// Fine-tune a model on your own data, and write it with its new weights
+    Train(TrainArgs),
+    /// Show how a model would run, or with --loss how it would train, and why
     Plan(PlanArgs),
     /// Compile a model, and export it as a .serigraph file
     Compile(CompileArgs),
@@ -75,8 +80,10 @@ pub(crate) struct PlanArgs {
     #[arg(long)]
     pub(crate) json: bool,
     /// Also write a self-contained page, with memory over time and the pipeline's timeline
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "Training")]
     pub(crate) html: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) training: Option<Training>,
 }
 
 #[derive(Args)]

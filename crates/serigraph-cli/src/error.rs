@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use serigraph::DType;
 use serigraph::core::TensorError;
 
+use crate::commands::TrainingError;
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CliError {
     #[error("cannot read `{}`: {error}", path.display())]
@@ -36,6 +38,8 @@ pub(crate) enum CliError {
         "{count} cases differ from the reference; please report this as a bug, with the list above"
     )]
     SelfTest { count: usize },
+    #[error(transparent)]
+    Training(#[from] TrainingError),
     #[error(transparent)]
     Suite(#[from] serigraph::device::suite::SuiteError),
     #[error(transparent)]

@@ -23,6 +23,46 @@ pub(crate) struct Supplied {
 }
 
 impl Supplied {
+    fn stored(name: String, path: &Path, stored: Stored) -> Self {
+        Self { name, info: stored.info.clone(), file: Some((path.into(), stored)) }
+    }
+
+    pub(crate) fn synthetic(name: &str, info: TensorInfo) -> Self {
+        Self { name: name.into(), info, file: None }
+    }
+
+    /// The one tensor in the file at `path`, in the type that it has there.
+    pub(crate) fn lone(name: &str, path: &Path) -> Result<Self, CliError> {
+        if !files::holds_named_tensors(path) {
+            return Ok(Self::stored(name.into(), path, files::read_one(path)?.1));
+        }
+        match <[_; 1]>::try_from(files::read_named(path)?) {
+            Ok([(_, stored)]) => Ok(Self::stored(name.into(), path, stored)),
+            Err(all) => {
+                let reason = format!("it holds {} tensors; save the {name} by itself", all.len());
+                Err(files::cannot_read(path)(io::Error::other(reason)))
+            }
+        }
+    }
+
+    /// The same values as `dtype`. [`check_conversion`](Self::check_conversion) tells if they fit.
+    pub(crate) fn converted(self, dtype: DType) -> Result<Self, CliError> {
+        Ok(Self { info: TensorInfo::new(dtype, self.info.shape())?, ..self })
+    }
+
+    /// A value in its file that is `wanted`.
+    pub(crate) fn find(&self, wanted: impl Fn(f64) -> bool) -> Result<Option<f64>, CliError> {
+        let (Some((path, stored)), mut found) = (&self.file, None) else { return Ok(None) };
+        let check = |_, x: Scalar| found = found.or(Some(x.to_f64()).filter(|&x| wanted(x)));
+        scan(&stored.unordered(), 0, stored.info.elements(), check)
+            .map_err(files::cannot_read(path))?;
+        Ok(found)
+    }
+
+    pub(crate) fn info(&self) -> &TensorInfo {
+        &self.info
+    }
+
     pub(crate) fn input(&self) -> Input<'_> {
         Input::from_source(self.info.clone(), self)
     }
@@ -121,14 +161,20 @@ pub(crate) fn gather(
     if args.inputs.is_empty() {
         return synthetic(specs, &args.dims, batches);
     }
+    from_files(&args.inputs, specs)
+}
+
+pub(crate) fn from_files(
+    arguments: &[String],
+    specs: &[TensorSpec],
+) -> Result<Vec<Supplied>, CliError> {
     let mut inputs = Vec::new();
-    for argument in &args.inputs {
+    for argument in arguments {
         let (tensors, path) = read(argument, specs)?;
         for (name, stored) in tensors {
             let spec = specs.iter().find(|spec| spec.name().as_str() == name);
             let dtype = spec.map_or(stored.info.dtype(), TensorSpec::dtype);
-            let info = TensorInfo::new(dtype, stored.info.shape())?;
-            inputs.push(Supplied { name, info, file: Some((path.clone(), stored)) });
+            inputs.push(Supplied::stored(name, &path, stored).converted(dtype)?);
         }
     }
     Ok(inputs)
@@ -177,7 +223,7 @@ fn convert(value: Scalar, wanted: DType, bytes: &mut [u8], index: usize) -> Opti
     }
 }
 
-fn synthetic(
+pub(crate) fn synthetic(
     specs: &[TensorSpec],
     sizes: &[(String, usize)],
     batches: usize,
@@ -203,7 +249,7 @@ fn synthetic(
         let shape = (batches > 1).then_some(batches).into_iter().chain(dims.iter().map(size));
         let info = TensorInfo::new(spec.dtype(), Vec::from_iter(shape))?;
         tracing::info!("no input was given, so `{}` is synthetic: {info}", spec.name());
-        inputs.push(Supplied { name: spec.name().to_string(), info, file: None });
+        inputs.push(Supplied::synthetic(spec.name().as_str(), info));
     }
     Ok(inputs)
 }

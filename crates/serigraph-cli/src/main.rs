@@ -37,6 +37,7 @@ fn main() -> ExitCode {
     let out = &mut job::reports(cluster);
     let outcome = match cli.command {
         Command::Run(args) => commands::run(&args, cluster, out),
+        Command::Train(args) => commands::train(&args, out),
         Command::Plan(args) => commands::plan(&args, cluster, out),
         Command::Compile(args) => commands::compile(&args, out),
         Command::Bench(args) => commands::bench(&args, cluster, out),

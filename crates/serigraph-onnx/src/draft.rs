@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 
+const RANDOM_LETTERS: usize = 6;
+
 /// A file that is to replace `path`. It has no name while it is written, so however the process
 /// ends, nothing of it is left.
 #[derive(Debug)]
@@ -55,11 +57,12 @@ impl Draft {
             path.metadata().map_or(Ok(()), |old| file.set_permissions(old.permissions()))
         };
         keep_permissions(&file)?;
-        let named = match tempfile::Builder::new().make_in(folder, |name| link(&file, name)) {
+        let (prefix, mut names) = (passing_prefix(&path), tempfile::Builder::new());
+        names.prefix(&prefix).rand_bytes(RANDOM_LETTERS);
+        let named = match names.make_in(folder, |name| link(&file, name)) {
             Ok(linked) => linked.into_temp_path(),
             Err(_) => {
-                let mut copy =
-                    tempfile::Builder::new().make_in(folder, |to| File::create_new(to))?;
+                let mut copy = names.make_in(folder, |to| File::create_new(to))?;
                 keep_permissions(copy.as_file())?;
                 file.rewind()?;
                 io::copy(&mut file, copy.as_file_mut())?;
@@ -68,6 +71,27 @@ impl Draft {
         };
         Ok(move || Ok(named.persist(path)?))
     }
+
+    /// Removes the drafts of `path` whose process was killed between closing and renaming them.
+    /// No other process may be writing `path`.
+    pub fn remove_leftovers(path: &Path) {
+        let path = Self::target(path);
+        let (prefix, entries) = (passing_prefix(&path), path.parent().map(fs::read_dir));
+        for entry in entries.into_iter().flatten().flatten().flatten() {
+            let name = entry.file_name();
+            let rest = name.to_str().and_then(|name| name.strip_prefix(&prefix));
+            if rest.is_some_and(|rest| rest.len() == RANDOM_LETTERS) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}
+
+/// The name that a closed draft of `path` has for a moment is this, and some random letters.
+fn passing_prefix(path: &Path) -> String {
+    const MOST_BYTES: usize = 200;
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    format!(".tmp-{}-", &name[..name.floor_char_boundary(MOST_BYTES)])
 }
 
 /// Names a file that has no name, where the system and the file system allow it.
@@ -89,6 +113,19 @@ fn link(_: &File, _: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_a_killed_process_left_is_removed_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let [own, other] = ["file", "file-2"].map(|name| folder.path().join(name));
+        for path in [&own, &own, &other] {
+            std::mem::forget(Draft::new(path).unwrap().close().unwrap());
+        }
+        Draft::write(&own, b"whole").unwrap();
+        Draft::remove_leftovers(&own);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+        assert!(own.exists());
+    }
 
     #[test]
     fn nothing_shows_until_the_end_whether_it_is_linked_or_copied() {

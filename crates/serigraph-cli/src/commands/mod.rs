@@ -11,6 +11,7 @@ mod plan;
 mod profiling;
 mod run;
 mod selftest;
+mod train;
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -26,6 +27,7 @@ pub(crate) use self::options::options;
 pub(crate) use self::plan::plan;
 pub(crate) use self::run::run;
 pub(crate) use self::selftest::selftest;
+pub(crate) use self::train::{TrainingError, train};
 use crate::args::{ModelArgs, user_cache};
 use crate::error::CliError;
 use crate::inputs::Supplied;

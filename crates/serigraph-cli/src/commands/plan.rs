@@ -14,6 +14,9 @@ pub(crate) fn plan(
     cluster: &Cluster,
     out: &mut impl Write,
 ) -> Result<(), CliError> {
+    if let Some(flags) = &args.training {
+        return super::train::plan(args, flags, out);
+    }
     let opened = Opened::new(&args.model, &cluster.or_imagined())?;
     let report = opened.session.explain(opened.named())?;
     if let Some(path) = args.html.as_ref().filter(|_| cluster.rank() == 0) {

@@ -15,6 +15,7 @@ mod plans;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod streaming;
+mod training;
 
 use std::fs;
 use std::path::PathBuf;

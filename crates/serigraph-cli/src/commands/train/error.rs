@@ -1,0 +1,54 @@
+//! Why a run of training was refused or stopped.
+
+use std::path::PathBuf;
+
+use serigraph::{TensorInfo, TensorSpec};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum TrainingError {
+    #[error("training needs data; give it with -i, or only write the model with --epochs 0")]
+    NoData,
+    #[error("this loss needs a target; give it with {0}")]
+    NoTarget(&'static str),
+    #[error("{flag} has no use {when}; leave it out")]
+    Needless { flag: &'static str, when: &'static str },
+    #[error("the data has no rows; give at least one, along the axes that `rowAxes` names")]
+    NoRows,
+    #[error("`rowAxes` puts the rows of `{name}` on axis {axis}, but it is {info}; correct that")]
+    RowAxis { name: String, axis: usize, info: TensorInfo },
+    #[error(
+        "input `{first}` has {rows} rows, but `{other}` has {found}; give as many of each, or name \
+         an input's axis with `--set rowAxes.NAME=AXIS`, which is -1 if it has no rows"
+    )]
+    InputRows { first: String, rows: usize, other: String, found: usize },
+    #[error(
+        "the target in `{}` is {info}, but the inputs have {rows} rows; give it as many, on its first axis",
+        path.display()
+    )]
+    TargetRows { path: PathBuf, info: TensorInfo, rows: usize },
+    #[error("the target in `{}` holds {value}, but {wanted}", path.display())]
+    TargetValue { path: PathBuf, value: f64, wanted: String },
+    #[error(
+        "input `{}` is {spec}, so it cannot take a batch of {rows} rows; export the model with an \
+         open axis for its rows, or make each batch, the last too, a multiple of that axis",
+        spec.name()
+    )]
+    FixedRows { spec: TensorSpec, rows: usize },
+    #[error(
+        "--validate {fraction} leaves none of the {rows} rows to train on or none to hold out; give \
+         a fraction between 0 and 1, or a file"
+    )]
+    Fraction { fraction: f64, rows: usize },
+    #[error("`{}` is both the model to write and a checkpoint; give each its own path", .0.display())]
+    SamePath(PathBuf),
+    #[error(
+        "the checkpoint `{}` is of a run in which {what} was {then}, but now it is {now}; resume \
+         with the same, or start anew without --resume",
+        path.display()
+    )]
+    Changed { path: PathBuf, what: &'static str, then: String, now: String },
+    #[error("{cause}. No model was written{}", kept.as_ref().map_or(String::new(), |(path, steps)| {
+        format!(", and `{}` has the checkpoint after step {steps}", path.display())
+    }))]
+    Stopped { cause: String, kept: Option<(PathBuf, u64)> },
+}

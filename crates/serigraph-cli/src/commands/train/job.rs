@@ -1,0 +1,283 @@
+//! Takes the command line to a model, its data and a trainer.
+
+use std::path::{Path, PathBuf};
+
+use serigraph::{
+    DeviceType, Dim, Executable, Loss, Model, Optimizer, SessionOptions, Trainer, TrainingPlan,
+};
+
+use super::data::{Data, Part};
+use super::error::TrainingError;
+use super::report::BYTES_PER_STEP;
+use super::schedule::Schedule;
+use super::target::Scored;
+use crate::args::{LossName, ModelArgs, OptimizerName, Training};
+use crate::error::CliError;
+use crate::{hub, inputs, process};
+
+const DEFAULT_BATCH: usize = 32;
+
+fn optimizer(flags: &Training) -> Optimizer {
+    let own = match flags.optimizer {
+        OptimizerName::Sgd => Optimizer::sgd(flags.lr),
+        OptimizerName::Adamw => Optimizer::adamw(flags.lr),
+        OptimizerName::Lamb => Optimizer::lamb(flags.lr),
+    };
+    let own = flags.momentum.map_or(own, |momentum| own.momentum(momentum));
+    let own = flags.betas.map_or(own, |(first, second)| own.betas(first, second));
+    let own = flags.epsilon.map_or(own, |epsilon| own.epsilon(epsilon));
+    let own = flags.weight_decay.map_or(own, |decay| own.weight_decay(decay));
+    flags.clip_norm.map_or(own, |norm| own.clip_norm(norm))
+}
+
+fn loss(name: LossName) -> Loss {
+    match name {
+        LossName::CrossEntropy => Loss::CrossEntropy,
+        LossName::Mse => Loss::MeanSquaredError,
+        LossName::L1 => Loss::L1,
+        LossName::Model => Loss::Model,
+    }
+}
+
+/// A model to be trained, with the edits that the flags ask for.
+pub(super) struct Opened<'a> {
+    args: &'a ModelArgs,
+    flags: &'a Training,
+    pub(super) model: Model,
+    options: SessionOptions,
+    /// The position of the output that the loss is on.
+    output: usize,
+    seed: u64,
+    /// The model's files, and that of the options.
+    files: Vec<PathBuf>,
+    baseline: u64,
+}
+
+impl<'a> Opened<'a> {
+    pub(super) fn new(args: &'a ModelArgs, flags: &'a Training) -> Result<Self, CliError> {
+        let (baseline, path) = (process::baseline_bytes(), hub::resolve(&args.model)?);
+        Self::at(args, flags, path, baseline).map_err(Into::into)
+    }
+
+    fn at(
+        args: &'a ModelArgs,
+        flags: &'a Training,
+        path: PathBuf,
+        baseline: u64,
+    ) -> Result<Self, serigraph::Error> {
+        optimizer(flags).check()?;
+        let (mut model, mut options) = match Executable::is_at(&path) {
+            true => Executable::open(&path)
+                .and_then(|file| Ok((file.model()?, file.options().clone())))?,
+            false => (Model::open(&path)?, SessionOptions::default()),
+        };
+        args.settings.apply(&mut options)?;
+        let data = model.source().data.keys().map(|file| path.with_file_name(file));
+        let files = data.chain([path.clone()]).chain(args.settings.options.clone()).collect();
+        let seed = flags.seed.or(options.paddle_settings().random_seed()).unwrap_or(0);
+        let mut output = flags.output_name.as_deref();
+        if let Some(classes) = flags.new_head {
+            model = model.with_new_head(output.take(), classes.get(), seed)?;
+        }
+        if flags.untie {
+            model = model.untied()?;
+        }
+        let given = model.outputs();
+        let position =
+            given.iter().position(|name| output.is_none_or(|output| name.as_str() == output));
+        let unknown = || serigraph::Error::UnknownOutput {
+            name: output.unwrap_or_default().into(),
+            given: given.into(),
+        };
+        let output = position.ok_or_else(unknown)?;
+        Ok(Self { args, flags, model, options, output, seed, files, baseline })
+    }
+
+    pub(super) fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Whether a budget is for the whole process.
+    pub(super) fn is_budgeted(&self) -> bool {
+        self.options.memory().is_some()
+            && self.options.device_type().is_none_or(|own| own == DeviceType::Cpu)
+    }
+
+    /// A trainer whose process holds `held` bytes beside it.
+    pub(super) fn into_trainer(self, held: u64) -> Result<Trainer, CliError> {
+        let Self { flags, model, options, output, seed, baseline, .. } = self;
+        let builder = Trainer::builder(loss(flags.loss), optimizer(flags)).options(options);
+        let builder = builder.output(model.outputs()[output].as_str()).seed(seed);
+        let builder = builder.dropout(!flags.no_dropout).beside(baseline.saturating_add(held));
+        let builder = flags.freeze.iter().fold(builder, |builder, pattern| builder.freeze(pattern));
+        Ok(builder.build(model)?)
+    }
+
+    fn data(
+        &self,
+        arguments: &[String],
+        target: Option<&Path>,
+        batch: usize,
+    ) -> Result<Data, CliError> {
+        let specs = self.model.inputs();
+        let given = match arguments {
+            [] => inputs::synthetic(specs, &self.dims(batch), 1)?,
+            _ => inputs::from_files(arguments, specs)?,
+        };
+        let mut data = Data::new(given, specs, &self.options)?;
+        let (loss, batch) =
+            (self.flags.loss, if arguments.is_empty() { data.rows } else { batch.min(data.rows) });
+        if loss != LossName::Model {
+            let scored = Scored::new(&self.model, self.output, &data, batch)?;
+            data.target = Some(match target {
+                Some(path) => scored.read(path, loss, data.rows)?,
+                None => scored.synthetic(loss, batch)?,
+            });
+        }
+        data.columns().try_for_each(|column| column.data.check_conversion())?;
+        Ok(data)
+    }
+
+    /// The sizes of the synthetic data's named axes. `--batch` wins over `--dim`.
+    fn dims(&self, batch: usize) -> Vec<(String, usize)> {
+        let rows = self.model.inputs().iter().filter_map(|spec| {
+            match spec.dims()?.get(self.options.row_axis(spec.name().as_str())?)? {
+                Dim::Named(name) => Some((name.clone(), batch)),
+                _ => None,
+            }
+        });
+        let given = self.args.dims.iter().cloned();
+        if self.flags.batch.is_some() {
+            given.chain(rows).collect()
+        } else {
+            rows.chain(given).collect()
+        }
+    }
+
+    /// Refuses a batch that the model's inputs cannot take.
+    fn check_batches(&self, part: &Part<'_>, batch: usize) -> Result<(), CliError> {
+        for rows in part.batch_sizes(batch) {
+            for (spec, input) in self.model.inputs().iter().zip(&part.data.inputs) {
+                let declared = spec.dims().zip(input.axis).and_then(|(dims, axis)| dims.get(axis));
+                let taken = if let Some(Dim::Fixed(fixed)) = declared { *fixed } else { rows };
+                if !spec.accepts(&input.info(taken)?) {
+                    let given = input.data.info().clone();
+                    let refusal =
+                        serigraph::onnx::OnnxError::Input { expected: spec.clone(), given };
+                    return Err(serigraph::Error::from(refusal).into());
+                }
+                if !rows.is_multiple_of(taken) {
+                    return Err(TrainingError::FixedRows { spec: spec.clone(), rows }.into());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens and checks the data. What the flags leave out is made up, if it is only `for_plan`.
+    pub(super) fn course(&self, for_plan: bool) -> Result<Course<'a>, CliError> {
+        let (flags, arguments) = (self.flags, &self.args.inputs);
+        let fraction = match &flags.validate[..] {
+            [only] if !Path::new(only).exists() => only.parse::<f64>().ok(),
+            _ => None,
+        };
+        let has_files = !flags.validate.is_empty() && fraction.is_none();
+        let targets = [
+            ("--target", &flags.target, true),
+            ("--validate-target", &flags.validate_target, has_files),
+        ];
+        if arguments.is_empty() && (!for_plan || flags.target.is_some()) {
+            return Err(TrainingError::NoData.into());
+        }
+        for (flag, path, has_inputs) in targets {
+            let needless = |when| Err(TrainingError::Needless { flag, when }.into());
+            match (path, flags.loss) {
+                (Some(_), LossName::Model) => {
+                    return needless("with a loss that the model computes");
+                }
+                (Some(_), _) if !has_inputs => {
+                    return needless("where a fraction of the rows is held out");
+                }
+                (None, loss) if loss != LossName::Model && has_inputs && !for_plan => {
+                    return Err(TrainingError::NoTarget(flag).into());
+                }
+                _ => {}
+            }
+        }
+
+        let mut batch = flags.batch.map_or(DEFAULT_BATCH, |batch| batch.get());
+        let data = self.data(arguments, flags.target.as_deref(), batch)?;
+        let mut rows = data.rows;
+        if arguments.is_empty() {
+            // `--dim` or the model itself may have chosen the rows.
+            if flags.batch.is_none() && (rows > 1 || !self.dims(0).is_empty()) {
+                batch = rows;
+            }
+            rows = batch;
+        } else if let Some(fraction) = fraction {
+            let held = (fraction * rows as f64).round() as usize;
+            if !(1..rows).contains(&held) {
+                return Err(TrainingError::Fraction { fraction, rows }.into());
+            }
+            rows -= held;
+        }
+        let other =
+            has_files.then(|| self.data(&flags.validate, flags.validate_target.as_deref(), batch));
+        let course = Course {
+            schedule: Schedule { flags, rows, batch, seed: self.seed },
+            data,
+            other: other.transpose()?,
+        };
+        course.parts().try_for_each(|part| self.check_batches(&part, batch))?;
+        Ok(course)
+    }
+}
+
+/// The data of a run, and the way through it.
+pub(super) struct Course<'a> {
+    pub(super) schedule: Schedule<'a>,
+    pub(super) data: Data,
+    /// Held-out data from files of its own.
+    pub(super) other: Option<Data>,
+}
+
+impl Course<'_> {
+    pub(super) fn held_out(&self) -> Option<Part<'_>> {
+        let part = match &self.other {
+            Some(data) => Part { data, rows: 0..data.rows },
+            None => Part { data: &self.data, rows: self.schedule.rows..self.data.rows },
+        };
+        Some(part).filter(|part| !part.rows.is_empty())
+    }
+
+    fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+        std::iter::once(Part { data: &self.data, rows: 0..self.schedule.rows })
+            .chain(self.held_out())
+    }
+
+    fn columns(&self) -> impl Iterator<Item = &super::data::Column> {
+        self.data.columns().chain(self.other.iter().flat_map(Data::columns))
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
+        self.columns().filter_map(|column| column.data.path()).map(PathBuf::from)
+    }
+
+    /// The memory that the data takes, with its largest batch, and with `--json`'s lists if it has them.
+    pub(super) fn held_bytes(&self, json: bool) -> Result<u64, CliError> {
+        let mut largest = 0;
+        for part in self.parts() {
+            largest = part.data.batch_bytes(part.batch_sizes(self.schedule.batch)[0])?.max(largest);
+        }
+        let lists = if json { self.schedule.steps().saturating_mul(BYTES_PER_STEP) } else { 0 };
+        let held = self.columns().map(|column| column.data.held_bytes());
+        Ok(held.chain([largest, lists]).fold(0, u64::saturating_add))
+    }
+
+    /// The plan for a full batch.
+    pub(super) fn plan(&self, trainer: &mut Trainer) -> Result<TrainingPlan, CliError> {
+        let rows = self.schedule.batch.min(self.schedule.rows);
+        let target = self.data.target.as_ref().map(|target| target.info(rows)).transpose()?;
+        Ok(trainer.plan(&self.data.infos(rows)?, target.as_ref())?)
+    }
+}

@@ -1,0 +1,167 @@
+//! `serigraph train`, and `serigraph plan` for training.
+
+mod checkpoints;
+mod data;
+mod error;
+mod job;
+mod order;
+mod report;
+mod schedule;
+mod target;
+
+use std::io::Write;
+
+use serigraph::graph::Weights;
+use serigraph::{Draft, Error, Outcome, Trainer};
+
+use self::checkpoints::Checkpoints;
+use self::data::{Batch, Data, Part};
+pub(crate) use self::error::TrainingError;
+use self::job::{Course, Opened};
+use self::report::{Mean, Report};
+use super::timed;
+use crate::args::{PlanArgs, TrainArgs, Training};
+use crate::error::CliError;
+use crate::files;
+
+pub(super) fn plan(
+    args: &PlanArgs,
+    flags: &Training,
+    out: &mut impl Write,
+) -> Result<(), CliError> {
+    let opened = Opened::new(&args.model, flags)?;
+    let course = opened.course(true)?;
+    let plan = course.plan(&mut opened.into_trainer(course.held_bytes(false)?)?)?;
+    let text = if args.json { plan.to_json() } else { plan.to_string() };
+    Ok(writeln!(out, "{}", text.trim_end())?)
+}
+
+pub(crate) fn train(args: &TrainArgs, out: &mut impl Write) -> Result<(), CliError> {
+    let flags = &args.training;
+    let opened = Opened::new(&args.model, flags)?;
+    let course = (flags.epochs > 0).then(|| opened.course(false)).transpose()?;
+    let mut sources = opened.files().to_vec();
+    sources.extend(course.iter().flat_map(Course::files));
+    files::draft(&args.output, &sources)?;
+    let mut checkpoints = Checkpoints::new(flags, &args.output, &sources)?;
+    let budgeted = opened.is_budgeted();
+    Draft::remove_leftovers(&args.output);
+    if course.is_none() && flags.resume.is_none() {
+        opened.model.save(&args.output, &Weights::new()).map_err(Error::from)?;
+        return Ok(Report::new(out, args.json, 0).finish(&args.output, budgeted)?);
+    }
+
+    let held = course.as_ref().map_or(Ok(0), |course| course.held_bytes(args.json))?;
+    let mut trainer = opened.into_trainer(held)?;
+    checkpoints.resume(&mut trainer, course.as_ref().map(|course| course.schedule))?;
+    let mut report = Report::new(out, args.json, trainer.steps());
+    if let Some(course) = &course {
+        report.start(&course.plan(&mut trainer)?, course.schedule);
+        checkpoints.tidy();
+        let batch = Batch::default();
+        Run { trainer: &mut trainer, course, checkpoints, batch, report: &mut report }.all()?;
+    }
+    trainer.save(&args.output)?;
+    Ok(report.finish(&args.output, budgeted)?)
+}
+
+struct Run<'r, 'a, W> {
+    trainer: &'r mut Trainer,
+    course: &'r Course<'a>,
+    checkpoints: Checkpoints<'a>,
+    batch: Batch,
+    report: &'r mut Report<W>,
+}
+
+impl<W: Write> Run<'_, '_, W> {
+    /// Takes the steps that are left, and sees that the last weights work.
+    fn all(mut self) -> Result<(), CliError> {
+        let (schedule, data) = (self.course.schedule, &self.course.data);
+        let steps = self.trainer.steps()..schedule.steps();
+        if steps.is_empty() {
+            tracing::info!("the checkpoint has {} steps, so none is left to take", steps.start);
+            return Ok(());
+        }
+        self.try_held_out()?;
+        for step in steps {
+            self.step(step)?;
+            if schedule.ends_epoch(step) {
+                let held_out = self.course.held_out().map(|part| self.score(&part)).transpose()?;
+                self.report.epoch(schedule, step, held_out);
+            }
+            if schedule.ends_in_checkpoint(step) {
+                let written = self.checkpoints.write(self.trainer, schedule);
+                written.map_err(|error| self.checkpoints.stop(error.to_string()))?;
+            }
+        }
+        if !self
+            .evaluate(data, &schedule.rows(schedule.steps() - 1))?
+            .is_some_and(|last| last.loss().is_finite())
+        {
+            let cause = "the loss is not finite after the last step; lower the learning rate, or clip the gradients";
+            return Err(self.checkpoints.stop(cause.into()));
+        }
+        self.checkpoints.approve()
+    }
+
+    fn step(&mut self, step: u64) -> Result<(), CliError> {
+        let (schedule, data) = (self.course.schedule, &self.course.data);
+        let rows = schedule.rows(step);
+        self.batch.read(data, &rows)?;
+        self.trainer.set_learning_rate(schedule.learning_rate(step))?;
+        let (inputs, target) = (self.batch.inputs(data), self.batch.target(data));
+        match timed(|| self.trainer.step(inputs, target)) {
+            Ok((outcome, ms)) => {
+                self.report.step(schedule, step, &outcome, ms);
+                self.checkpoints.approve()
+            }
+            Err(CliError::Session(error @ Error::Diverged { .. })) => {
+                let Some((input, value, place)) = self.batch.flaw(data) else {
+                    return Err(self.checkpoints.stop(error.to_string()));
+                };
+                // The weights are not at fault.
+                self.checkpoints.approve()?;
+                let row = place.map(|place| format!(" in row {}", rows[place])).unwrap_or_default();
+                Err(self.checkpoints.stop(format!(
+                    "the loss of step {} is not finite, since input `{}` holds {value}{row}; correct the data",
+                    step + 1,
+                    input.data.name
+                )))
+            }
+            Err(error) => self.checkpoints.approve().and(Err(error)),
+        }
+    }
+
+    /// The loss of `rows`, unless it is refused for not being finite.
+    fn evaluate(&mut self, data: &Data, rows: &[usize]) -> Result<Option<Outcome>, CliError> {
+        self.batch.read(data, rows)?;
+        match self.trainer.evaluate(self.batch.inputs(data), self.batch.target(data)) {
+            Err(Error::Diverged { .. }) => Ok(None),
+            outcome => Ok(Some(outcome?)),
+        }
+    }
+
+    fn score(&mut self, part: &Part<'_>) -> Result<Mean, CliError> {
+        let (batch, mut mean) = (self.course.schedule.batch, Mean::default());
+        for first in part.rows.clone().step_by(batch) {
+            let rows = Vec::from_iter(first..part.rows.end.min(first.saturating_add(batch)));
+            match self.evaluate(part.data, &rows)? {
+                Some(outcome) => mean.add(&outcome),
+                None => return Ok(Mean::default()),
+            }
+        }
+        Ok(mean)
+    }
+
+    /// Held-out rows of another shape are tried now, so that they are not refused after an epoch.
+    fn try_held_out(&mut self) -> Result<(), CliError> {
+        let Some(other) = &self.course.other else { return Ok(()) };
+        for (own, held) in self.course.data.columns().zip(other.columns()) {
+            if own.info(1)? != held.info(1)? {
+                let rows = Vec::from_iter(0..other.rows.min(self.course.schedule.batch));
+                return self.evaluate(other, &rows).map(drop);
+            }
+        }
+        Ok(())
+    }
+}

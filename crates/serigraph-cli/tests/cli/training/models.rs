@@ -1,0 +1,85 @@
+//! What becomes of the model.
+
+use serigraph::graph::Weights;
+use serigraph::{DType, Model};
+
+use super::{ON_DIGITS, assert_near, floats, noise, tensor};
+use crate::{Folder, array};
+
+#[test]
+fn the_digits_are_learnt_from_random_weights() {
+    let folder = Folder::for_training();
+    let (model, mut random) = (Model::open(folder.path("digits.onnx")).unwrap(), Weights::new());
+    for (number, weight) in model.trainable().into_iter().enumerate() {
+        let info = model.weights().get(weight.name.as_str()).unwrap().info();
+        let width = (info.elements() / info.shape()[0]) as f64;
+        let bound = if info.rank() == 1 { 0.0 } else { (6.0 / width).sqrt() };
+        random.insert(
+            weight.name,
+            tensor(DType::F32, info.shape(), |at| bound * noise(8 * at + number)),
+        );
+    }
+    model.save(folder.path("random.onnx"), &random).unwrap();
+    let held_out = "--validate held_out.npz --validate-target held_out_labels.npy";
+    let recipe = "--epochs 8 --lr 0.005 --warmup 20 --lr-schedule cosine --shuffle 1";
+    let report = folder.train(&format!("random.onnx {ON_DIGITS} {held_out} {recipe}"));
+    assert!(report["losses"][0].as_f64().unwrap() > 2.0, "it starts from nothing");
+
+    folder.exits(0, "run out.onnx -i held_out.npz -o scores");
+    let (_, logits) = array::<f32>(&folder.read("scores/logits.npy"));
+    let (_, labels) = array::<i64>(&folder.read("held_out_labels.npy"));
+    let best = |row: &[f32]| (0..10).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap() as i64;
+    let right = logits.chunks(10).zip(&labels).filter(|(row, label)| best(row) == **label).count();
+    assert!(right * 100 >= labels.len() * 97, "{right} of {}", labels.len());
+    assert_near(&[report["validation"][7]["accuracy"].as_f64().unwrap()], &[right as f64 / 360.0]);
+}
+
+#[test]
+fn no_epochs_only_write_the_model() {
+    let folder = Folder::for_training();
+    assert!(folder.losses("digits.onnx --epochs 0").is_empty());
+    assert!(folder.read("out.onnx") == folder.read("digits.onnx"));
+    let head = |seed| {
+        folder.train(&format!("digits.onnx --epochs 0 --new-head 3 --seed {seed}"));
+        folder.trained("head.weight")
+    };
+    assert!(head(1).len() == 3 * 64 && head(1) == head(1) && head(1) != head(2));
+}
+
+#[test]
+fn a_new_head_learns_other_classes_on_frozen_layers_from_a_file_or_an_executable() {
+    let folder = Folder::for_training();
+    let (_, digits) = array::<i64>(&folder.read("held_out_labels.npy"));
+    folder.save("odd.npy", &tensor(DType::Bool, &[360], |row| (digits[row] % 2) as f64));
+    folder.exits(0, "compile digits.onnx -o digits.serigraph");
+    let flags = "-i held_out.npz --target odd.npy --new-head 2 --untie --freeze [0-9].* --lr 0.02 --epochs 4 --validate 0.2";
+    let report = folder.train(&format!("digits.serigraph {flags}"));
+    assert!(
+        report["validation"][3]["accuracy"].as_f64().unwrap() > 0.9,
+        "{}",
+        report["validation"]
+    );
+    assert_eq!(report["plan"]["trained_weights"].as_array().unwrap().len(), 2);
+    let from_executable = folder.read("out.onnx");
+    folder.train(&format!("digits.onnx {flags}"));
+    assert!(folder.read("out.onnx") == from_executable);
+
+    let old = Model::open(folder.path("digits.onnx")).unwrap();
+    let old = old.weights().get("7.weight").unwrap().to_tensor().unwrap();
+    assert!(old.scalars().map(|x| x.to_f64()).eq(folder.trained("7.weight")));
+    assert_eq!(folder.json("inspect out.onnx --json")["outputs"][0]["shape"][1], 2);
+}
+
+#[test]
+fn a_shared_weight_is_listed_and_trains_as_one_until_it_is_untied() {
+    let folder = Folder::for_training();
+    folder.model("tied.onnx", "p = Mul x w; y = Add p w", &[("w", floats(&[2], &[1.0]))]);
+    let line = "tied.onnx -i x.npy --loss model --optimizer sgd --lr 1";
+    assert_eq!(folder.train(line)["plan"]["shared_weights"][0]["name"], "w");
+    assert_near(&folder.trained("w"), &[-1.0; 2]);
+    folder.train(&format!("{line} --untie"));
+    assert_near(
+        &[folder.trained("w"), folder.trained("y.input1")].concat(),
+        &[-0.5, -0.5, 0.5, 0.5],
+    );
+}
