@@ -58,8 +58,5 @@ fn a_batch_counts_against_the_budget_and_the_rest_of_the_data_does_not() {
     let job =
         |batch| format!("wide.onnx -i x.npy --loss model --shuffle 1 --threads 2 --batch {batch}");
     let [small, large] = [16, 112].map(|batch| in_the_least_budget(&folder, &job(batch)).0);
-    assert!(
-        small < 96 * MIB && (24 * MIB..28 * MIB).contains(&(large - small)),
-        "{small}, {large}"
-    );
+    assert!(small < 96 * MIB && (large - small).abs_diff(24 * MIB) < MIB, "{small}, {large}");
 }

@@ -67,7 +67,7 @@ fn a_run_goes_on_for_more_epochs_but_not_with_other_batches() {
         ("--batch 2 --shuffle 0", "--shuffle was not given, but now it is 0"),
         ("--batch 2 --seed 1", "--seed was 0, but now it is 1"),
         ("--batch 2 --validate 0.2", "the number of rows to train on was 5, but now it is 4"),
-        ("--batch 2 --optimizer sgd", "is of the optimizer adamw"),
+        ("--batch 2 --optimizer sgd", "is of the optimizer `adamw`"),
         ("--batch 2 --new-head 2", "is of another model"),
     ] {
         folder.refuses_to_train(&format!("{job} {flags} --epochs 3 -o new.onnx"), cause);
