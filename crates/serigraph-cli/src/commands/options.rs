@@ -5,12 +5,8 @@ use std::io::Write;
 
 use serde_json::json;
 use serigraph::device::Environment;
-<<<<<<< HEAD
-use serigraph::{Cluster, backend_for, derive_engine_options, device_manager};
-=======
 use serigraph::options::effect_in_training;
-use serigraph::{backend_for, derive_engine_options, device_manager};
->>>>>>> 5f60a8f (Describe training plans, and show the options' effects in training)
+use serigraph::{Cluster, backend_for, derive_engine_options, device_manager};
 
 use crate::args::OptionsArgs;
 use crate::error::CliError;
