@@ -32,6 +32,7 @@ mod op;
 pub mod passes;
 pub mod reference;
 mod shape;
+mod unpool;
 mod weights;
 
 pub use builder::Builder;
@@ -41,4 +42,6 @@ pub use op::{
     BinaryOp, Check, CollectiveOp, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis,
     UnaryOp, Window,
 };
+#[doc(hidden)]
+pub use unpool::Unpooling;
 pub use weights::{ByteSource, SharedBytes, Weight, Weights};

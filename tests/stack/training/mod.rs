@@ -1,6 +1,7 @@
 //! Training, through the library.
 
 mod dropout;
+mod images;
 mod losses;
 mod memory;
 mod real_sets;

@@ -86,6 +86,9 @@ impl FastKernel {
                 let windows = conv.sliding.positions() as f64;
                 1.1 * conv.beats(simd) + 40.0 * windows + vectors * conv.chain.beats()
             }
+            Self::FilterGradient(gradient) => gradient.beats(simd) + lanes * vectors,
+            Self::PackFilters(_) => lanes * vectors,
+            Self::Unpool(_) => STORE * vectors + 6.0 * spelled,
             Self::Gemm(gemm) => {
                 let rows = (gemm.batches * gemm.left.rows) as f64;
                 rows * gemm.shape.floats() as f64 / lanes + vectors * gemm.chain.beats()

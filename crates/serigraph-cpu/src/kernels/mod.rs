@@ -27,12 +27,13 @@ mod quantize;
 mod simd;
 mod team;
 mod tile;
+mod unpool;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::attention::Attention;
 pub(crate) use self::chain::{Chain, Instruction, Register};
-pub(crate) use self::conv::Conv;
+pub(crate) use self::conv::{Conv, FilterGradient, PackFilters};
 pub(crate) use self::copy::Copy;
 pub(crate) use self::cost::{PLAIN_BEATS, TASK_BEATS, time_a_beat};
 pub(crate) use self::crew::Crew;
@@ -48,6 +49,7 @@ pub(crate) use self::pool::{Pool, Sliding, SlidingAxis};
 pub(crate) use self::quantize::{Extremes, Floats, Quantize};
 pub(crate) use self::simd::Simd;
 pub(crate) use self::team::Team;
+pub(crate) use self::unpool::Unpool;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum FastKernel {
@@ -64,6 +66,9 @@ pub(crate) enum FastKernel {
     PackLevels(LevelPanels),
     Extremes(Extremes),
     Quantize(Quantize),
+    FilterGradient(Box<FilterGradient>),
+    PackFilters(PackFilters),
+    Unpool(Unpool),
 }
 
 impl FastKernel {
@@ -72,6 +77,9 @@ impl FastKernel {
         match self {
             Self::Attention(kernel) => kernel.scratch_floats(),
             Self::Conv(kernel) => kernel.scratch_floats(simd),
+            Self::FilterGradient(kernel) => kernel.scratch_floats(simd),
+            Self::PackFilters(_) => 0,
+            Self::Unpool(kernel) => kernel.scratch_floats(),
             Self::Gemm(kernel) => kernel.scratch_floats(simd),
             Self::Lines(kernel) => kernel.scratch_floats(simd),
             Self::Map(kernel) => kernel.chain.scratch_floats(simd),
@@ -102,6 +110,9 @@ impl FastKernel {
         match self {
             Self::Attention(kernel) => kernel.run(crew, reads, result),
             Self::Conv(kernel) => kernel.run(crew, reads, result),
+            Self::FilterGradient(kernel) => kernel.run(crew, reads, result),
+            Self::PackFilters(kernel) => kernel.run(crew, reads[0], result),
+            Self::Unpool(kernel) => kernel.run(crew, reads, result),
             Self::Copy(kernel) => kernel.run(crew, reads, result),
             Self::Gemm(kernel) => kernel.run(crew, reads, result),
             Self::Lines(kernel) => kernel.run(crew, reads, result),

@@ -1,12 +1,12 @@
 //! Lowers convolutions.
 
-use serigraph_device::Place;
-use serigraph_device::lowering::{Dim, View, row_major};
-use serigraph_graph::{BinaryOp, Graph, Node, Op, Window};
+use serigraph_device::lowering::{Dim, Source, View, Walk, row_major};
+use serigraph_device::{BufferId, Place};
+use serigraph_graph::{BinaryOp, Graph, Node, Op, Value, Window};
 
 use super::products::row_stride;
 use super::{Group, Lowering, Reads, Result};
-use crate::kernels::{Conv, FastKernel, Panels, Sliding, SlidingAxis};
+use crate::kernels::{Conv, FastKernel, PackFilters, Panels, Sliding, SlidingAxis};
 
 /// Which values must not get Winograd's errors: those that become integers, are tested, or divide.
 /// So it is with the sums of an 8-bit convolution, and with the counts of a mask.
@@ -37,7 +37,33 @@ pub(super) fn exact_values(graph: &Graph, allows_winograd: bool) -> Vec<bool> {
     exact
 }
 
+pub(super) fn goes_forwards(view: &View) -> bool {
+    view.dims.iter().all(|dim| dim.stride >= 0 || dim.len == 1)
+}
+
 impl Lowering<'_> {
+    /// Packs the filters: once, if they are a constant weight, and else in each run.
+    fn packed_filters(&mut self, value: Value, groups: usize) -> Result<(BufferId, Panels)> {
+        let simd = self.simd;
+        let split = |all: Dim| {
+            let filters = Dim { len: all.len / groups, ..all };
+            (Dim { len: groups, stride: filters.stride * filters.len as isize }, filters)
+        };
+        let describe = |start, dims: &[Dim]| {
+            let (groups, filters) = split(dims[0]);
+            Panels::new(simd, start, &[groups], &[&dims[2..], &dims[1..2]].concat(), filters)
+        };
+        if self.constant_weights && self.sources[value.index()] == Source::Weight {
+            return self.packed(value, describe);
+        }
+        let View { buffer, start, dims } = self.view(value)?;
+        let (panels, (groups, filters)) = (describe(start, &dims), split(dims[0]));
+        let (channels, taps, shape) = (dims[1], Walk::new(&dims[2..]), panels.shape);
+        let pack = PackFilters { start, groups, filters, channels, taps, shape };
+        let (origin, kernel) = (self.graph.producer(value).origin(), FastKernel::PackFilters(pack));
+        Ok((self.step(origin, kernel, Reads(vec![buffer]), panels.bytes())?.0, panels))
+    }
+
     /// A convolution is a product of its windows with its filters. The channels come last in the
     /// result, and views carry that layout to the steps that follow.
     pub(super) fn conv(
@@ -51,16 +77,11 @@ impl Lowering<'_> {
         let mut order = row_major(outputs.len());
         order[1..].rotate_left(1);
         let positions = &order[..order.len() - 1];
-        let forwards = |view: &View| view.dims.iter().all(|dim| dim.stride >= 0 || dim.len == 1);
-        let x = self.arranged(x, &order, |view| view.is_adjacent(&[1]) && forwards(view))?;
+        let x = self.arranged(x, &order, |view| view.is_adjacent(&[1]) && goes_forwards(view))?;
 
         let depthwise = groups > 1 && groups == x.dims[1].len && groups == outputs[1];
         let groups = if depthwise { 1 } else { groups };
-        let right = self.packed(node.inputs()[1], |start, dims| {
-            let filters = Dim { len: dims[0].len / groups, ..dims[0] };
-            let batch = Dim { len: groups, stride: filters.stride * filters.len as isize };
-            Panels::new(simd, start, &[batch], &[&dims[2..], &dims[1..2]].concat(), filters)
-        })?;
+        let right = self.packed_filters(node.inputs()[1], groups)?;
 
         let mut reads = Reads::default();
         let (slot, start) = (reads.slot(x.buffer), x.start);

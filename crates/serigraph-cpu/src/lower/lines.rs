@@ -1,10 +1,44 @@
 //! Lowers softmax, normalisation, reductions and pooling.
 
-use serigraph_device::lowering::row_major;
+use serigraph_device::lowering::{View, row_major};
 use serigraph_graph::{Node, Op, ReduceOp, Window};
 
 use super::{Group, Lowering, Reads, Result};
 use crate::kernels::{FastKernel, LineOp, Lines, Pool, Sliding, SlidingAxis};
+
+/// Pooling adds one element after another, which loses digits over very many.
+const MOST_TAPS: usize = 1 << 12;
+const BLOCK_TAPS: usize = 1 << 10;
+
+/// With fewer, so little of each vector is used that a transposed copy costs less.
+const FEWEST_CHANNELS: usize = 8;
+
+fn channels_last(rank: usize, channels: usize) -> Vec<usize> {
+    let mut order = row_major(rank);
+    order[channels..].rotate_left(1);
+    order
+}
+
+/// Reduces windows on all but the last axis of `order`, which is adjacent. They may pass the end.
+fn pooling(
+    op: ReduceOp,
+    view: &View,
+    windows: &[Window],
+    outputs: &[usize],
+    order: &[usize],
+) -> (FastKernel, Reads) {
+    let (&channels, others) = order.split_last().expect("the channels are an axis");
+    let axis =
+        |&i: &usize| SlidingAxis { window: windows[i], input: view.dims[i], outputs: outputs[i] };
+    let mut reads = Reads::default();
+    let sliding = Sliding {
+        slot: reads.slot(view.buffer),
+        start: view.start,
+        axes: others.iter().map(axis).collect(),
+        channels: view.dims[channels],
+    };
+    (FastKernel::Pool(Pool { op, sliding }), reads)
+}
 
 impl Lowering<'_> {
     pub(super) fn lines(&mut self, group: Group<'_>, anchor: &Node) -> Result<()> {
@@ -41,18 +75,34 @@ impl Lowering<'_> {
     }
 
     pub(super) fn reduce(&mut self, node: &Node, op: ReduceOp, axes: &[usize]) -> Result<()> {
-        /// Pooling adds one element after another, which loses digits over very many.
-        const MOST_TAPS: usize = 1 << 12;
-        let view = self.view(node.inputs()[0])?;
-        let size = |axis: usize| if axes.contains(&axis) { view.dims[axis].len } else { 1 };
-        let windows: Vec<_> =
-            (0..view.dims.len()).map(|axis| Window::of_size(size(axis))).collect();
-        let keeps_adjacent =
-            |axis: usize| size(axis) < view.dims[axis].len && view.dims[axis].stride == 1;
-        if (0..view.dims.len()).any(keeps_adjacent) && view.walk(axes).len() <= MOST_TAPS {
-            return self.pool(node, op, &windows);
+        let mut view = self.view(node.inputs()[0])?;
+        let is_channels = |&axis: &usize| {
+            !axes.contains(&axis) && view.dims[axis].len > 1 && view.dims[axis].stride == 1
+        };
+        let are_many = |view: &View| view.walk(axes).len() > MOST_TAPS;
+        let channels = (0..view.dims.len()).find(is_channels).filter(|_| !axes.is_empty());
+        let pays = |&axis: &usize| !are_many(&view) || view.dims[axis].len >= FEWEST_CHANNELS;
+        let Some(channels) = channels.filter(pays) else {
+            return self.along(Group::of(&node), node, LineOp::Reduce(op), axes.to_vec());
+        };
+        let order = channels_last(view.dims.len(), channels);
+        loop {
+            // Very many are first reduced in blocks, which the threads can share.
+            let (is_last, mut room) = (!are_many(&view), BLOCK_TAPS);
+            let mut windows = vec![Window::of_size(1); view.dims.len()];
+            let mut shape = Vec::from_iter(view.dims.iter().map(|dim| dim.len));
+            for &axis in axes.iter().rev() {
+                let size = if is_last { shape[axis] } else { room.clamp(1, shape[axis]) };
+                windows[axis] = Window { stride: size, ..Window::of_size(size) };
+                (shape[axis], room) = (shape[axis].div_ceil(size), room / size);
+            }
+            let (kernel, reads) = pooling(op, &view, &windows, &shape, &order);
+            if is_last {
+                return self.finish(Group::of(&node), kernel, reads, &order);
+            }
+            let bytes = shape.iter().product::<usize>() * size_of::<f32>();
+            view = View::dense(self.step(node.origin(), kernel, reads, bytes)?.0, &shape, &order);
         }
-        self.along(Group::of(&node), node, LineOp::Reduce(op), axes.to_vec())
     }
 
     /// Vectorises along an axis that has no window: the channels.
@@ -63,22 +113,9 @@ impl Lowering<'_> {
         let best = |&axis: &usize| (dims[axis].len > 1, dims[axis].stride == 1, dims[axis].len);
         let channels = unwindowed.max_by_key(best).filter(|_| dims.len() > 1);
         let Some(channels) = channels else { return self.plain(node) };
-        let mut order = row_major(dims.len());
-        order[channels..].rotate_left(1);
+        let order = channels_last(dims.len(), channels);
         let view = self.arranged(x, &order, |view| view.is_adjacent(&[channels]))?;
-        let outputs = self.graph.shape(node.result());
-        let axis = |&i: &usize| SlidingAxis {
-            window: windows[i],
-            input: view.dims[i],
-            outputs: outputs[i],
-        };
-        let mut reads = Reads::default();
-        let sliding = Sliding {
-            slot: reads.slot(view.buffer),
-            start: view.start,
-            axes: order[..order.len() - 1].iter().map(axis).collect(),
-            channels: view.dims[channels],
-        };
-        self.finish(Group::of(&node), FastKernel::Pool(Pool { op, sliding }), reads, &order)
+        let (kernel, reads) = pooling(op, &view, windows, self.graph.shape(node.result()), &order);
+        self.finish(Group::of(&node), kernel, reads, &order)
     }
 }

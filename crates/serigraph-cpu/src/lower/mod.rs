@@ -1,5 +1,6 @@
 //! Turns a graph into steps: chooses each node's kernel and the layout of its result.
 
+mod backward;
 mod chain;
 mod concat;
 mod conv;
@@ -38,7 +39,10 @@ pub(crate) fn lower(
     let graph = &*integer_products(graph)?;
     let constant_weights = weights_are_constant(graph, constant_weights);
     let sources = sources(graph, constant_weights);
-    let computed = computed_from(graph, &sources, |node| int8::reads(graph, node));
+    let computed = computed_from(graph, &sources, |node| match backward::unpooling(graph, node) {
+        Some(found) => Some(vec![found.source, found.values, found.table]),
+        None => int8::reads(graph, node),
+    });
     let views = vec![None; graph.value_count()];
     let (sole_readers, lowered) = (graph.sole_readers(), Lowered::new());
     let mut lowering = Lowering {
@@ -94,6 +98,7 @@ fn is_fast(graph: &Graph, node: &Node) -> bool {
 fn role(graph: &Graph, node: &Node) -> Fusion {
     match node.op() {
         _ if touches_nothing(graph, node) => Fusion::Alone,
+        _ if backward::is_filter_gradient(graph, node) => Fusion::Alone,
         _ if chain::can_compute(graph, node) => Fusion::Member,
         _ if int8::is_product(graph, node) => Fusion::Anchor,
         Op::MatMul | Op::Conv { .. } | Op::Softmax { .. } | Op::Normalize { .. }
@@ -293,6 +298,9 @@ impl Lowering<'_> {
     fn alone(&mut self, node: &Node) -> Result<()> {
         let (result, info) = (node.result(), self.graph.info(node.result()));
         let fast = is_fast(self.graph, node);
+        if let Some(found) = backward::unpooling(self.graph, node) {
+            return self.unpool(node, found);
+        }
         match node.op() {
             Op::Constant(tensor) => {
                 let buffer = self.lowered.add_buffer(Place::Constant(tensor.clone()), info.bytes());
@@ -311,6 +319,7 @@ impl Lowering<'_> {
             }
             Op::Reduce { op, axes } if fast => self.reduce(node, *op, axes)?,
             Op::WindowReduce { op, windows } if fast => self.pool(node, *op, windows)?,
+            Op::Conv { windows, groups } if fast => self.filter_gradient(node, windows, *groups)?,
             _ => self.plain(node)?,
         }
         Ok(())

@@ -6,6 +6,7 @@ use serigraph_graph::{
     BinaryOp, GraphError, Op, Padding, Real, ReduceOp, SliceAxis, UnaryOp, Value, Window,
 };
 
+use super::backward::backward;
 use super::case::{Built, Case, Draft};
 use super::endings::endings;
 use super::large::{layers, long_lines, types};
@@ -52,6 +53,7 @@ pub(super) fn cases() -> Result<Vec<Case>, GraphError> {
         endings,
         moves,
         types,
+        backward,
     ] {
         group(&mut cases)?;
     }

@@ -8,6 +8,7 @@ use serigraph_graph::SharedBytes;
 
 use super::dense::Dense;
 use super::depthwise::{Depthwise, Sweep};
+use super::gapped::{Gapped, Phases};
 use super::outlet::Outlet;
 use super::places::{Input, Places};
 use super::{Conv, Operands, carve};
@@ -45,6 +46,7 @@ pub(super) struct Direct<'a> {
     joined: usize,
     slab_taps: usize,
     block_tiles: usize,
+    skips_gaps: bool,
 }
 
 impl<'a> Direct<'a> {
@@ -56,12 +58,13 @@ impl<'a> Direct<'a> {
         let step = last.window.dilation.saturating_mul(last.input.stride as usize);
         let joins = step == channels && last.window.size <= fitting_taps;
         let joined = if joins { last.window.size } else { 1 };
-        let window_floats = sliding.channels.len.saturating_add(taps.saturating_mul(2));
+        let spread = if conv.depthwise { 1 } else { sliding.spread() };
+        let window_floats = (sliding.channels.len / spread).saturating_add(taps.saturating_mul(2));
         let block_tiles = (BLOCK_FLOATS / TILE_ROWS / window_floats)
             .clamp(*BLOCK_TILES.start(), *BLOCK_TILES.end())
             .min(sliding.positions().div_ceil(TILE_ROWS));
         let slab_taps = (fitting_taps / joined * joined).min(taps);
-        Self { conv, simd, channels, joined, slab_taps, block_tiles }
+        Self { conv, simd, channels, joined, slab_taps, block_tiles, skips_gaps: spread > 1 }
     }
 
     /// For tasks of only one tile.
@@ -69,13 +72,14 @@ impl<'a> Direct<'a> {
         Self { block_tiles: 1, ..self }
     }
 
-    /// The zeros, the sums with room for the chain's other registers, and the places.
-    fn scratch_parts(&self) -> [usize; 3] {
+    /// The zeros, the sums with room for the chain's other registers, the places and their phases.
+    fn scratch_parts(&self) -> [usize; 4] {
         let (rows, width) = ((self.block_tiles + 1) * TILE_ROWS, self.simd.tile_columns());
         [
             (self.joined * self.channels).next_multiple_of(width),
             rows * width + self.conv.chain.scratch_floats(self.simd),
             Places::floats(&self.conv.sliding, rows),
+            if self.skips_gaps { Phases::floats(&self.conv.sliding, rows) } else { 0 },
         ]
     }
 
@@ -181,10 +185,11 @@ impl<'a> Direct<'a> {
             return;
         }
         let (&Self { conv, simd, channels, .. }, shape) = (self, self.conv.shape);
-        let [zeros, sums, places] = carve(scratch, self.scratch_parts());
+        let [zeros, sums, places, phases] = carve(scratch, self.scratch_parts());
         zeros.fill(0.0);
         let sweeps = conv.depthwise && Sweep::suits(&conv.sliding);
         let places = (!sweeps).then(|| Places::new(&conv.sliding, rows.clone(), places));
+        let mut phases = self.skips_gaps.then(|| Phases::new(&conv.sliding, rows.clone(), phases));
         for panel in panels {
             let group = panel / shape.count();
             let (columns, width) = shape.panel(panel % shape.count());
@@ -198,15 +203,19 @@ impl<'a> Direct<'a> {
             let fused = unsafe { Outlet::to_target(&conv.chain, operands, &block) };
             let (outlet, channels) = (fused.unwrap_or(kept), columns.len());
             let own = &filters[..shape.depth * width];
-            match &places {
-                None => {
+            match (&places, &mut phases) {
+                (None, _) => {
                     let (sliding, positions) = (&conv.sliding, rows.clone());
                     simd.run(Sweep { input, sliding, positions, filters: own, channels, outlet });
                 }
-                Some(places) if conv.depthwise => {
+                (Some(places), _) if conv.depthwise => {
                     simd.run(Depthwise { input, places, filters: own, channels, outlet });
                 }
-                Some(places) => self.multiply(input, places, filters, kept, outlet),
+                (Some(places), Some(phases)) => phases.for_each(|rows, taps| {
+                    let channels = self.channels;
+                    simd.run(Gapped { input, places, rows, taps, channels, filters: own, outlet });
+                }),
+                (Some(places), None) => self.multiply(input, places, filters, kept, outlet),
             }
             filters = &filters[own.len()..];
             if fused.is_some() {

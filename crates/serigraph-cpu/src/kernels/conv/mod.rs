@@ -3,11 +3,15 @@
 mod dense;
 mod depthwise;
 mod direct;
+mod gapped;
+mod gradient;
 mod outlet;
+mod packing;
 mod places;
 #[cfg(test)]
 mod tests;
 mod transforms;
+mod turn;
 mod winograd;
 
 use std::io;
@@ -16,6 +20,8 @@ use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
 use self::direct::Direct;
+pub(crate) use self::gradient::FilterGradient;
+pub(crate) use self::packing::PackFilters;
 use self::winograd::Winograd;
 use super::chain::Target;
 use super::panels::PanelShape;
@@ -55,7 +61,8 @@ impl Conv {
     pub(super) fn beats(&self, simd: Simd) -> f64 {
         let products = self.sliding.positions() as f64 * self.groups as f64;
         let direct = products * (self.shape.floats() / simd.lanes()) as f64;
-        let direct = if self.depthwise { 2.0 * direct } else { direct };
+        let direct =
+            if self.depthwise { 2.0 * direct } else { direct / self.sliding.spread() as f64 };
         self.winograd(simd).map_or(direct, |winograd| winograd.beats())
     }
 

@@ -10,7 +10,7 @@ use super::*;
 use crate::kernels::{Instruction, Panels, SlidingAxis, Team};
 use crate::matrix::Matrix;
 
-const SAME: Window = Window {
+pub(super) const SAME: Window = Window {
     size: 3,
     stride: 1,
     dilation: 1,
@@ -63,16 +63,16 @@ impl Ending {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Layer {
+pub(super) struct Layer {
     /// The images, height, width and channels.
-    shape: [usize; 4],
-    windows: [Window; 2],
-    groups: usize,
-    filters: usize,
+    pub(super) shape: [usize; 4],
+    pub(super) windows: [Window; 2],
+    pub(super) groups: usize,
+    pub(super) filters: usize,
 }
 
 impl Layer {
-    fn axes(&self) -> [SlidingAxis; 3] {
+    pub(super) fn axes(&self) -> [SlidingAxis; 3] {
         let dims = dense_dims(&self.shape, &[0, 1, 2, 3]);
         let windows = [Window::of_size(1), self.windows[0], self.windows[1]];
         std::array::from_fn(|axis| {
@@ -193,27 +193,42 @@ impl Layer {
     }
 }
 
-fn padding(rng: &mut Rng) -> Padding {
+pub(super) fn padding(rng: &mut Rng) -> Padding {
     Padding { before: rng.usize(..3), between: rng.usize(..8) / 7, after: rng.usize(..3) }
+}
+
+/// Dense, grouped and depthwise ones, in turn.
+pub(super) fn any_layer(rng: &mut Rng, round: usize) -> Layer {
+    let windows = [(); 2].map(|()| Window {
+        size: rng.usize(1..5),
+        stride: rng.usize(1..3),
+        dilation: 1 + rng.usize(..4) / 3,
+        padding: padding(rng),
+    });
+    let [groups, channels, filters] = match round % 3 {
+        0 => [1, rng.usize(1..6), rng.usize(1..80)],
+        1 => [rng.usize(2..5), rng.usize(1..4), rng.usize(1..20)],
+        _ => [rng.usize(2..140), 1, 1],
+    };
+    let shape = [rng.usize(1..3), rng.usize(1..9), rng.usize(1..20), groups * channels];
+    Layer { shape, windows, groups, filters: groups * filters }
 }
 
 #[test]
 fn any_windows_and_groups() {
     let rng = &mut Rng::with_seed(1);
     for round in 0..120 {
-        let windows = [(); 2].map(|()| Window {
-            size: rng.usize(1..5),
-            stride: rng.usize(1..3),
-            dilation: 1 + rng.usize(..4) / 3,
-            padding: padding(rng),
-        });
-        let [groups, channels, filters] = match round % 3 {
-            0 => [1, rng.usize(1..6), rng.usize(1..80)],
-            1 => [rng.usize(2..5), rng.usize(1..4), rng.usize(1..20)],
-            _ => [rng.usize(2..140), 1, 1],
-        };
-        let shape = [rng.usize(1..3), rng.usize(1..9), rng.usize(1..20), groups * channels];
-        Layer { shape, windows, groups, filters: groups * filters }.check(rng);
+        any_layer(rng, round).check(rng);
+    }
+}
+
+#[test]
+fn gaps_between_the_inputs() {
+    let rng = &mut Rng::with_seed(6);
+    for round in 0..45 {
+        let mut layer = any_layer(rng, round);
+        layer.windows.iter_mut().for_each(|window| window.padding.between = rng.usize(..4));
+        layer.check(rng);
     }
 }
 

@@ -79,6 +79,28 @@ fn output_line<I: Isa>(isa: I, m: [I::F32; REACH]) -> [I::F32; SIDE] {
     ]
 }
 
+/// For the filters' gradient: the transpose of `output_line`, without its divisions.
+#[inline(always)]
+pub(super) fn slope_line<I: Isa>(isa: I, y: [I::F32; SIDE]) -> [I::F32; REACH] {
+    let (even_a, odd_a) = (add_times(isa, y[0], A * A, y[2]), add_times(isa, y[1], A * A, y[3]));
+    let (even_b, odd_b) = (add_times(isa, y[0], B * B, y[2]), add_times(isa, y[1], B * B, y[3]));
+    [
+        y[0],
+        y[3],
+        add_times(isa, even_a, A, odd_a),
+        add_times(isa, even_a, -A, odd_a),
+        add_times(isa, even_b, B, odd_b),
+        add_times(isa, even_b, -B, odd_b),
+    ]
+}
+
+/// The transpose of a filter's evaluation, with those divisions. Its last tap has the product at ∞.
+#[inline(always)]
+pub(super) fn tap_line<I: Isa>(isa: I, m: [I::F32; REACH]) -> [I::F32; 3] {
+    let [first, middle, last, _] = output_line(isa, m);
+    [first, middle, isa.f32().add(last, m[1])]
+}
+
 /// Evaluates some channels of one square of the input at every point.
 pub(super) struct InputTransform<'a> {
     pub(super) input: Input<'a>,

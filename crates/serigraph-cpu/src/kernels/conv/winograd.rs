@@ -16,7 +16,7 @@ use super::{Conv, Operands, carve};
 use crate::kernels::chain::Block;
 use crate::kernels::crew::share;
 use crate::kernels::tile::{TILE_ROWS, Tile};
-use crate::kernels::{Crew, Simd, SlidingAxis};
+use crate::kernels::{Crew, Simd, Sliding, SlidingAxis};
 
 /// The channels whose filters are transformed at a time.
 const SLAB: usize = 64;
@@ -28,45 +28,85 @@ const BLOCK_FLOATS: usize = 150 << 10;
 const BLOCK_SQUARES: RangeInclusive<usize> = 18..=30;
 
 /// A cache line between the points keeps them from all falling into one set of the cache.
-const GAP: usize = 16;
+pub(super) const GAP: usize = 16;
 
 /// What it costs to transform a vector of inputs or of outputs, and one of filters, in
 /// multiply-adds of vectors.
-const SQUARE_COST: f64 = 200.0;
+pub(super) const SQUARE_COST: f64 = 200.0;
 const FILTER_COST: f64 = 120.0;
+
+/// The squares that cover the outputs of 3×3 windows with a stride of 1.
+pub(super) struct Grid<'a> {
+    start: usize,
+    /// The batch, the height and the width.
+    axes: &'a [SlidingAxis; 3],
+    /// The squares down and across one image.
+    counts: [usize; 2],
+}
+
+impl<'a> Grid<'a> {
+    pub(super) fn new(sliding: &'a Sliding) -> Option<Self> {
+        let axes @ [_, height, width] = sliding.axes.as_array()?;
+        let suits = |SlidingAxis { window, .. }: &SlidingAxis| {
+            (window.size, window.stride, window.dilation) == (3, 1, 1)
+        };
+        let counts = [height, width].map(|axis| axis.outputs.div_ceil(SIDE));
+        (suits(height) && suits(width)).then_some(Self { start: sliding.start, axes, counts })
+    }
+
+    pub(super) fn squares(&self) -> usize {
+        self.axes[0].outputs * self.counts[0] * self.counts[1]
+    }
+
+    /// The image of a square, and its first row and column of outputs.
+    #[inline]
+    fn corner(&self, square: usize) -> [usize; 3] {
+        let [down, across] = self.counts;
+        [square / (down * across), square / across % down * SIDE, square % across * SIDE]
+    }
+
+    /// The places of the inputs that a square needs.
+    #[inline]
+    pub(super) fn inputs(&self, square: usize) -> [[usize; REACH]; REACH] {
+        let ([batch, height, width], [image, top, left]) = (self.axes, self.corner(square));
+        let start = self.start + batch.place(image, 0);
+        let columns: [_; REACH] = std::array::from_fn(|column| width.place(left, column));
+        std::array::from_fn(|row| {
+            let start = start.saturating_add(height.place(top, row));
+            columns.map(|column| start.saturating_add(column))
+        })
+    }
+
+    /// The windows in each row of a square.
+    #[inline]
+    pub(super) fn outputs(&self, square: usize) -> impl Iterator<Item = Range<usize>> {
+        let ([_, height, width], [image, top, left]) = (self.axes, self.corner(square));
+        (top..height.outputs.min(top + SIDE)).map(move |row| {
+            let first = (image * height.outputs + row) * width.outputs + left;
+            first..first + SIDE.min(width.outputs - left)
+        })
+    }
+}
 
 pub(super) struct Winograd<'a> {
     conv: &'a Conv,
     simd: Simd,
-    /// The batch, the height and the width.
-    axes: &'a [SlidingAxis; 3],
+    grid: Grid<'a>,
     /// For the squares that are not finite.
     direct: Direct<'a>,
     channels: usize,
-    /// The squares down and across one image.
-    grid: [usize; 2],
     block_squares: usize,
 }
 
-/// The image of a square, and its first row and column of outputs.
-type Corner = [usize; 3];
-
 impl<'a> Winograd<'a> {
     pub(super) fn new(conv: &'a Conv, simd: Simd) -> Option<Self> {
-        let axes: &[SlidingAxis; 3] = conv.sliding.axes.as_array()?;
-        let suits = |SlidingAxis { window, .. }: &SlidingAxis| {
-            (window.size, window.stride, window.dilation) == (3, 1, 1)
-        };
-        if conv.depthwise || conv.groups > 1 || !axes[1..].iter().all(suits) {
-            return None;
-        }
-        let ([batch, height, width], channels) = (axes, conv.sliding.channels.len);
-        let grid = [height, width].map(|axis| axis.outputs.div_ceil(SIDE));
+        let grid = Grid::new(&conv.sliding).filter(|_| !conv.depthwise && conv.groups == 1)?;
+        let channels = conv.sliding.channels.len;
         let block_squares = (BLOCK_FLOATS / POINTS / channels)
             .clamp(*BLOCK_SQUARES.start(), *BLOCK_SQUARES.end())
-            .min(batch.outputs * grid[0] * grid[1]);
+            .min(grid.squares());
         let direct = Direct::new(conv, simd).narrowed();
-        Some(Self { conv, simd, axes, direct, channels, grid, block_squares })
+        Some(Self { conv, simd, grid, direct, channels, block_squares })
     }
 
     /// The [beats](crate::kernels::cost) of one image.
@@ -75,19 +115,20 @@ impl<'a> Winograd<'a> {
             .map(|len| len.div_ceil(self.simd.lanes()) as f64);
         // A tile loads and stores its sums for each point, which weighs on shallow products.
         let [filters, products] = [0, 4].map(|more| (self.channels + more) as f64 * outputs);
-        let squares = self.grid[0] * self.grid[1];
+        let squares = self.grid.counts[0] * self.grid.counts[1];
         squares as f64 * (POINTS as f64 * products + SQUARE_COST * (inputs + outputs))
             + squares.div_ceil(self.block_squares) as f64 * FILTER_COST * filters
     }
 
     pub(super) fn beats(&self) -> f64 {
-        self.axes[0].outputs as f64 * self.image_beats()
+        self.grid.axes[0].outputs as f64 * self.image_beats()
     }
 
     /// Whether it clearly beats the direct kernel on one image. The batch has no say, so that a
     /// row's result does not depend on it.
     pub(super) fn is_faster(&self) -> bool {
-        let positions = (self.axes[1].outputs * self.axes[2].outputs) as f64;
+        let positions = (self.grid.axes[1].outputs * self.grid.axes[2].outputs) as f64
+            / self.conv.sliding.spread() as f64;
         self.image_beats() < 0.8 * positions * (self.conv.shape.floats() / self.simd.lanes()) as f64
     }
 
@@ -120,8 +161,7 @@ impl<'a> Winograd<'a> {
     }
 
     pub(super) fn run(&self, crew: &mut Crew<'_>, operands: &Operands<'_>) {
-        let (shape, squares) =
-            (self.conv.shape, self.axes[0].outputs * self.grid[0] * self.grid[1]);
+        let (shape, squares) = (self.conv.shape, self.grid.squares());
         // Every cut repeats a transform, so there are only as many as give each thread a task.
         // One between panels repeats the cheaper.
         let threads =
@@ -137,11 +177,6 @@ impl<'a> Winograd<'a> {
         });
     }
 
-    fn corner(&self, square: usize) -> Corner {
-        let [down, across] = self.grid;
-        [square / (down * across), square / across % down * SIDE, square % across * SIDE]
-    }
-
     /// # Safety
     ///
     /// No other thread may be working on any of these squares for any of these panels.
@@ -152,7 +187,7 @@ impl<'a> Winograd<'a> {
         panels: Range<usize>,
         scratch: &mut [f32],
     ) {
-        let (&Self { conv, simd, .. }, [_, height, width]) = (self, self.axes);
+        let &Self { conv, simd, .. } = self;
         let [inputs, filters, sums, zeros, registers, spare] = carve(scratch, self.scratch_parts());
         zeros.fill(0.0);
         self.transform_inputs(Input { values: operands.input, zeros }, squares.clone(), inputs);
@@ -168,10 +203,9 @@ impl<'a> Winograd<'a> {
                     rows: registers,
                     row_step,
                 });
-                let [image, top, left] = self.corner(square);
-                for (row, registers) in (top..height.outputs).zip(registers.chunks_mut(row_step)) {
-                    let first = (image * height.outputs + row) * width.outputs + left;
-                    let rows = first..first + SIDE.min(width.outputs - left);
+                for (rows, registers) in
+                    self.grid.outputs(square).zip(registers.chunks_mut(row_step))
+                {
                     // SAFETY: these are outputs of this task's own square and panel.
                     unsafe {
                         if finite {
@@ -196,15 +230,9 @@ impl<'a> Winograd<'a> {
 
     /// Fills `inputs` with a matrix for each point of each slab, with a row for each square.
     fn transform_inputs(&self, input: Input<'_>, squares: Range<usize>, inputs: &mut [f32]) {
-        let ([batch, height, width], point_step) = (self.axes, self.steps(squares.len())[0]);
+        let point_step = self.steps(squares.len())[0];
         for (number, square) in squares.enumerate() {
-            let [image, top, left] = self.corner(square);
-            let start = self.conv.sliding.start + batch.place(image, 0);
-            let columns: [_; REACH] = std::array::from_fn(|column| width.place(left, column));
-            let places = std::array::from_fn(|row| {
-                let start = start.saturating_add(height.place(top, row));
-                columns.map(|column| start.saturating_add(column))
-            });
+            let places = self.grid.inputs(square);
             for (slab, first) in (0..self.channels).step_by(SLAB).enumerate() {
                 self.simd.run(InputTransform {
                     input: Input { values: &input.values[first..], ..input },

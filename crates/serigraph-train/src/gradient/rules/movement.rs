@@ -69,7 +69,7 @@ pub(super) fn slice(b: &mut Builder, x: Value, axes: &[SliceAxis], dy: Value) ->
 }
 
 /// Zeros of `shape`, with `part` at the positions of `axes`.
-pub(super) fn unslice(b: &mut Builder, part: Value, axes: &[SliceAxis], shape: &[usize]) -> Built {
+fn unslice(b: &mut Builder, part: Value, axes: &[SliceAxis], shape: &[usize]) -> Built {
     let (mut ascending, mut paddings) = (Vec::new(), Vec::new());
     for (&SliceAxis { start, step, len }, whole) in axes.iter().zip(shape) {
         let spacing = if len == 1 { 1 } else { step.unsigned_abs() };
@@ -87,12 +87,7 @@ pub(super) fn reversed(len: usize) -> SliceAxis {
 }
 
 /// What `padded` holds in the places of a tensor of `shape` that was padded.
-pub(super) fn unpad(
-    b: &mut Builder,
-    padded: Value,
-    paddings: &[Padding],
-    shape: &[usize],
-) -> Built {
+fn unpad(b: &mut Builder, padded: Value, paddings: &[Padding], shape: &[usize]) -> Built {
     let inside = |(padding, &len): (&Padding, &usize)| {
         let step = if len == 1 { 1 } else { padding.between as isize + 1 };
         SliceAxis { start: padding.before, step, len }

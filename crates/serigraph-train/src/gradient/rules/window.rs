@@ -1,10 +1,9 @@
 //! Rules for convolution and pooling.
 
-use serigraph_graph::reference::identity;
-use serigraph_graph::{BinaryOp, Builder, Op, Padding, ReduceOp, SliceAxis, Value, Window};
+use serigraph_graph::{Builder, Op, Padding, ReduceOp, SliceAxis, UnaryOp, Value, Window};
 
-use super::movement::{reversed, unpad, unslice};
-use super::{Built, Rule, except, only, shape_of};
+use super::movement::reversed;
+use super::{Built, Rule, shape_of};
 
 /// The window that slides over the `outputs` results of `window` and meets, for each of its `len`
 /// inputs, those that read it, last tap first. Padding cannot be negative, so it may make more
@@ -29,26 +28,23 @@ fn whole(shape: &[usize]) -> Vec<SliceAxis> {
     shape.iter().map(|&len| SliceAxis::range(0, len)).collect()
 }
 
+/// Makes no slice of the whole, which would part a convolution from the work that follows it.
+fn crop(b: &mut Builder, x: Value, axes: Vec<SliceAxis>) -> Built {
+    if axes == whole(b.graph().shape(x)) { Ok(x) } else { b.push(Op::Slice(axes), &[x]) }
+}
+
 /// For each element of `x`, the sum of `results` over the windows that hold it.
 pub(super) fn unsum(b: &mut Builder, x: Value, windows: &[Window], results: Value) -> Built {
     let (windows, slices) = all_mirrored(windows, b.graph().shape(x), b.graph().shape(results));
     let sums = b.push(Op::WindowReduce { op: ReduceOp::Sum, windows }, &[results])?;
-    b.push(Op::Slice(slices), &[sums])
+    crop(b, sums, slices)
 }
 
-/// Views the two leading axes of `x` as the three of `split`, puts those in `order`, and joins
-/// them again as `joined`.
-fn regroup(
-    b: &mut Builder,
-    x: Value,
-    split: [usize; 3],
-    order: [usize; 3],
-    joined: [usize; 2],
-) -> Built {
+/// Views the two leading axes of `x` as the three of `split`, and puts those in `order`.
+fn regroup(b: &mut Builder, x: Value, split: [usize; 3], order: [usize; 3]) -> Built {
     let spatial = shape_of(b, x).split_off(2);
     let x = b.reshape(x, &[&split[..], &spatial].concat())?;
-    let x = b.push(Op::Transpose(order.into_iter().chain(3..3 + spatial.len()).collect()), &[x])?;
-    b.reshape(x, &[&joined[..], &spatial].concat())
+    b.push(Op::Transpose(order.into_iter().chain(3..3 + spatial.len()).collect()), &[x])
 }
 
 fn swap_leading(b: &mut Builder, x: Value) -> Built {
@@ -56,84 +52,74 @@ fn swap_leading(b: &mut Builder, x: Value) -> Built {
     b.push(Op::Transpose([1, 0].into_iter().chain(2..rank).collect()), &[x])
 }
 
-impl Rule<'_> {
-    pub(super) fn conv_input(&self, b: &mut Builder, windows: &[Window], groups: usize) -> Built {
-        let [x, w, y] = [self.x[0], self.x[1], self.y].map(|value| shape_of(b, value));
-        let each = w[0] / groups;
-        let filters = match groups {
-            1 => swap_leading(b, self.x[1])?,
-            _ => regroup(b, self.x[1], [groups, each, w[1]], [0, 2, 1], [x[1], each])?,
-        };
-        let flips = w[2..].iter().map(|&len| reversed(len));
-        let flips = whole(&[x[1], each]).into_iter().chain(flips).collect();
-        let filters = b.push(Op::Slice(flips), &[filters])?;
-        let (windows, slices) = all_mirrored(windows, &x[2..], &y[2..]);
-        let sums = b.push(Op::Conv { windows, groups }, &[self.dy, filters])?;
-        b.push(Op::Slice([whole(&x[..2]), slices].concat()), &[sums])
-    }
-
-    /// A convolution of the input with the gradient, in which rows and channels change places.
-    pub(super) fn conv_filters(&self, b: &mut Builder, windows: &[Window], groups: usize) -> Built {
-        let [x, w, y] = [self.x[0], self.x[1], self.y].map(|value| shape_of(b, value));
-        let images = match groups {
-            1 => swap_leading(b, self.x[0])?,
-            _ => regroup(b, self.x[0], [x[0], groups, w[1]], [2, 1, 0], [w[1], groups * x[0]])?,
-        };
-        let filters = swap_leading(b, self.dy)?;
-        let exchanged = |(axis, window): (usize, &Window)| {
-            let Window { size, stride, dilation, mut padding } = *window;
-            let (len, outputs) = (x[axis + 2], y[axis + 2]);
-            // Padding that no window reached would make more taps than the filters have.
-            let last_read = (outputs - 1) * stride + (size - 1) * dilation;
-            padding.after =
-                last_read.saturating_sub(padding.before + (len - 1) * (padding.between + 1));
-            Window { size: outputs, stride: dilation, dilation: stride, padding }
-        };
-        let windows = windows.iter().enumerate().map(exchanged).collect();
-        let sums = b.push(Op::Conv { windows, groups }, &[images, filters])?;
-        let sums = swap_leading(b, sums)?;
-        b.push(Op::Slice(whole(&w)), &[sums])
-    }
-
-    /// Only the first extreme of a window gets its gradient. Pooling one axis at a time, from the
-    /// last, finds the same one with far fewer taps.
-    pub(super) fn window_extreme(&self, b: &mut Builder, op: ReduceOp, all: &[Window]) -> Built {
-        let (mut x, mut pools) = (self.x[0], Vec::new());
-        for axis in (0..all.len()).rev().filter(|&axis| all[axis] != Window::of_size(1)) {
-            let mut windows = vec![Window::of_size(1); all.len()];
-            windows[axis] = all[axis];
-            let best = b.push(Op::WindowReduce { op, windows }, &[x])?;
-            pools.push((axis, std::mem::replace(&mut x, best), best));
-        }
-        pools.into_iter().rev().try_fold(self.dy, |dy, (axis, x, best)| {
-            first_extreme(b, op, (axis, all[axis]), [x, best, dy])
-        })
-    }
+/// The filters that lead back from a convolution's result to its input. Twice gives them back.
+fn transposed(b: &mut Builder, filters: Value, groups: usize) -> Built {
+    let w = shape_of(b, filters);
+    let leading = [groups * w[1], w[0] / groups];
+    let filters = match groups {
+        1 => swap_leading(b, filters)?,
+        _ => regroup(b, filters, [groups, leading[1], w[1]], [0, 2, 1])?,
+    };
+    let filters = b.reshape(filters, &[&leading, &w[2..]].concat())?;
+    let flips = whole(&leading).into_iter().chain(w[2..].iter().map(|&len| reversed(len)));
+    b.push(Op::Slice(flips.collect()), &[filters])
 }
 
-fn first_extreme(
-    b: &mut Builder,
-    op: ReduceOp,
-    (axis, window): (usize, Window),
-    [x, best, dy]: [Value; 3],
-) -> Built {
-    let (info, mut taps) = (b.graph().info(x).clone(), whole(b.graph().shape(best)));
-    let mut paddings = vec![Padding::default(); info.rank()];
-    paddings[axis] = window.padding;
-    let worst = b.scalar(info.dtype(), identity(op, info.dtype()))?;
-    let padded = b.push(Op::Pad(paddings.clone()), &[x, worst])?;
-    taps[axis].step = window.stride as isize;
-    let (mut unclaimed, mut sum) = (dy, None);
-    for tap in 0..window.size {
-        taps[axis].start = tap * window.dilation;
-        let mut claimed = unclaimed;
-        if tap + 1 < window.size {
-            let read = b.push(Op::Slice(taps.clone()), &[padded])?;
-            let wins = b.binary(BinaryOp::Equal, read, best)?;
-            (claimed, unclaimed) = (only(b, wins, unclaimed)?, except(b, wins, unclaimed)?);
-        }
-        let spread = unslice(b, claimed, &taps, &shape_of(b, padded))?;
-        sum = Some(sum.map_or(Ok(spread), |sum| b.binary(BinaryOp::Add, sum, spread))?);
+/// The gradient of the filters that convolve `x`, from that of the result: a convolution of the two
+/// in which rows and channels change places.
+fn correlate(b: &mut Builder, [x, dy]: [Value; 2], windows: &[Window], groups: usize) -> Built {
+    let [inputs, outputs] = [x, dy].map(|value| shape_of(b, value));
+    let (mut read, mut exchanged) = (whole(&inputs), Vec::new());
+    let mut filters = vec![outputs[1], inputs[1] / groups];
+    for (axis, &Window { size, stride, dilation, mut padding }) in (2..).zip(windows) {
+        // What no window reached would make more taps than the filters have.
+        let last = (outputs[axis] - 1) * stride + (size - 1) * dilation;
+        let (reached, spacing) = (last.saturating_sub(padding.before), padding.between + 1);
+        read[axis].len = inputs[axis].min(reached / spacing + 1);
+        padding.after = reached - (read[axis].len - 1) * spacing;
+        exchanged.push(Window { size: outputs[axis], stride: dilation, dilation: stride, padding });
+        filters.push(size);
     }
-    unpad(b, sum.unwrap_or(dy), &paddings, info.shape())
+    let x = crop(b, x, read)?;
+    let operands = if groups == 1 {
+        [swap_leading(b, x)?, swap_leading(b, dy)?]
+    } else {
+        // The rows become one more axis of the window, since joining them to the groups is a copy.
+        exchanged.insert(0, Window::of_size(inputs[0]));
+        let x = regroup(b, x, [inputs[0], groups, filters[1]], [2, 1, 0])?;
+        [x, regroup(b, dy, [outputs[0], outputs[1], 1], [1, 2, 0])?]
+    };
+    let sums = b.push(Op::Conv { windows: exchanged, groups }, &operands)?;
+    let sums = swap_leading(b, sums)?;
+    let taps = shape_of(b, sums).split_off(if groups == 1 { 2 } else { 3 });
+    let sums = b.reshape(sums, &[&filters[..2], &taps].concat())?;
+    crop(b, sums, whole(&filters))
+}
+
+impl Rule<'_> {
+    pub(super) fn conv_input(&self, b: &mut Builder, windows: &[Window], groups: usize) -> Built {
+        let [x, y] = [self.x[0], self.y].map(|value| shape_of(b, value));
+        let filters = transposed(b, self.x[1], groups)?;
+        let (windows, slices) = all_mirrored(windows, &x[2..], &y[2..]);
+        let sums = b.push(Op::Conv { windows, groups }, &[self.dy, filters])?;
+        crop(b, sums, [whole(&x[..2]), slices].concat())
+    }
+
+    pub(super) fn conv_filters(&self, b: &mut Builder, windows: &[Window], groups: usize) -> Built {
+        let [x, y] = [self.x[0], self.y].map(|value| shape_of(b, value));
+        let (back, slices) = all_mirrored(windows, &x[2..], &y[2..]);
+        let has_gaps = |windows: &[Window]| windows.iter().any(|w| w.padding.between > 0);
+        if has_gaps(windows) && !has_gaps(&back) && slices.iter().all(|slice| slice.start == 0) {
+            // The way back through a transposed convolution has the same filters, and no gaps.
+            let sums = correlate(b, [self.dy, self.x[0]], &back, groups)?;
+            return transposed(b, sums, groups);
+        }
+        correlate(b, [self.x[0], self.dy], windows, groups)
+    }
+
+    /// Only the first extreme of a window gets its gradient.
+    pub(super) fn window_extreme(&self, b: &mut Builder, op: ReduceOp, all: &[Window]) -> Built {
+        let x = if op == ReduceOp::Min { b.unary(UnaryOp::Neg, self.x[0])? } else { self.x[0] };
+        b.unpool(x, self.dy, all)
+    }
 }
