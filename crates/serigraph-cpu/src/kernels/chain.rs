@@ -362,9 +362,12 @@ fn unary<I: Isa>(isa: I, op: UnaryOp, x: &[Cell<f32>], out: &[Cell<f32>]) {
     let ops = isa.f32();
     macro_rules! each_float {
         ($function:path) => {
-            for (out, x) in out.iter().zip(x) {
-                out.set($function(x.get()));
-            }
+            // A whole vector is read first, or the loop is scalar wherever `out` may be `x`.
+            each_vector!(isa, out, |x| {
+                let mut lanes = rten_simd::Simd::to_array(x);
+                (0..ops.len()).for_each(|at| lanes[at] = $function(lanes[at]));
+                ops.load(lanes.as_ref())
+            })
         };
     }
     match op {

@@ -34,6 +34,13 @@ impl AlignedBytes {
         Ok(&mut self.small[start..start + bytes])
     }
 
+    /// Asks for large pages, which are quicker to fill and to stream through. It is only a hint.
+    #[doc(hidden)]
+    pub fn prefer_large_pages(&self) {
+        #[cfg(target_os = "linux")]
+        let _ = self.large.as_ref().map(|large| large.advise(memmap2::Advice::HugePage));
+    }
+
     /// All that it has.
     #[doc(hidden)]
     pub fn all(&self) -> &[u8] {

@@ -64,7 +64,7 @@ impl State {
                 && let Some(bytes) = sums[piece.variable]
                     .window(own(piece))
                     .take(piece.len)
-                    .in_place(dtype, piece.len)
+                    .in_place_mut(dtype, piece.len)
             {
                 link.all_reduce(group, ReduceOp::Sum, dtype, bytes)?;
                 continue;

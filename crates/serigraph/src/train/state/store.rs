@@ -38,6 +38,7 @@ impl ByteSource for Lent {
 fn zeros(bytes: usize) -> Result<AlignedBytes, Error> {
     let mut memory = AlignedBytes::default();
     memory.get(bytes)?;
+    memory.prefer_large_pages();
     Ok(memory)
 }
 
@@ -72,7 +73,7 @@ impl Store {
                 self.memory = None;
             }
             None if !off_chip => {
-                let mut memory = AlignedBytes::default();
+                let mut memory = zeros(end - start)?;
                 self.file.read(start, memory.get(end - start)?)?;
                 self.memory = Some(Arc::new(memory));
             }
@@ -174,8 +175,15 @@ impl Window<'_> {
     }
 
     /// Its own memory, if that holds just `len` elements of `dtype`.
-    pub(super) fn in_place(&mut self, dtype: DType, len: usize) -> Option<&mut [u8]> {
-        let fits = self.coding == dtype.into() && self.len() == len;
+    pub(super) fn in_place(&self, dtype: DType, len: usize) -> Option<&[u8]> {
+        match &self.place {
+            Place::Memory(bytes) if self.coding == dtype.into() && self.len() == len => Some(bytes),
+            _ => None,
+        }
+    }
+
+    pub(super) fn in_place_mut(&mut self, dtype: DType, len: usize) -> Option<&mut [u8]> {
+        let fits = self.in_place(dtype, len).is_some();
         match &mut self.place {
             Place::Memory(bytes) if fits => Some(bytes),
             _ => None,

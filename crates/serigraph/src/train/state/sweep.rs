@@ -59,28 +59,37 @@ pub(super) struct Run<'a, 'b> {
     pub(super) results: [&'b mut [u8]; RESULTS],
 }
 
+/// The block of one of the tensors of a run of `len` elements, where it lies if it is whole there.
+fn in_place<'a>(parts: &'a [Part<'_>], tensor: usize, work: DType, len: usize) -> Option<&'a [u8]> {
+    parts.first()?.tensors[tensor].in_place(work, len)
+}
+
 impl Run<'_, '_> {
-    /// Fills the first `count` operands from the parts' tensors.
-    pub(super) fn load(&mut self, count: usize) -> Result<(), Error> {
+    /// Runs `program` on the parts' first `tensors` and on `last`, for its first `results`.
+    pub(super) fn compute(
+        &mut self,
+        program: &dyn LoadedProgram,
+        (tensors, last): (usize, &[u8]),
+        results: usize,
+    ) -> Result<(), Error> {
         let end = self.parts.last().map_or(0, |part| part.place.end);
-        for (tensor, block) in self.operands[..count].iter_mut().enumerate() {
+        let operands = self.operands[..tensors].iter_mut().enumerate().map(|(tensor, block)| {
+            if let Some(bytes) = in_place(&self.parts, tensor, self.work, self.len) {
+                return Ok(bytes);
+            }
             for part in &self.parts {
                 part.tensors[tensor].read(self.work, &mut block[part.place.clone()])?;
             }
             block[end..].fill(0);
-        }
-        Ok(())
+            Ok(&**block)
+        });
+        let operands = operands.chain([Ok(last)]).collect::<Result<Vec<_>, Error>>()?;
+        Ok(program.run(self.worker, &operands, &mut self.results[..results])?)
     }
 
-    /// Runs `program` on the first `operands` and any `factors`, for the first `results`.
-    pub(super) fn compute(
-        &mut self,
-        program: &dyn LoadedProgram,
-        (operands, factors): (usize, Option<&[u8]>),
-        results: usize,
-    ) -> Result<(), Error> {
-        let inputs = self.operands[..operands].iter().map(|block| &**block).chain(factors);
-        Ok(program.run(self.worker, &Vec::from_iter(inputs), &mut self.results[..results])?)
+    /// The block of a tensor that was [computed](Self::compute) from.
+    pub(super) fn operand(&self, tensor: usize) -> &[u8] {
+        in_place(&self.parts, tensor, self.work, self.len).unwrap_or(self.operands[tensor])
     }
 }
 

@@ -1,6 +1,7 @@
 //! Applies the optimizer to the gradients that the replicas have accumulated.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::sync::Arc;
 
 use serigraph_core::DType;
@@ -100,15 +101,14 @@ impl State {
         let factors = &mut bytemuck::cast_slice_mut(&mut factors)[..values.len() * work.size()];
         factors.chunks_mut(work.size()).zip(values).for_each(|(bytes, x)| fill(work, bytes, x));
         let sums = self.sweep(threads, |mut run| {
-            run.load(2 + states)?;
-            run.compute(&*programs[&run.len].rule, (2 + states, Some(factors)), 1 + states)?;
+            run.compute(&*programs[&run.len].rule, (2 + states, factors), 1 + states)?;
+            for at in (0..run.parts.len()).filter(|_| rule.descends_apart()) {
+                let (blocks, place) = ([run.operand(WEIGHT), run.results[0]], &run.parts[at].place);
+                *run.parts[at].sums = blocks.map(|block| squares(work, &block[place.clone()]));
+            }
             for part in &mut run.parts {
                 for state in 1..=states {
                     writer.write(part, GRADIENT + state, run.results[state])?;
-                }
-                if rule.descends_apart() {
-                    let blocks = [&run.operands[WEIGHT], &run.results[0]];
-                    *part.sums = blocks.map(|block| squares(work, &block[part.place.clone()]));
                 }
                 // A direction waits for its rate where the gradient was.
                 let target = if rule.descends_apart() { GRADIENT } else { WEIGHT };
@@ -120,15 +120,15 @@ impl State {
         if rule.descends_apart() {
             let sums = self.complete(sums)?;
             self.sweep(threads, |mut run| {
-                run.load(2)?;
-                run.operands[2].fill(0);
+                let rates = mem::take(&mut run.operands[2]);
+                rates.fill(0);
                 for part in &run.parts {
                     let [weight, direction] = sums[part.variable].map(f64::sqrt);
                     let rate = rule.rate(weight, direction);
-                    fill(work, &mut run.operands[2][part.place.clone()], rate);
+                    fill(work, &mut rates[part.place.clone()], rate);
                 }
                 let descent = programs[&run.len].descent.as_deref();
-                run.compute(descent.expect("it was compiled with the rule"), (3, None), 1)?;
+                run.compute(descent.expect("it was compiled with the rule"), (2, rates), 1)?;
                 run.parts.iter_mut().try_for_each(|part| writer.write(part, WEIGHT, run.results[0]))
             })?;
         }
@@ -139,8 +139,8 @@ impl State {
     fn accumulated_norm(&mut self, threads: usize) -> Result<f64, Error> {
         let work = self.work;
         let sums = self.sweep(threads, |run| {
-            for mut part in run.parts {
-                let (gradient, len) = (&mut part.tensors[GRADIENT], part.place.len() / work.size());
+            for part in run.parts {
+                let (gradient, len) = (&part.tensors[GRADIENT], part.place.len() / work.size());
                 part.sums[0] = match gradient.in_place(work, len) {
                     Some(bytes) => squares(work, bytes),
                     None => {
