@@ -1,9 +1,12 @@
 //! Training, through the library.
 
+mod checkpoints;
 mod dropout;
 mod images;
 mod losses;
 mod memory;
+mod optimizers;
+mod precision;
 mod real_sets;
 mod splits;
 mod weights;

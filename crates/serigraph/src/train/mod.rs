@@ -202,8 +202,10 @@ impl Trainer {
     /// have been written with other replicas, devices or memory.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>, Error> {
         let checkpoint = Checkpoint::open(path.as_ref())?;
-        if let Some(known) = self.plans.front() {
-            checkpoint.check(&known.schedule.homes.variables, &self.optimizer)?;
+        let names = &self.recipe.weights;
+        match self.plans.front() {
+            Some(known) => checkpoint.check(&known.schedule.homes.variables, &self.optimizer)?,
+            None => checkpoint.check_among(names, self.model.weights(), &self.optimizer)?,
         }
         let mut progress = checkpoint.progress().clone();
         progress.scaler = progress.scaler.resumed(&self.setup.options)?;

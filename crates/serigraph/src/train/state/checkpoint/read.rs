@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serigraph_core::TensorInfo;
-use serigraph_graph::{SharedBytes, Weight};
+use serigraph_core::{TensorId, TensorInfo};
+use serigraph_graph::{SharedBytes, Weight, Weights};
 use serigraph_onnx::map_open_file;
 use serigraph_train::{Optimizer, Variable};
 
@@ -121,6 +121,26 @@ impl Checkpoint {
 
     /// Refuses it unless it is of just these variables, in any float type, and such an optimizer.
     pub(crate) fn check(&self, variables: &[Variable], optimizer: &Optimizer) -> Result<(), Error> {
+        self.check_against(variables.iter().map(|own| (&own.name, &own.info)), optimizer)
+    }
+
+    /// As much as can be checked before a plan says which of `names` the loss reaches.
+    pub(crate) fn check_among(
+        &self,
+        names: &[TensorId],
+        weights: &Weights,
+        optimizer: &Optimizer,
+    ) -> Result<(), Error> {
+        let held = names.iter().filter(|name| self.weight(name.as_str()).is_some());
+        let held = held.filter_map(|name| Some((name, weights.get(name.as_str())?.info())));
+        self.check_against(held, optimizer)
+    }
+
+    fn check_against<'a>(
+        &self,
+        variables: impl Iterator<Item = (&'a TensorId, &'a TensorInfo)> + Clone,
+        optimizer: &Optimizer,
+    ) -> Result<(), Error> {
         let refuse = |fault| Err(Error::Checkpoint { path: self.path.clone(), fault });
         let keys = || self.tensors.keys().filter_map(|key| key.split_once('/'));
         let describe = |name: &str, has_state: bool| match (name, has_state) {
@@ -134,14 +154,14 @@ impl Checkpoint {
             return refuse(CheckpointFault::OtherOptimizer { found, wanted });
         }
         let kinds = || [WEIGHT].iter().chain(optimizer.state_names());
-        let lacking = variables.iter().find_map(|Variable { name, info, .. }| {
+        let lacking = variables.clone().find_map(|(name, info)| {
             kinds().find_map(|kind| match self.tensors.get(&key(kind, name.as_str())) {
                 None => Some(format!("it lacks `{name}`")),
                 Some(own) if own.info().shape() == info.shape() => None,
                 Some(own) => Some(format!("its `{name}` is {}, not {info}", own.info())),
             })
         });
-        let names = BTreeSet::from_iter(variables.iter().map(|variable| variable.name.as_str()));
+        let names = BTreeSet::from_iter(variables.map(|(name, _)| name.as_str()));
         let spare = keys().find(|(_, name)| !names.contains(name));
         let spare = spare.map(|(_, name)| format!("it has `{name}`, which does not train here"));
         lacking
