@@ -6,9 +6,9 @@ mod error;
 mod files;
 mod hub;
 mod inputs;
-mod job;
 mod process;
 mod progress;
+mod ranks;
 mod summary;
 
 use std::io;
@@ -21,9 +21,9 @@ use crate::args::{Cli, Command};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let cluster = &match job::join(&cli.command) {
+    let cluster = &match ranks::join(&cli.command) {
         Ok(cluster) => cluster,
-        Err(failure) => return job::finish(Err(failure.0.into()), &failure.1),
+        Err(failure) => return ranks::finish(Err(failure.0.into()), &failure.1),
     };
     let usual = if cluster.rank() == 0 { Level::INFO } else { Level::ERROR };
     tracing_subscriber::fmt()
@@ -34,10 +34,10 @@ fn main() -> ExitCode {
         .with_target(false)
         .without_time()
         .init();
-    let out = &mut job::reports(cluster);
+    let out = &mut ranks::reports(cluster);
     let outcome = match cli.command {
         Command::Run(args) => commands::run(&args, cluster, out),
-        Command::Train(args) => commands::train(&args, out),
+        Command::Train(args) => commands::train(&args, cluster, out),
         Command::Plan(args) => commands::plan(&args, cluster, out),
         Command::Compile(args) => commands::compile(&args, out),
         Command::Bench(args) => commands::bench(&args, cluster, out),
@@ -47,5 +47,5 @@ fn main() -> ExitCode {
         Command::Cache(args) => commands::cache(&args, out),
         Command::Devices(args) => commands::devices(&args, out),
     };
-    job::finish(outcome, cluster)
+    ranks::finish(outcome, cluster)
 }

@@ -25,7 +25,7 @@ use crate::loaded::Loaded;
 use crate::outputs::Spares;
 use crate::progress::{CompileProgress, Report};
 use crate::turns::Turns;
-use crate::{Error, Executable, Input, Plan, Session, backend_for, device_manager, dispatch, host};
+use crate::{Error, Executable, Input, Plan, Session, backend_for, device_manager, dispatch};
 
 /// Sets up a [`Session`].
 #[derive(Clone, Default)]
@@ -239,9 +239,16 @@ impl SessionBuilder {
         Ok((outputs.into_iter().flatten().collect(), loaded.plan))
     }
 
-    pub(crate) fn set_up_training(self, model: &Model) -> Result<Setup, Error> {
+    /// It also gives the replicas that the user asked for.
+    pub(crate) fn set_up_training(mut self, model: &Model) -> Result<(Setup, usize), Error> {
+        let asked = Cluster::asked_replicas(&self.options);
+        self.cluster.fill(&mut self.options)?;
+        self.cluster = self.cluster.levelled()?;
         let placed = serigraph_compiler::placed_devices(&self.options, || model.origins())?;
-        self.set_up(model.weights(), placed, Some((model, String::new())), Purpose::Training)
+        let setup =
+            self.set_up(model.weights(), placed, Some((model, String::new())), Purpose::Training)?;
+        setup.cluster.confirm_setup(model, &setup)?;
+        Ok((setup, asked))
     }
 
     fn set_up(
@@ -282,7 +289,7 @@ impl SessionBuilder {
         if !unread.is_empty() {
             tracing::warn!("these engine flags have no effect: {}", unread.join(", "));
         }
-        let room = || host::container_room().map(|room| room / cluster.neighbours() as u64);
+        let room = || cluster.container_room();
         let budget = Budget::new(&options, target, model.as_ref().map(|m| m.0), room);
         let cache = cache_folder(&options, manager.environment(), default_cache)
             .zip(model.filter(|_| !trains));

@@ -9,7 +9,7 @@ use super::profiling::Profiling;
 use super::{Opened, timed};
 use crate::args::BenchArgs;
 use crate::error::CliError;
-use crate::job::{self, Peaks};
+use crate::ranks::{self, Peaks};
 
 /// Untimed runs go on for this long, so that memory is touched and threads have settled.
 const WARM_UP_MS: f64 = 200.0;
@@ -19,7 +19,6 @@ pub(crate) fn bench(
     cluster: &Cluster,
     out: &mut impl Write,
 ) -> Result<(), CliError> {
-    cluster.confirm([("`--runs`".into(), args.runs.to_string())])?;
     let opened = Opened::new(&args.model, cluster)?;
     let mut profiling = Profiling::new(&args.profile, &opened.sources(), cluster)?;
     let (plan, compile_ms) = opened.prepare()?;
@@ -27,7 +26,7 @@ pub(crate) fn bench(
     let tensors = tensors.collect::<Result<Vec<_>, CliError>>()?;
     let request = || opened.session.request(tensors.iter().map(|(name, tensor)| (name, tensor)));
     let mut warm = 0.0;
-    while job::follow(cluster, warm < WARM_UP_MS)? {
+    while ranks::follow(cluster, warm < WARM_UP_MS)? {
         warm += timed(|| request().run())?.1;
     }
     let runs = args.runs.get();
@@ -76,7 +75,7 @@ pub(crate) fn bench(
     )?;
     writeln!(out, "latency  p90 {p90:.3} ms, p95 {p95:.3}, p99 {p99:.3}, mean {mean:.3}")?;
     writeln!(out, "speed    {rows:.1} rows/s, {gflops:.1} GFLOP/s")?;
-    peaks.show(", with the inputs and outputs", out)?;
+    peaks.lines(", with the inputs and outputs").try_for_each(|line| writeln!(out, "{line}"))?;
     Ok(profiling.show(out)?)
 }
 

@@ -15,7 +15,7 @@ pub(crate) fn plan(
     out: &mut impl Write,
 ) -> Result<(), CliError> {
     if let Some(flags) = &args.training {
-        return super::train::plan(args, flags, out);
+        return super::train::plan(args, flags, &cluster.or_imagined(), out);
     }
     let opened = Opened::new(&args.model, &cluster.or_imagined())?;
     let report = opened.session.explain(opened.named())?;

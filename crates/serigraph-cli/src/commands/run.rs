@@ -9,8 +9,8 @@ use super::{Opened, timed};
 use crate::args::RunArgs;
 use crate::error::CliError;
 use crate::files::Destination;
-use crate::job::Peaks;
 use crate::progress;
+use crate::ranks::Peaks;
 use crate::summary::Summary;
 
 pub(crate) fn run(args: &RunArgs, cluster: &Cluster, out: &mut impl Write) -> Result<(), CliError> {
@@ -45,7 +45,7 @@ pub(crate) fn run(args: &RunArgs, cluster: &Cluster, out: &mut impl Write) -> Re
     let budgeted = options.memory().is_some()
         && options.device_type().is_none_or(|own| own == DeviceType::Cpu);
     if budgeted {
-        peaks.show("", out)?;
+        peaks.lines("").try_for_each(|line| writeln!(out, "{line}"))?;
     }
     for (name, summary) in session.outputs().iter().zip(summaries) {
         writeln!(out, "output   {}: {summary}", name.as_str().escape_debug())?;

@@ -1,6 +1,8 @@
 //! The options of distribution, in a process that `mpirun` did not start.
 
 use serde_json::json;
+use serigraph::onnx::writer::ModelWriter;
+use serigraph::{DType, Tensor};
 
 use crate::Folder;
 
@@ -48,4 +50,25 @@ fn a_build_without_mpi_refuses_to_be_one_of_several() {
         assert!(!folder.path("out").exists());
     }
     folder.exits(0, "OMPI_COMM_WORLD_SIZE=1 run digits.onnx");
+}
+
+#[test]
+fn a_plan_of_training_shows_the_gradients_that_leave_each_rank() {
+    let folder = Folder::new();
+    let weight = Tensor::new([1200], vec![0.0f32; 1200]).unwrap();
+    let model = ModelWriter::new(18).input("x", DType::F32, &["rows", "1200"]).weight("b", &weight);
+    folder.write("shift.onnx", model.nodes("y = Add x b").finish(&["y"]));
+    let job = "plan shift.onnx --loss mse --batch 8";
+    let sent = |options: &str| {
+        folder.json(&format!("{job} {options} --json"))["ranks"][1]["sent_bytes"].take()
+    };
+    assert_eq!(sent("--set globalReplicationFactor=3"), 2 * 2 * 4800 / 3);
+    // Each of its two replicas trades a sixth, twice, with each of four others.
+    assert_eq!(sent(SIX_REPLICAS), 2 * 4 * 2 * 4800 / 6);
+    assert!(
+        folder
+            .exits(0, &format!("{job} {SIX_REPLICAS}"))
+            .0
+            .contains("rank 0 has 2 replicas and 4 rows")
+    );
 }

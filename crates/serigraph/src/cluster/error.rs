@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use serigraph_compiler::CompileError;
-use serigraph_device::CollectiveError;
 use serigraph_onnx::Model;
 
 use crate::Error;
@@ -45,8 +44,6 @@ pub enum ClusterError {
     Thread(std::io::Error),
     #[error("a rank sent rows that fit no output; please report this as a bug")]
     Garbled,
-    #[error(transparent)]
-    Collective(#[from] CollectiveError),
 }
 
 impl Error {

@@ -219,7 +219,9 @@ impl Run<'_> {
         let wishes = Wishes { places, cancel, progress: progress.map(|it| it as _), profile };
         match dispatch::run(batch, (&inputs, &of_batch), wishes, setup) {
             Ok(_) => Ok(()),
-            Err(_) if self.is_lost.load(Ordering::Relaxed) => Err(abandoned()),
+            Err(_) if self.is_lost.load(Ordering::Relaxed) => {
+                Err(CollectiveError::Abandoned.into())
+            }
             Err(error) => Err(error),
         }
     }
@@ -247,9 +249,9 @@ impl Run<'_> {
         })?;
         let mut rest = lock(&message);
         if !rest.is_empty() {
-            self.wire.send(&mut rest).map_err(ClusterError::from)?;
+            self.wire.send(&mut rest)?;
         }
-        Ok(self.wire.send(&mut Vec::new()).map_err(ClusterError::from)?)
+        Ok(self.wire.send(&mut Vec::new())?)
     }
 
     /// The part of rank 0, which takes the others' rows on a thread while it computes its own.
@@ -285,15 +287,11 @@ impl Run<'_> {
     }
 }
 
-fn abandoned() -> Error {
-    ClusterError::from(CollectiveError::Abandoned).into()
-}
-
 /// Writes what the other ranks send, until each has sent its last.
 fn receive(wire: &dyn Wire, names: &[TensorId], wholes: &[Whole<'_>]) -> Result<(), Error> {
     let (mut message, mut senders) = (vec![0; MESSAGE_BYTES], wire.processes() - 1);
     while senders > 0 {
-        let len = wire.receive(&mut message).map_err(ClusterError::from)?;
+        let len = wire.receive(&mut message)?;
         senders -= usize::from(len == 0);
         let mut rest = &message[..len];
         while let Some(header) = rest.split_off(..HEADER_BYTES) {

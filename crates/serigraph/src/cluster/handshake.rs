@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::Serialize;
 use serigraph_core::TensorInfo;
 use serigraph_onnx::Model;
 
@@ -52,11 +53,10 @@ impl Cluster {
         }
         let sums = checksums(model.source().files()).map_err(ClusterError::Unreadable)?;
         let bytes: usize = model.source().files().map(|file| file.len()).sum();
-        let hash = &blake3::hash(&key(&sums)).to_hex()[..32];
         let device_type = setup.device.target().device_type();
         let general = [
             ("the build of Serigraph", format!("{RELEASE} ({BUILD})")),
-            ("the model", format!("{bytes} bytes that hash to {hash}")),
+            ("the model", format!("{bytes} bytes that hash to {}", digest(&sums))),
             ("the type of device", device_type.to_string()),
         ];
         self.confirm(general.map(|(name, value)| (name.into(), value)))?;
@@ -66,6 +66,11 @@ impl Cluster {
         let flags = setup.engine.flags().filter(|flag| flag.key() != OWN_FLAG);
         self.confirm(flags.map(|it| (format!("the engine flag `{}`", it.key()), it.value().into())))
     }
+}
+
+/// A value that is too long to show, as a fact.
+pub(crate) fn digest(value: &impl Serialize) -> String {
+    blake3::hash(&key(value)).to_hex()[..32].into()
 }
 
 /// The type and shape of each tensor of one `kind`, such as "input".

@@ -28,6 +28,14 @@ fn asked_by(options: &SessionOptions) -> Option<&'static str> {
 }
 
 impl Cluster {
+    /// The replicas that the user asked for, before the options are [filled](Self::fill) in.
+    pub(crate) fn asked_replicas(options: &SessionOptions) -> usize {
+        match options.is_set(FACTOR) && asked_by(options).is_some() {
+            true => options.global_replication_factor(),
+            false => options.local_replicas(),
+        }
+    }
+
     /// Fills in the three options of distribution from this job, and checks those that are set.
     #[doc(hidden)]
     pub fn fill(&self, options: &mut SessionOptions) -> Result<(), Error> {

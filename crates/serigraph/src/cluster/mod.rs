@@ -15,10 +15,12 @@ use std::sync::{Arc, Mutex};
 use serigraph_device::{CollectiveError, Collectives, Network, Parcel, in_process, over_network};
 
 pub use self::error::ClusterError;
-pub(crate) use self::handshake::tensor_facts;
+pub(crate) use self::handshake::{digest, tensor_facts};
 pub use self::shares::RankPlan;
-pub(crate) use self::shares::{of_inference, ranks_in_words, ranks_to_json, reserved_bytes};
-use crate::Error;
+pub(crate) use self::shares::{
+    Exchange, of_inference, of_training, ranks_in_words, ranks_to_json, reserved_bytes,
+};
+use crate::{Error, host};
 
 /// The variables in which launchers say how many processes they started.
 const SIZE_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
@@ -40,7 +42,7 @@ trait Wire: Network {
 /// The processes of one job, each of which is a *rank*. The default is one process alone.
 ///
 /// Every rank runs the same program: it builds the same sessions and trainers, and makes the same
-/// runs and steps in the same order. An error in one of those, on any rank, ends the job for all.
+/// runs and steps in the same order. An error in one of those, on any rank, is an error on all.
 ///
 /// ```no_run
 /// use serigraph::{Cluster, Session, Tensor};
@@ -65,6 +67,8 @@ pub struct Cluster {
     floor: Arc<Mutex<()>>,
     /// This rank's part of the host, where it has a wire.
     seat: Option<cores::Seat>,
+    /// The least that any rank's container has left, once that has been asked.
+    least_room: Option<u64>,
     is_imagined: bool,
 }
 
@@ -113,12 +117,11 @@ impl Cluster {
     /// Gives each rank every rank's `bytes`, in order.
     #[doc(hidden)]
     pub fn share(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        let lengths = self.trade(&(bytes.len() as u64).to_le_bytes())?;
-        let length = |bytes: &Vec<u8>| bytemuck::pod_read_unaligned::<u64>(bytes).to_le() as usize;
+        let lengths = Vec::from_iter(self.numbers(bytes.len() as u64)?.map(|len| len as usize));
         let mut padded = bytes.to_vec();
-        padded.resize(lengths.iter().map(length).max().unwrap_or(0), 0);
+        padded.resize(lengths.iter().copied().max().unwrap_or(0), 0);
         let mut all = self.trade(&padded)?;
-        all.iter_mut().zip(&lengths).for_each(|(bytes, len)| bytes.truncate(length(len)));
+        all.iter_mut().zip(lengths).for_each(|(bytes, len)| bytes.truncate(len));
         Ok(all)
     }
 
@@ -126,7 +129,7 @@ impl Cluster {
     /// the same, or has told what it follows from.
     #[doc(hidden)]
     pub fn report(&self, error: &str, mut tell: impl FnMut()) {
-        let is_own = error != CollectiveError::Abandoned.to_string();
+        let is_own = !error.contains(&CollectiveError::Abandoned.to_string());
         match &self.wire {
             Some(wire) => wire.report(is_own.then_some(error), &mut tell),
             None => tell(),
@@ -134,7 +137,7 @@ impl Cluster {
     }
 
     /// As [`share`](Self::share), where all have as many bytes.
-    fn trade(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, ClusterError> {
+    fn trade(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, CollectiveError> {
         let mut all = vec![bytes.to_vec(); self.ranks()];
         if let Some(wire) = &self.wire {
             let others = all.iter_mut().enumerate().filter(|(rank, _)| *rank != self.rank());
@@ -145,8 +148,8 @@ impl Cluster {
         Ok(all)
     }
 
-    /// Does what the other ranks count on, and tells them if it fails.
-    pub(crate) fn together<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    /// Does what the other ranks wait for, and ends the job if it fails.
+    fn together<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         work().inspect_err(|_| self.wire.iter().for_each(|wire| wire.abandon()))
     }
 
@@ -155,9 +158,37 @@ impl Cluster {
         self.seat.map(|seat| seat.threads)
     }
 
-    /// The ranks on this host.
-    pub(crate) fn neighbours(&self) -> usize {
-        self.seat.map_or(1, |seat| seat.neighbours)
+    /// This rank's part of what its container has left, if it is in one that has a limit.
+    pub(crate) fn container_room(&self) -> Option<u64> {
+        let neighbours = self.seat.map_or(1, |seat| seat.neighbours) as u64;
+        self.least_room.or_else(|| Some(host::container_room()? / neighbours))
+    }
+
+    /// The same ranks, each with no more threads or memory than any has, so that they plan alike.
+    pub(crate) fn levelled(&self) -> Result<Self, Error> {
+        let Some(seat) = self.seat else { return Ok(self.clone()) };
+        let threads = self.numbers(seat.threads as u64)?.min().unwrap_or(1) as usize;
+        let room = self.numbers(self.container_room().unwrap_or(u64::MAX))?.min();
+        let (seat, least_room) =
+            (Some(cores::Seat { threads, ..seat }), room.filter(|&it| it < u64::MAX));
+        Ok(Self { seat, least_room, ..self.clone() })
+    }
+
+    /// Every rank's `own` number, in order.
+    pub(crate) fn numbers(&self, own: u64) -> Result<impl Iterator<Item = u64> + use<>, Error> {
+        let all = self.trade(&own.to_le_bytes())?.into_iter();
+        Ok(all.map(|bytes| bytemuck::pod_read_unaligned::<u64>(&bytes).to_le()))
+    }
+
+    /// An error on every rank if the `outcome` is one on any. The job can go on.
+    pub(crate) fn agree<T>(&self, outcome: Result<T, Error>) -> Result<T, Error> {
+        let failures = self.numbers(outcome.is_err().into());
+        let value = outcome?;
+        if failures?.all(|failed| failed == 0) {
+            Ok(value)
+        } else {
+            Err(CollectiveError::Abandoned.into())
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_json::{Value, json};
 use serigraph_compiler::{Schedule, rank_rows};
 use serigraph_engine_options::EngineOptions;
-use serigraph_options::ByteSize;
+use serigraph_options::{ByteSize, ReplicaGrouping};
 
 use super::gather::MESSAGE_BYTES;
 use crate::builder::Setup;
@@ -57,6 +57,32 @@ pub(crate) fn of_inference(schedule: &Schedule, setup: &Setup) -> Vec<RankPlan> 
     (0..ranks).filter(|_| ranks > 1).map(plan).collect()
 }
 
+/// The bytes that each replica sends to each other member of its group.
+pub(crate) type Exchange = (ReplicaGrouping, u64);
+
+/// `shares` has the micro-batches of every replica, of which each rank has `local`.
+pub(crate) fn of_training(
+    shares: &[Vec<Range<usize>>],
+    local: usize,
+    exchanges: &[Exchange],
+) -> Vec<RankPlan> {
+    let plan = |(rank, own): (usize, &[Vec<Range<usize>>])| {
+        let replicas = rank * local..(rank + 1) * local;
+        let sent = |&(group, bytes): &Exchange| {
+            let elsewhere = replicas.clone().map(|replica| {
+                let first = group.member(replica, 0);
+                let before =
+                    |end: usize| end.saturating_sub(first).div_ceil(group.stride).min(group.size);
+                (group.size - (before(replicas.end) - before(replicas.start))) as u64
+            });
+            bytes.saturating_mul(elsewhere.sum())
+        };
+        let sent_bytes = exchanges.iter().map(sent).fold(0, u64::saturating_add);
+        RankPlan { rows: own.iter().flatten().map(Range::len).sum(), sent_bytes, replicas }
+    };
+    shares.chunks(local).enumerate().filter(|_| shares.len() > local).map(plan).collect()
+}
+
 /// A line for each run of ranks that do alike.
 pub(crate) fn ranks_in_words(ranks: &[RankPlan]) -> Vec<String> {
     let mut next = 0;
@@ -83,4 +109,26 @@ pub(crate) fn ranks_to_json(ranks: &[RankPlan]) -> Value {
             "sent_bytes": rank.sent_bytes,
         })
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_leaves_a_rank_counts() {
+        let sent = |local, stride, size| {
+            let ranks = of_training(
+                &vec![Vec::new(); 6],
+                local,
+                &[(ReplicaGrouping::new(stride, size), 10)],
+            );
+            Vec::from_iter(ranks.iter().map(|rank| rank.sent_bytes))
+        };
+        assert_eq!(sent(2, 1, 6), [80; 3]);
+        assert_eq!(sent(2, 1, 2), [0; 3]);
+        assert_eq!(sent(2, 1, 3), [20, 40, 20]);
+        assert_eq!(sent(3, 2, 3), [40; 2]);
+        assert_eq!(sent(6, 1, 6), [0; 0]);
+    }
 }

@@ -12,7 +12,7 @@ use serigraph_train::{Loss, Optimizer};
 
 use super::recipe::{Recipe, unfrozen};
 use super::{PLANS_KEPT, Trainer};
-use crate::{Error, SessionBuilder};
+use crate::{Cluster, Error, SessionBuilder};
 
 /// Sets up a [`Trainer`].
 #[derive(Clone)]
@@ -47,6 +47,12 @@ impl TrainerBuilder {
     /// As [`SessionBuilder::backend`].
     pub fn backend(self, backend: Arc<dyn Backend>) -> Self {
         Self { session: self.session.backend(backend), ..self }
+    }
+
+    /// Shares each step among the ranks of `cluster`. Each is given the whole batch, computes its
+    /// own replicas' rows, and gets the same outcome. Only rank 0 writes files.
+    pub fn cluster(self, cluster: &Cluster) -> Self {
+        Self { session: self.session.cluster(cluster), ..self }
     }
 
     /// Puts the loss on the output called `name`, and not on the first.
@@ -88,13 +94,14 @@ impl TrainerBuilder {
             let given = model.outputs().to_vec();
             return Err(Error::UnknownOutput { name: output.to_string(), given });
         }
-        let mut setup = session.set_up_training(&model)?;
+        let (mut setup, replica_factor) = session.set_up_training(&model)?;
         if setup.device.target().device_type() == DeviceType::Cuda {
             return Err(Error::CannotTrain(DeviceType::Cuda));
         }
+        let most = setup.cluster.numbers(beside.unwrap_or(0))?.max();
+        let beside = beside.and(most);
         (setup.budget.beside, setup.budget.plans) = (beside, Some(PLANS_KEPT));
         let options = &setup.options;
-        let replica_factor = options.effective_replication_factor();
         if options.accumulation_and_replication_reduction_type() == ReductionType::NoReduction {
             return Err(Error::NoReduction);
         }
@@ -114,7 +121,8 @@ impl TrainerBuilder {
             replica_factor,
         };
         let seed = seed.or(options.paddle_settings().random_seed()).unwrap_or(0);
-        Trainer::new(model, setup, recipe, optimizer, seed)
+        let trainer = Trainer::new(model, setup, recipe, optimizer, seed)?;
+        trainer.confirm_recipe().and(Ok(trainer))
     }
 }
 

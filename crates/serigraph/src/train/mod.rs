@@ -7,6 +7,7 @@ mod pass;
 mod plan;
 mod planning;
 mod queue;
+mod ranks;
 mod recipe;
 mod replica;
 mod state;
@@ -22,6 +23,7 @@ pub use builder::TrainerBuilder;
 pub use outcome::Outcome;
 pub use plan::TrainingPlan;
 use serigraph_core::{Tensor, TensorId, TensorInfo, TensorView};
+use serigraph_device::CollectiveError;
 use serigraph_graph::{Weight, Weights};
 use serigraph_onnx::{Given, Model};
 use serigraph_options::{RecomputationType, SessionOptions};
@@ -182,8 +184,12 @@ impl Trainer {
     }
 
     /// Writes the ONNX model with its new weights, to a file that appears whole or not at all.
+    /// Of several ranks, only the first writes.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        Ok(self.model.save(path, &self.trained()?)?)
+        if self.setup.cluster.rank() == 0 {
+            self.model.save(path, &self.trained()?)?;
+        }
+        Ok(())
     }
 
     /// Writes all that is needed to [`resume`](Self::resume), with the caller's `notes`, to a
@@ -195,7 +201,17 @@ impl Trainer {
     ) -> Result<(), Error> {
         let (path, team) = (path.as_ref(), self.team.as_mut().ok_or(Error::NotStarted)?);
         self.progress.notes.clone_from(notes);
-        replica::together(&mut team.replicas, |replica| replica.state.save(path, &self.progress))
+        match replica::together(&mut team.replicas, |replica| {
+            replica.state.save(path, &self.progress)
+        }) {
+            // Rank 0 has the cause.
+            Err(Error::Checkpoint { fault: CheckpointFault::Elsewhere, .. })
+                if self.setup.cluster.rank() > 0 =>
+            {
+                Err(CollectiveError::Abandoned.into())
+            }
+            outcome => outcome,
+        }
     }
 
     /// Goes back to a checkpoint of this model and kind of optimizer, and returns its notes. It may

@@ -13,6 +13,7 @@ use super::Trainer;
 use super::planning::Planned;
 use super::state::State;
 use super::step::reduction;
+use crate::cluster::{self, RankPlan};
 use crate::words::{self, counted};
 
 /// The shared weights that are named in the text.
@@ -54,6 +55,8 @@ pub struct TrainingPlan {
     pub collectives: usize,
     /// What each replica sends to the others in a step.
     pub sent_bytes: u64,
+    /// Each rank's part, where there are several.
+    pub ranks: Vec<RankPlan>,
     arena_lower_bound_bytes: usize,
     optimizer: String,
     elements: usize,
@@ -97,11 +100,9 @@ impl TrainingPlan {
         };
 
         let traffic = State::traffic(variables, optimizer, options, replicas);
-        // Each micro-batch's gradient for a shared accumulator is scattered as it comes.
-        let scattered = variables.iter().filter_map(|own| {
-            let size = own.accumulator.shared_by?.size;
-            Some((own.info.elements().div_ceil(size) * (size - 1) * work.size()) as u64)
-        });
+        let exchanges = State::exchanges(variables, options, replicas, schedule.cut.rounds());
+        let sent =
+            exchanges.iter().map(|(group, bytes)| bytes.saturating_mul(group.size as u64 - 1));
         let names = HashSet::<_>::from_iter(variables.iter().map(|own| &own.name));
         let shared =
             recipe.trainable.iter().filter(|own| own.uses > 1 && names.contains(&own.name));
@@ -128,7 +129,12 @@ impl TrainingPlan {
             spilled_bytes: stages().map(|stage| spilled_bytes(&stage.program)).sum(),
             updates: traffic.updates,
             collectives: traffic.collectives,
-            sent_bytes: traffic.bytes + scattered.sum::<u64>() * schedule.cut.rounds() as u64,
+            sent_bytes: sent.fold(0, u64::saturating_add),
+            ranks: cluster::of_training(
+                &schedule.cut.shares,
+                schedule.topology.replicas,
+                &exchanges,
+            ),
             arena_lower_bound_bytes: programs()
                 .map(|own| arena_lower_bound(own))
                 .max()
@@ -178,6 +184,7 @@ impl TrainingPlan {
             "updates": self.updates,
             "collectives": self.collectives,
             "sent_bytes": self.sent_bytes,
+            "ranks": cluster::ranks_to_json(&self.ranks),
         });
         format!("{plan:#}")
     }
@@ -254,6 +261,7 @@ impl fmt::Display for TrainingPlan {
                 ),
             );
         }
+        cluster::ranks_in_words(&self.ranks).into_iter().for_each(|text| line("Ranks", text));
         f.write_str(&lines.join("\n"))
     }
 }

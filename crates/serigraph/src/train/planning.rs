@@ -127,9 +127,10 @@ impl Planner<'_> {
             return fixed(1, shaping);
         }
         let asked = self.recipe.replica_factor;
-        if asked < self.processes {
-            let option = "enableDistributedReplicatedGraphs";
-            return Err(CompileError::RowsMix { option, mix, curable: true }.into());
+        if asked < options.effective_replication_factor() {
+            let refusal =
+                CompileError::RowsMixOverRanks { ranks: self.processes, mix, curable: true };
+            return Err(Error::from(refusal).in_terms_of(self.model));
         }
         let sizes = Cut::new(rows, (asked, asked), rows, options).sizes();
         let mut objectives = BTreeMap::from_iter((sizes == [rows]).then_some((rows, whole)));

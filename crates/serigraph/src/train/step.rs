@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use serigraph_compiler::Method;
 use serigraph_core::DeviceType;
-use serigraph_device::in_process;
 use serigraph_options::{MeanReductionStrategy, ReductionType, SessionOptions};
 
 use super::batch::Batch;
@@ -53,8 +52,7 @@ impl Trainer {
             recipe,
             optimizer,
             settled: team.as_ref().map(|team| (team.topology, &team.homes)),
-            processes: setup.options.effective_replication_factor()
-                / setup.options.local_replicas(),
+            processes: setup.engine.rank().1,
             resumed: (learns && batch.rows <= progress.rows).then_some(method),
             learns,
         };
@@ -94,8 +92,10 @@ impl Trainer {
         let team = match &mut self.team {
             Some(team) => team,
             empty => {
-                let (links, start) =
-                    (in_process(schedule.topology.replicas), (weights, self.checkpoint.as_ref()));
+                let (links, start) = (
+                    self.setup.cluster.collectives(schedule.topology.replicas),
+                    (weights, self.checkpoint.as_ref()),
+                );
                 empty.insert(Team::new(schedule, links, start, &self.optimizer, &self.setup)?)
             }
         };
@@ -109,7 +109,10 @@ impl Trainer {
     }
 
     pub(super) fn run(&mut self, batch: &Batch<'_>, learns: bool) -> Result<Outcome, Error> {
-        let planned = &*self.ready(batch, learns)?;
+        self.confirm_step(batch, learns)?;
+        let ready = self.ready(batch, learns);
+        let planned = &*self.setup.cluster.agree(ready)?;
+        self.confirm_plan(planned)?;
         let Self { setup, optimizer, progress, team, .. } = self;
         let Team { replicas, others, .. } = team.as_mut().expect("the replicas are ready");
         let counted = planned.classes.map(|classes| batch.count_classes(classes)).transpose()?;

@@ -40,6 +40,8 @@ pub(super) struct Checkpoints<'a> {
     /// After how many steps each of the two was written.
     kept: Option<u64>,
     waiting: Option<u64>,
+    /// Whether the files are this rank's to touch. The others only take part.
+    writes: bool,
 }
 
 impl<'a> Checkpoints<'a> {
@@ -48,6 +50,7 @@ impl<'a> Checkpoints<'a> {
         flags: &'a Training,
         output: &Path,
         sources: &[PathBuf],
+        writes: bool,
     ) -> Result<Self, CliError> {
         let files = flags.checkpoint.as_deref().map(|path| {
             let mut waiting = Draft::target(path).into_os_string();
@@ -58,8 +61,8 @@ impl<'a> Checkpoints<'a> {
         if written.clone().chain(&flags.resume).any(|path| is_same(path, output)) {
             return Err(TrainingError::SamePath(output.into()).into());
         }
-        written.into_iter().try_for_each(|path| files::draft(path, sources).map(drop))?;
-        Ok(Self { flags, files, kept: None, waiting: None })
+        written.filter(|_| writes).try_for_each(|path| files::draft(path, sources).map(drop))?;
+        Ok(Self { flags, files, kept: None, waiting: None, writes })
     }
 
     /// Takes `trainer` to where `--resume` left off. Without data there is no `schedule` to hold
@@ -86,7 +89,7 @@ impl<'a> Checkpoints<'a> {
 
     /// Removes what a killed run left beside the checkpoint.
     pub(super) fn tidy(&self) {
-        if let Some((_, waiting)) = &self.files {
+        if let Some((_, waiting)) = self.files.as_ref().filter(|_| self.writes) {
             Draft::remove_leftovers(waiting);
             let _ = fs::remove_file(waiting);
         }
@@ -110,7 +113,10 @@ impl<'a> Checkpoints<'a> {
         let (Some((path, waiting)), Some(steps)) = (&self.files, self.waiting.take()) else {
             return Ok(());
         };
-        fs::rename(waiting, path).map_err(|error| CliError::Write { path: path.clone(), error })?;
+        if self.writes {
+            fs::rename(waiting, path)
+                .map_err(|error| CliError::Write { path: path.clone(), error })?;
+        }
         self.kept = Some(steps);
         Ok(())
     }

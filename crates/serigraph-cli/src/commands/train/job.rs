@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use serigraph::{
-    DeviceType, Dim, Executable, Loss, Model, Optimizer, SessionOptions, Trainer, TrainingPlan,
+    Cluster, DeviceType, Dim, Executable, Loss, Model, Optimizer, SessionOptions, Trainer,
+    TrainingPlan,
 };
 
 use super::data::{Data, Part};
@@ -104,10 +105,10 @@ impl<'a> Opened<'a> {
     }
 
     /// A trainer whose process holds `held` bytes beside it.
-    pub(super) fn into_trainer(self, held: u64) -> Result<Trainer, CliError> {
+    pub(super) fn into_trainer(self, held: u64, cluster: &Cluster) -> Result<Trainer, CliError> {
         let Self { flags, model, options, output, seed, baseline, .. } = self;
         let builder = Trainer::builder(loss(flags.loss), optimizer(flags)).options(options);
-        let builder = builder.output(model.outputs()[output].as_str()).seed(seed);
+        let builder = builder.output(model.outputs()[output].as_str()).seed(seed).cluster(cluster);
         let builder = builder.dropout(!flags.no_dropout).beside(baseline.saturating_add(held));
         let builder = flags.freeze.iter().fold(builder, |builder, pattern| builder.freeze(pattern));
         Ok(builder.build(model)?)
@@ -261,6 +262,18 @@ impl Course<'_> {
 
     pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
         self.columns().filter_map(|column| column.data.path()).map(PathBuf::from)
+    }
+
+    /// What must be the same on every rank.
+    pub(super) fn facts(&self) -> impl Iterator<Item = (String, String)> {
+        let sets =
+            [("", &self.data)].into_iter().chain(self.other.iter().map(|data| ("held-out ", data)));
+        let shapes = sets.flat_map(|(kind, data)| {
+            data.columns().map(move |own| {
+                (format!("the {kind}data's `{}`", own.data.name), own.data.info().to_string())
+            })
+        });
+        shapes.chain([("the number of rows to train on".into(), self.schedule.rows.to_string())])
     }
 
     /// The memory that the data takes, with its largest batch, and with `--json`'s lists if it has them.

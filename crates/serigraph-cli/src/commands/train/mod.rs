@@ -12,7 +12,7 @@ mod target;
 use std::io::Write;
 
 use serigraph::graph::Weights;
-use serigraph::{Draft, Error, Outcome, Trainer};
+use serigraph::{Cluster, Draft, Error, Outcome, Trainer};
 
 use self::checkpoints::Checkpoints;
 use self::data::{Batch, Data, Part};
@@ -23,37 +23,51 @@ use super::timed;
 use crate::args::{PlanArgs, TrainArgs, Training};
 use crate::error::CliError;
 use crate::files;
+use crate::ranks::Peaks;
 
 pub(super) fn plan(
     args: &PlanArgs,
     flags: &Training,
+    cluster: &Cluster,
     out: &mut impl Write,
 ) -> Result<(), CliError> {
     let opened = Opened::new(&args.model, flags)?;
     let course = opened.course(true)?;
-    let plan = course.plan(&mut opened.into_trainer(course.held_bytes(false)?)?)?;
+    let plan = course.plan(&mut opened.into_trainer(course.held_bytes(false)?, cluster)?)?;
     let text = if args.json { plan.to_json() } else { plan.to_string() };
     Ok(writeln!(out, "{}", text.trim_end())?)
 }
 
-pub(crate) fn train(args: &TrainArgs, out: &mut impl Write) -> Result<(), CliError> {
+pub(crate) fn train(
+    args: &TrainArgs,
+    cluster: &Cluster,
+    out: &mut impl Write,
+) -> Result<(), CliError> {
     let flags = &args.training;
     let opened = Opened::new(&args.model, flags)?;
     let course = (flags.epochs > 0).then(|| opened.course(false)).transpose()?;
+    cluster.confirm(course.iter().flat_map(Course::facts))?;
     let mut sources = opened.files().to_vec();
     sources.extend(course.iter().flat_map(Course::files));
-    files::draft(&args.output, &sources)?;
-    let mut checkpoints = Checkpoints::new(flags, &args.output, &sources)?;
+    let writes = cluster.rank() == 0;
+    if writes {
+        files::draft(&args.output, &sources)?;
+        Draft::remove_leftovers(&args.output);
+    }
+    let mut checkpoints = Checkpoints::new(flags, &args.output, &sources, writes)?;
     let budgeted = opened.is_budgeted();
-    Draft::remove_leftovers(&args.output);
     if course.is_none() && flags.resume.is_none() {
-        opened.model.save(&args.output, &Weights::new()).map_err(Error::from)?;
-        return Ok(Report::new(out, args.json, 0).finish(&args.output, budgeted)?);
+        if writes {
+            opened.model.save(&args.output, &Weights::new()).map_err(Error::from)?;
+        }
+        let peaks = Peaks::measure(cluster)?;
+        return Ok(Report::new(out, args.json, 0).finish(&args.output, &peaks, budgeted)?);
     }
 
     let held = course.as_ref().map_or(Ok(0), |course| course.held_bytes(args.json))?;
-    let mut trainer = opened.into_trainer(held)?;
+    let mut trainer = opened.into_trainer(held, cluster)?;
     checkpoints.resume(&mut trainer, course.as_ref().map(|course| course.schedule))?;
+    cluster.confirm([("the step to resume from".into(), trainer.steps().to_string())])?;
     let mut report = Report::new(out, args.json, trainer.steps());
     if let Some(course) = &course {
         report.start(&course.plan(&mut trainer)?, course.schedule);
@@ -62,7 +76,7 @@ pub(crate) fn train(args: &TrainArgs, out: &mut impl Write) -> Result<(), CliErr
         Run { trainer: &mut trainer, course, checkpoints, batch, report: &mut report }.all()?;
     }
     trainer.save(&args.output)?;
-    Ok(report.finish(&args.output, budgeted)?)
+    Ok(report.finish(&args.output, &Peaks::measure(cluster)?, budgeted)?)
 }
 
 struct Run<'r, 'a, W> {

@@ -7,11 +7,10 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
-use serigraph::options::ByteSize;
 use serigraph::{Outcome, TrainingPlan};
 
 use super::schedule::Schedule;
-use crate::process;
+use crate::ranks::Peaks;
 
 /// The time between lines of progress, where there is no terminal for a bar.
 const PAUSE: Duration = Duration::from_secs(10);
@@ -151,15 +150,14 @@ impl<W: Write> Report<W> {
     }
 
     /// `budgeted` says whether `--memory` is for the process.
-    pub(super) fn finish(mut self, saved: &Path, budgeted: bool) -> io::Result<()> {
+    pub(super) fn finish(mut self, saved: &Path, peaks: &Peaks, budgeted: bool) -> io::Result<()> {
         self.bar = None;
-        let peak = process::peak_bytes();
         if let steps @ 1.. = self.steps {
             let (seconds, each) = (self.total_ms / 1e3, self.total_ms / steps as f64);
             self.line(format_args!("time     {seconds:.1} s for {steps} steps, {each:.2} ms each"));
         }
-        if let Some(peak) = peak.filter(|_| budgeted) {
-            self.line(format_args!("measured peak {}", ByteSize::new(peak)));
+        for line in peaks.lines("").filter(|_| budgeted) {
+            self.line(format_args!("{line}"));
         }
         self.line(format_args!("saved    {}", saved.display()));
         if !self.json {
@@ -176,7 +174,7 @@ impl<W: Write> Report<W> {
         let rest = json!({
             "first_step": self.first_step,
             "validation": self.validation,
-            "measured_peak_bytes": peak,
+            "measured_peak_bytes": peaks.most(),
             "plan": self.plan,
         });
         writeln!(out, ",{}", &format!("{rest:#}")[1..])?;

@@ -78,7 +78,7 @@ fn one_rank_that_fails_stops_the_others() {
 }
 
 /// Kills `rank` of the job once its report has a line that starts with `sign`.
-pub(super) fn kill_one(folder: &Folder, job: &str, sign: &str, rank: usize) {
+pub(crate) fn kill_one(folder: &Folder, job: &str, sign: &str, rank: usize) {
     let mut mpirun =
         folder.mpirun(job).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(mpirun.stdout.take().unwrap()).lines();

@@ -6,11 +6,8 @@ use serde_json::{Value, json};
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::{DType, Tensor};
 
-use super::{TCP, peaks};
+use super::{TCP, TWO_PROCESSES, peaks};
 use crate::{Folder, npy};
-
-const TWO_PROCESSES: &str =
-    include_str!("../../../../serigraph-engine-options/tests/real_sets/two_processes.toml");
 
 /// Gives the report of `job` on the `ranks`.
 #[track_caller]

@@ -4,7 +4,10 @@ use std::{env, thread};
 
 use serigraph::device::CollectiveError;
 use serigraph::device::suite::collectives::CASES;
-use serigraph::{Cluster, ClusterError, Error, Session, Tensor};
+use serigraph::{
+    Cluster, ClusterError, CompileError, Error, Loss, Model, Optimizer, Session, SessionOptions,
+    Tensor, Trainer,
+};
 
 use super::TCP;
 use crate::Folder;
@@ -82,5 +85,35 @@ fn nobody_waits_for_a_rank_that_has_left() {
     if cluster.rank() == 0 {
         let error = session.run([("image", images(4))]).unwrap_err();
         assert_eq!(error.to_string(), CollectiveError::Abandoned.to_string());
+    }
+}
+
+#[test]
+fn trainers_with_unequal_room_follow_one_plan_and_outlive_a_mismatch() {
+    const CROWD: u64 = 256 << 20;
+    let Some((cluster, _)) = as_ranks(&[("", 2, String::new())]) else { return };
+    let trainer = |cluster: &Cluster, memory: u64| {
+        let options = SessionOptions::from_toml(&format!("memory = {memory}")).unwrap();
+        let builder = Trainer::builder(Loss::CrossEntropy, Optimizer::sgd(0.1)).options(options);
+        let builder = builder.cluster(cluster).beside(CROWD * cluster.rank() as u64);
+        builder.build(Model::open("digits.onnx").unwrap()).unwrap()
+    };
+    let step = |trainer: &mut Trainer| {
+        let labels = Tensor::new([64], (0..64i64).map(|row| row % 10).collect()).unwrap();
+        trainer.step([("image", &images(64))], Some(labels.view()))
+    };
+    let Err(Error::Compile(CompileError::DeviceMemory(short))) = step(&mut trainer(&cluster, 1))
+    else {
+        panic!("a byte is no budget");
+    };
+    assert!(short.needed > CROWD);
+    let (mut alone, mut shared) =
+        (trainer(&Cluster::default(), CROWD), trainer(&cluster, short.needed));
+    for _ in 0..3 {
+        let [wanted, loss] = [&mut alone, &mut shared].map(|it| step(it).unwrap().loss());
+        assert!((loss - wanted).abs() < 1e-5 * wanted, "{loss}, not {wanted}");
+        shared.set_learning_rate(0.1 + cluster.rank() as f64).unwrap();
+        assert!(step(&mut shared).unwrap_err().to_string().contains("the optimizer is"));
+        shared.set_learning_rate(0.1).unwrap();
     }
 }

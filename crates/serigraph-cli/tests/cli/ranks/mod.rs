@@ -6,6 +6,7 @@ mod library;
 
 use std::process::Command;
 
+pub(crate) use self::failures::kill_one;
 use crate::Folder;
 
 const SERIGRAPH: &str = env!("CARGO_BIN_EXE_serigraph");
@@ -23,7 +24,11 @@ const PARAMETERS: [(&str, &str); 7] = [
 ];
 
 /// Makes the ranks talk through sockets, as they do between hosts.
-const TCP: &str = "--mca btl self,tcp";
+pub(crate) const TCP: &str = "--mca btl self,tcp";
+
+/// PopART's options for the second of two processes with two replicas each.
+pub(crate) const TWO_PROCESSES: &str =
+    include_str!("../../../../serigraph-engine-options/tests/real_sets/two_processes.toml");
 
 /// What `mpirun` exits with when a job hangs.
 const TIMED_OUT: i32 = 110;
@@ -44,7 +49,7 @@ impl Folder {
 
     /// The standard output of a job that must succeed.
     #[track_caller]
-    fn succeeds(&self, line: &str) -> String {
+    pub(crate) fn succeeds(&self, line: &str) -> String {
         let output = self.mpirun(line).output().expect("these tests need Open MPI's `mpirun`");
         assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
@@ -52,7 +57,7 @@ impl Folder {
 
     /// The job must end by itself, with one error that holds all of `words`.
     #[track_caller]
-    fn fails(&self, line: &str, words: &[&str]) {
+    pub(crate) fn fails(&self, line: &str, words: &[&str]) {
         let output = self.mpirun(line).output().unwrap();
         let log = String::from_utf8_lossy(&output.stderr);
         let errors = Vec::from_iter(log.lines().filter(|line| line.starts_with("error: ")));
@@ -62,7 +67,7 @@ impl Folder {
 }
 
 /// Each rank's measured peak, from a report.
-fn peaks(report: &str) -> Vec<u64> {
+pub(crate) fn peaks(report: &str) -> Vec<u64> {
     let line = report.lines().find_map(|line| line.strip_prefix("by rank  ")).expect(report);
     let bytes = |size: &str| size.parse::<serigraph::options::ByteSize>().unwrap().bytes();
     line.split(", ").map(bytes).collect()

@@ -5,6 +5,8 @@ mod checkpoints;
 mod data;
 mod flags;
 mod models;
+#[cfg(feature = "mpi")]
+mod ranks;
 
 use std::fs;
 

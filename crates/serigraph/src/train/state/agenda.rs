@@ -1,11 +1,13 @@
 //! Which pieces of which variables share each run of an update's program, and each collective.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::mem;
 
 use serigraph_core::DType;
 use serigraph_options::{MergeVarUpdateType, ReplicaGrouping, SessionOptions};
 use serigraph_train::{BLOCK, MESSAGE, Optimizer, Rule, Variable, work_type};
+
+use crate::cluster::Exchange;
 
 /// Consecutive elements of a replica's share of a variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,6 +159,30 @@ impl Agenda {
 }
 
 impl super::State {
+    /// What a replica sends in a step of `rounds` micro-batches, for each way of grouping.
+    pub(crate) fn exchanges(
+        variables: &[Variable],
+        options: &SessionOptions,
+        replicas: usize,
+        rounds: usize,
+    ) -> Vec<Exchange> {
+        let (agenda, work) = (Agenda::new(variables, options, replicas), work_type(variables));
+        let parts = agenda.scatters.iter().chain(&agenda.gathers).map(|it| (it.group, it.bytes()));
+        // An all-reduce scatters a share to each member, and gathers it again.
+        let sums =
+            agenda.reductions.iter().map(|it| (it.group, 2 * it.bytes().div_ceil(it.group.size)));
+        // Each micro-batch's gradient for a shared accumulator is scattered as it comes.
+        let early = variables.iter().filter_map(|own| {
+            Some((own.accumulator.shared_by?, (share(own) * work.size()).saturating_mul(rounds)))
+        });
+        let mut totals = HashMap::<_, u64>::new();
+        for (group, bytes) in parts.chain(sums).chain(early) {
+            let total = totals.entry(group).or_default();
+            *total = total.saturating_add(bytes as u64);
+        }
+        totals.into_iter().collect()
+    }
+
     /// What an [`update`](Self::update) would cost.
     pub(crate) fn traffic(
         variables: &[Variable],

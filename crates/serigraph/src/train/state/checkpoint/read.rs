@@ -26,6 +26,7 @@ const LONGEST_HEADER: usize = 100_000_000;
 pub(crate) struct Checkpoint {
     path: PathBuf,
     optimizer: String,
+    checksum: String,
     progress: Progress,
     tensors: BTreeMap<String, Weight>,
 }
@@ -105,6 +106,7 @@ impl Checkpoint {
         Ok(Self {
             path: path.into(),
             optimizer: field(&metadata, "optimizer")?,
+            checksum: found,
             progress: Progress::from_metadata(&metadata)?,
             tensors: tensors.collect::<Result<_, _>>()?,
         })
@@ -112,6 +114,10 @@ impl Checkpoint {
 
     pub(crate) fn progress(&self) -> &Progress {
         &self.progress
+    }
+
+    pub(crate) fn checksum(&self) -> &str {
+        &self.checksum
     }
 
     /// A weight, in the type in which it was stored while it trained.

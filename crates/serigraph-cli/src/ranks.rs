@@ -3,30 +3,54 @@
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
+use clap::{Args, CommandFactory};
 use serigraph::options::ByteSize;
 use serigraph::{Cluster, ClusterError};
 
-use crate::args::Command;
+use crate::args::{Cli, Command, Settings};
 use crate::error::CliError;
 use crate::process;
 
 /// Joins the other ranks, if they do `command` together. The rest are each host's own business. An
 /// error comes with the ranks that it is to be [told](finish) for.
 pub(crate) fn join(command: &Command) -> Result<Cluster, Box<(serigraph::Error, Cluster)>> {
-    let name = match command {
-        Command::Run(_) => "run",
-        Command::Bench(_) => "bench",
-        Command::Plan(_) => "plan",
-        Command::Options(_) => "options",
-        _ => return Ok(Cluster::default()),
-    };
+    use Command::{Bench, Options, Plan, Run, Train};
+    if !matches!(command, Run(_) | Train(_) | Bench(_) | Plan(_) | Options(_)) {
+        return Ok(Cluster::default());
+    }
     // A plan counts what MPI maps by itself.
     process::baseline_bytes();
     let cluster = Cluster::join().map_err(|error| Box::new((error, Cluster::default())))?;
-    match cluster.confirm([("the command".into(), format!("`{name}`"))]) {
+    match confirm_command(&cluster) {
         Ok(()) => Ok(cluster),
         Err(error) => Err(Box::new((error, cluster))),
     }
+}
+
+/// The flags that may differ, or whose files and options are compared once they have been read.
+const OWN_FLAGS: &str = "input dim target validate-target output json html profile trace verbose";
+
+/// Those of which each rank has its own file, but all or none must have one.
+const FILE_FLAGS: &str = "checkpoint resume validate";
+
+fn confirm_command(cluster: &Cluster) -> Result<(), serigraph::Error> {
+    if cluster.ranks() == 1 {
+        return Ok(());
+    }
+    let (grammar, all) = (Cli::command(), Cli::command().get_matches());
+    let Some((name, given)) = all.subcommand() else { return Ok(()) };
+    cluster.confirm([("the command".into(), format!("`{name}`"))])?;
+    let settings = Settings::augment_args(clap::Command::new("settings"));
+    let flags = grammar.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments);
+    let flags =
+        flags.filter(|&flag| settings.get_arguments().all(|own| own.get_id() != flag.get_id()));
+    cluster.confirm(flags.filter_map(|flag| {
+        let is_in = |list: &str| list.split(' ').any(|long| flag.get_long() == Some(long));
+        let (long, values) = (flag.get_long()?, given.get_raw(flag.get_id().as_str())?);
+        let values = Vec::from_iter(values.map(|value| value.to_string_lossy())).join(" ");
+        let value = if is_in(FILE_FLAGS) { "given".into() } else { values };
+        (!is_in(OWN_FLAGS)).then(|| (format!("`--{long}`"), value))
+    }))
 }
 
 /// Where reports go. Only rank 0 prints them.
@@ -76,15 +100,10 @@ impl Peaks {
         self.0.iter().copied().max()
     }
 
-    /// The highest with a `note`, and then each rank's if there are several.
-    pub(crate) fn show(&self, note: &str, out: &mut impl Write) -> io::Result<()> {
-        if let Some(most) = self.most() {
-            writeln!(out, "measured peak {}{note}", ByteSize::new(most))?;
-        }
-        if self.0.len() > 1 {
-            let each = self.0.iter().map(|&peak| ByteSize::new(peak).to_string());
-            writeln!(out, "by rank  {}", Vec::from_iter(each).join(", "))?;
-        }
-        Ok(())
+    /// A line for the highest, with a `note`, and one for each rank's if there are several.
+    pub(crate) fn lines(&self, note: &str) -> impl Iterator<Item = String> + use<> {
+        let most = self.most().map(|most| format!("measured peak {}{note}", ByteSize::new(most)));
+        let each = Vec::from_iter(self.0.iter().map(|&peak| ByteSize::new(peak).to_string()));
+        most.into_iter().chain((each.len() > 1).then(|| format!("by rank  {}", each.join(", "))))
     }
 }
