@@ -9,6 +9,7 @@ mod data_flow;
 mod devices;
 mod digits;
 mod executables;
+mod gradients;
 mod host_budget;
 mod huge;
 mod in_place;

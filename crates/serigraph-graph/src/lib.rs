@@ -32,6 +32,7 @@ mod op;
 pub mod passes;
 pub mod reference;
 mod shape;
+mod slope;
 mod unpool;
 mod weights;
 

@@ -138,15 +138,19 @@ fn delayed_updates_hold_all_gradients_and_summed_gradients_all_their_parts() {
     );
     let writer = writer
         .weight("table", &super::scaled(&[50, 256], 0.1))
-        .weight("w", &super::scaled(&[256, 256], 0.01));
-    let layers = (0..6).map(|n| format!("p{n} = MatMul h{n} w\nh{} = Tanh p{n}\n", n + 1));
+        .weight("w", &super::scaled(&[256, 256, 1], 0.01));
+    // Matrix products would each add to the sum as they are made, whatever the option.
+    let layers = (0..6).map(|n| format!("p{n} = Conv h{n} w\nh{} = Tanh p{n}\n", n + 1));
+    let layers = String::from_iter(layers);
     let bytes = writer
-        .nodes(&format!("h0 = Gather table ids\n{}", String::from_iter(layers)))
-        .finish(&["h6"]);
+        .nodes(&format!(
+            "e = Gather table ids\nh0 = Transpose e perm=0,2,1\n{layers}y = Flatten h6"
+        ))
+        .finish(&["y"]);
     let batch = Batch::of_text(1, 1);
     let [parts, whole] =
         [true, false].map(|on| ipu(&bytes, &batch, &format!("decomposeGradSum = {on}")));
-    assert!(whole > parts, "{whole} {parts}");
+    assert!(whole >= parts + 4 * 4 * 256 * 256, "{whole} {parts}");
 }
 
 #[test]

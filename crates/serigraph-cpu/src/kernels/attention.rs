@@ -189,14 +189,14 @@ fn keys_seen(mask: &[f32], largest_score: impl FnOnce() -> f32) -> usize {
 
 /// Turns a tile's rows of scores into the numerators of their softmax, and gives the denominators.
 /// The rows go in step, those that are not in use too.
-struct Powers<'a> {
-    scores: &'a mut [f32],
-    stride: usize,
-    keys: usize,
-    scale: f32,
-    masks: Option<[&'a [f32]; TILE_ROWS]>,
+pub(super) struct Powers<'a> {
+    pub(super) scores: &'a mut [f32],
+    pub(super) stride: usize,
+    pub(super) keys: usize,
+    pub(super) scale: f32,
+    pub(super) masks: Option<[&'a [f32]; TILE_ROWS]>,
     /// Whether each row's maximum is subtracted.
-    stable: bool,
+    pub(super) stable: bool,
 }
 
 impl SimdOp for Powers<'_> {

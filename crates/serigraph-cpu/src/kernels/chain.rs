@@ -16,10 +16,11 @@ use serigraph_graph::{BinaryOp, ReduceOp, UnaryOp};
 
 use super::Simd;
 use super::crew::Shared;
-use super::curves::{ERF_TAIL, TANH_TAIL, gelu};
+use super::curves::{ERF_TAIL, TANH_TAIL, gelu, gelu_slope};
 use super::epilogue::{Epilogue, Finish};
+use super::narrow::widen;
 use super::simd::{combine, load_or, store_up_to};
-use super::tile::TILE_ROWS;
+use super::tile::{TILE_ROWS, prefetch};
 use crate::matrix::Matrix;
 
 /// A block of floats. Booleans are 0 and 1. The kernel that feeds a chain fills register 0.
@@ -34,6 +35,7 @@ pub(crate) enum Instruction {
     Binary(BinaryOp, Register, Register),
     Select(Register, Register, Register),
     IsNonZero(Register),
+    GeluSlope(Register),
 }
 
 impl Instruction {
@@ -86,6 +88,18 @@ impl<'a> Target<'a> {
         let corner = self.bytes.pointer(first * size, len * size).cast::<f32>();
         assert!(corner.is_aligned());
         (corner, self.columns)
+    }
+
+    /// Fetches a block of floats that is about to be stored.
+    #[inline]
+    pub(super) fn prefetch(&self, Block { rows, columns }: &Block) {
+        const LINE_FLOATS: usize = 16;
+        let start = self.bytes.pointer(0, 0).cast::<f32>();
+        for row in rows.clone() {
+            for column in columns.clone().step_by(LINE_FLOATS) {
+                prefetch(start.wrapping_add(row * self.columns + column).cast());
+            }
+        }
     }
 
     /// Some columns of a row. Until they are stored, they hold any operand that they go over.
@@ -242,6 +256,30 @@ macro_rules! each_vector {
     }};
 }
 
+/// As `each_vector`, for a curve that takes an array of vectors in step.
+macro_rules! in_step {
+    ($isa:ident, $out:ident, |$x:ident| $curve:expr) => {{
+        const STEP: usize = 4;
+        let lanes = $isa.f32().len();
+        let whole = $out.len() - $out.len() % (STEP * lanes);
+        let (out, rest, $x) = (&$out[..whole], &$out[whole..], $x);
+        for (out, cells) in out.chunks_exact(STEP * lanes).zip($x.chunks_exact(STEP * lanes)) {
+            let mut $x = [$isa.f32().zero(); STEP];
+            for (at, vector) in $x.iter_mut().enumerate() {
+                *vector = get($isa, &cells[at * lanes..]);
+            }
+            for (at, vector) in $curve.into_iter().enumerate() {
+                set($isa, &out[at * lanes..], vector);
+            }
+        }
+        let $x = &$x[whole..];
+        each_vector!($isa, rest, |$x| {
+            let $x = [$x];
+            $curve[0]
+        });
+    }};
+}
+
 impl SimdOp for Evaluation<'_> {
     type Output = ();
 
@@ -265,6 +303,10 @@ impl SimdOp for Evaluation<'_> {
                         a,
                         ops.eq(condition, ops.zero())
                     ));
+                }
+                Instruction::GeluSlope(x) => {
+                    let x = self.register(x);
+                    in_step!(isa, out, |x| gelu_slope(isa, x));
                 }
                 Instruction::IsNonZero(x) => {
                     let x = self.register(x);
@@ -312,6 +354,16 @@ impl<'a> Evaluation<'a> {
                 }
                 (DType::F32, 0) => fill(isa, out, floats[first]),
                 (DType::F32, _) => (0..len).for_each(|column| out[column].set(floats[at(column)])),
+                (DType::F16 | DType::BF16, 1) => {
+                    let out = out[..len].as_ptr().cast::<f32>().cast_mut();
+                    // SAFETY: cells have the layout of their floats, and nothing else uses these
+                    // until the slice is gone.
+                    widen(dtype, bytes, first, unsafe { std::slice::from_raw_parts_mut(out, len) });
+                }
+                (DType::Bool, 1) => {
+                    let flags = &bytes[first..][..len];
+                    out.iter().zip(flags).for_each(|(out, &x)| out.set(x.min(1).into()))
+                }
                 (DType::Bool, _) => {
                     (0..len).for_each(|column| out[column].set(bytes[at(column)].min(1).into()))
                 }
@@ -380,8 +432,8 @@ fn unary<I: Isa>(isa: I, op: UnaryOp, x: &[Cell<f32>], out: &[Cell<f32>]) {
         UnaryOp::Tanh => each_vector!(isa, out, |x| Tanh {}.eval(isa, x)),
         UnaryOp::Sigmoid => each_vector!(isa, out, |x| Sigmoid {}.eval(isa, x)),
         UnaryOp::Erf => each_vector!(isa, out, |x| Erf {}.eval(isa, x)),
-        UnaryOp::Gelu => each_vector!(isa, out, |x| gelu(isa, [x], &ERF_TAIL)[0]),
-        UnaryOp::GeluTanh => each_vector!(isa, out, |x| gelu(isa, [x], &TANH_TAIL)[0]),
+        UnaryOp::Gelu => in_step!(isa, out, |x| gelu(isa, x, &ERF_TAIL)),
+        UnaryOp::GeluTanh => in_step!(isa, out, |x| gelu(isa, x, &TANH_TAIL)),
         UnaryOp::Floor => each_float!(f32::floor),
         UnaryOp::Ceil => each_float!(f32::ceil),
         UnaryOp::Sqrt => each_float!(f32::sqrt),

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Crew;
 use super::crew::{Shared, share};
+use super::turn::Word;
 use crate::matrix::Matrix;
 
 /// The most rows of a transposed source that are moved together.
@@ -78,8 +79,18 @@ impl Copy {
 }
 
 /// Fills `rows` rows of `out` from columns that lie `stride` apart in `source`.
-fn turn<T: std::marker::Copy>(source: &[T], stride: usize, out: &mut [T], rows: usize) {
+fn turn<const SIZE: usize>(
+    source: &[[u8; SIZE]],
+    stride: usize,
+    out: &mut [[u8; SIZE]],
+    rows: usize,
+) {
     let columns = out.len() / rows;
+    if SIZE == size_of::<Word>() && columns.min(rows) >= 4 {
+        let source = (source.as_flattened().as_chunks().0, stride);
+        let out = (out.as_flattened_mut().as_chunks_mut().0, columns);
+        return super::turn::turn(source, [columns, rows], out);
+    }
     let column = |column: usize| &source[column * stride..][..rows];
     // Three at a time, as in the colours of a pixel.
     let whole = columns - columns % 3;

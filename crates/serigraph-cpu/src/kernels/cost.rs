@@ -68,7 +68,7 @@ impl Chain {
             Instruction::Unary(UnaryOp::Not | UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Round, _) => {
                 each
             }
-            Instruction::Unary(..) => 25.0,
+            Instruction::Unary(..) | Instruction::GeluSlope(_) => 25.0,
             _ => each,
         };
         STORE + self.code().iter().map(beats).sum::<f64>()
@@ -81,7 +81,7 @@ impl FastKernel {
         let lanes = simd.lanes() as f64;
         let (spelled, vectors) = (flops as f64 / lanes, bytes as f64 / 4.0 / lanes);
         match self {
-            Self::Attention(_) => 0.8 * spelled,
+            Self::Attention(_) | Self::AttentionGradient(_) => 0.8 * spelled,
             Self::Conv(conv) => {
                 let windows = conv.sliding.positions() as f64;
                 1.1 * conv.beats(simd) + 40.0 * windows + vectors * conv.chain.beats()
@@ -91,6 +91,9 @@ impl FastKernel {
             Self::Unpool(_) => STORE * vectors + 6.0 * spelled,
             Self::Gemm(gemm) => {
                 let rows = (gemm.batches * gemm.left.rows) as f64;
+                // Packing takes about as long as a tile's rows do.
+                let rows =
+                    rows + gemm.unpacked.as_ref().map_or(0, |_| gemm.batches * TILE_ROWS) as f64;
                 rows * gemm.shape.floats() as f64 / lanes + vectors * gemm.chain.beats()
             }
             Self::IntegerGemm(gemm) => {
@@ -107,9 +110,9 @@ impl FastKernel {
                 STORE * vectors
             }
             Self::Pick(pick) if pick.run >= simd.lanes() => STORE * vectors,
-            Self::Copy(_) | Self::Pick(_) | Self::Pack(_) | Self::PackLevels(_) => {
-                1.5 * lanes * vectors
-            }
+            Self::Copy(_) | Self::Pick(_) | Self::PackLevels(_) => 1.5 * lanes * vectors,
+            Self::Draw(_) => 4.0 * STORE * vectors,
+            Self::Narrow(_) => 2.0 * STORE * vectors,
             Self::Extremes(_) => 3.0 * spelled,
             Self::Quantize(_) => 4.0 * STORE * vectors,
         }

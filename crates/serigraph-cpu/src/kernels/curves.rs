@@ -91,6 +91,25 @@ pub(super) fn gelu<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N], tail: &Ta
     x
 }
 
+/// The derivative of the exact GELU.
+#[inline(always)]
+pub(super) fn gelu_slope<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
+    const PEAK: f32 = 0.398_942_3;
+    let (ops, mut sizes, mut falls) = (isa.f32(), x, x);
+    for i in 0..N {
+        sizes[i] = ops.abs(x[i]);
+        falls[i] = ops.mul(ops.mul(x[i], x[i]), ops.splat(-0.5));
+    }
+    let tails = power_of_two(isa, polynomial(isa, sizes, &ERF_TAIL));
+    let bells = exp_of_negative(isa, falls);
+    for i in 0..N {
+        let tail = ops.select(tails[i], ops.zero(), ops.le(sizes[i], ops.splat(TAIL_END)));
+        let share = ops.select(tail, ops.sub(ops.one(), tail), ops.lt(x[i], ops.zero()));
+        x[i] = ops.mul_add(x[i], ops.mul(bells[i], ops.splat(PEAK)), share);
+    }
+    x
+}
+
 /// `x · sigmoid(x)`.
 #[inline(always)]
 pub(super) fn silu<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {

@@ -9,9 +9,9 @@ use serigraph_graph::SharedBytes;
 
 use super::chain::{Block, Target};
 use super::crew::{part_of, share};
-use super::panels::PanelShape;
-use super::tile::{TILE_ROWS, Tile};
-use super::{Chain, Crew, Simd};
+use super::panels::{PanelShape, Slab};
+use super::tile::{Fetching, TILE_ROWS, Tile};
+use super::{Chain, Crew, Panels, Simd};
 
 /// A task's rows of the left matrix are read again for every panel, so they should stay in the
 /// second-level cache: 256 KiB.
@@ -19,6 +19,9 @@ const BLOCK_FLOATS: usize = 64 << 10;
 
 /// The tiles of a block, one below another. Fewer would not repay the fetching of a panel.
 const BLOCK_TILES: RangeInclusive<usize> = 8..=32;
+
+/// The tiles of a block that packs its own panels. It needs many to repay that.
+const PACKING_TILES: usize = 44;
 
 /// A deep panel is used a slab at a time, so that it shares that cache with the next: 96 KiB each.
 const SLAB_FLOATS: usize = 24 << 10;
@@ -44,6 +47,8 @@ pub(crate) struct Gemm {
     pub(crate) left: Left,
     /// The buffer that holds `batches` packed right-hand matrices.
     pub(crate) right: usize,
+    /// If they are not packed there, how each task packs them, a slab at a time.
+    pub(crate) unpacked: Option<Panels>,
     pub(crate) batches: usize,
     pub(crate) shape: PanelShape,
     pub(crate) chain: Chain,
@@ -60,17 +65,27 @@ impl Gemm {
     /// The most tiles, one below another, that a task has.
     fn block_tiles(&self) -> usize {
         let fitting = BLOCK_FLOATS / (self.shape.depth * TILE_ROWS);
-        fitting
-            .clamp(*BLOCK_TILES.start(), *BLOCK_TILES.end())
-            .min(self.left.rows.div_ceil(TILE_ROWS))
+        let most = match self.unpacked {
+            Some(_) => PACKING_TILES,
+            None => fitting.clamp(*BLOCK_TILES.start(), *BLOCK_TILES.end()),
+        };
+        most.min(self.left.rows.div_ceil(TILE_ROWS))
     }
 
-    fn sums_floats(&self, simd: Simd) -> usize {
-        self.block_tiles() * TILE_ROWS * simd.tile_columns()
+    fn slabs(&self, simd: Simd) -> usize {
+        (self.shape.depth * simd.tile_columns()).div_ceil(SLAB_FLOATS).min(self.shape.depth)
+    }
+
+    /// The sums of one tile, or those of a block that wait for the next slab, and a packed slab.
+    fn scratch_parts(&self, simd: Simd) -> [usize; 2] {
+        let (slabs, width) = (self.slabs(simd), self.shape.panel(0).1);
+        let tiles = if slabs == 1 { 1 } else { self.block_tiles() };
+        let slab = self.unpacked.as_ref().map_or(0, |_| self.shape.depth.div_ceil(slabs));
+        [tiles * TILE_ROWS * width, slab * width]
     }
 
     pub(super) fn scratch_floats(&self, simd: Simd) -> usize {
-        self.chain.scratch_floats(simd) + self.sums_floats(simd)
+        self.chain.scratch_floats(simd) + self.scratch_parts(simd).iter().sum::<usize>()
     }
 
     fn work(&self) -> usize {
@@ -140,13 +155,16 @@ impl Gemm {
             let task = Task { batch: task / (groups * blocks), rows, panels };
             let first =
                 task.batch * self.shape.floats() + self.shape.span(task.panels.clone()).start;
-            let right = &bytemuck::cast_slice(reads[self.right])[first..];
+            let right = match self.unpacked {
+                Some(_) => &[],
+                None => &bytemuck::cast_slice(reads[self.right])[first..],
+            };
             // SAFETY: tasks differ in their batch, their rows or their panels.
             unsafe { self.run_task(simd, reads, right, task, scratch, &target) };
         });
     }
 
-    /// `right` starts with the task's first panel.
+    /// `right` starts with the task's first panel, unless the task packs its own.
     ///
     /// # Safety
     ///
@@ -161,7 +179,8 @@ impl Gemm {
         target: &Target<'_>,
     ) {
         let depth = self.shape.depth;
-        let (registers, sums) = scratch.split_at_mut(self.chain.scratch_floats(simd));
+        let (registers, scratch) = scratch.split_at_mut(self.chain.scratch_floats(simd));
+        let (sums, packed) = scratch.split_at_mut(self.scratch_parts(simd)[0]);
         let Left { slot, start, stride: a_stride, rows } = self.left;
         assert!(task.rows.end <= rows);
         let first_row = task.batch * rows + task.rows.start;
@@ -170,21 +189,44 @@ impl Gemm {
         let tiles = task.rows.len().div_ceil(TILE_ROWS);
         // A tile of one or two rows would wait for its loads, so the rows are shared evenly.
         let (short, taller) = (task.rows.len() / tiles, task.rows.len() % tiles);
-        let slabs = (depth * simd.tile_columns()).div_ceil(SLAB_FLOATS).min(depth);
+        let slabs = self.slabs(simd);
+        let next = |panel: usize, slab: usize| {
+            let (panel, rows) =
+                (panel + (slab + 1) / slabs, share(depth, slabs, (slab + 1) % slabs));
+            (panel < self.shape.count()).then_some(Slab { batch: task.batch, panel, rows })
+        };
         for panel in task.panels {
             let (columns, width) = self.shape.panel(panel);
             for slab in 0..slabs {
                 let ks = share(depth, slabs, slab);
-                let (b, later) = right[columns.start * depth - first + ks.start * width..]
-                    .split_at(ks.len() * width);
+                let (b, runs) = match &self.unpacked {
+                    Some(panels) => {
+                        let own = Slab { batch: task.batch, panel, rows: ks.clone() };
+                        let runs =
+                            next(panel, slab).and_then(|next| panels.runs(reads[self.right], next));
+                        panels.pack_slab(reads[self.right], own, packed);
+                        (&packed[..ks.len() * width], runs)
+                    }
+                    None => (&right[columns.start * depth - first + ks.start * width..], None),
+                };
+                let (b, later) = b.split_at(ks.len() * width);
                 let mut upcoming =
                     later[..later.len().min(b.len())].chunks(b.len().div_ceil(tiles));
+                let runs = runs.map(|runs| (runs, runs.count.div_ceil(tiles)));
                 for tile in 0..tiles {
                     let (row, rows) =
                         (tile * short + tile.min(taller), short + usize::from(tile < taller));
                     let sums =
                         &mut sums[if slabs == 1 { 0 } else { row * width }..][..rows * width];
-                    simd.run(Tile {
+                    let block = Block {
+                        rows: first_row + row..first_row + row + rows,
+                        columns: columns.clone(),
+                    };
+                    // The results that training keeps go to memory that is not in the cache.
+                    if slab + 1 == slabs && self.unpacked.is_some() {
+                        target.prefetch(&block);
+                    }
+                    let product = Tile {
                         rows,
                         columns: width,
                         depth: ks.len(),
@@ -195,14 +237,14 @@ impl Gemm {
                         c_stride: width,
                         accumulate: slab > 0,
                         upcoming: upcoming.next().unwrap_or_default(),
-                    });
+                    };
+                    match runs {
+                        Some((runs, each)) => simd.run(Fetching(product, runs.part(each, tile))),
+                        None => simd.run(product),
+                    }
                     if slab + 1 < slabs {
                         continue;
                     }
-                    let block = Block {
-                        rows: first_row + row..first_row + row + rows,
-                        columns: columns.clone(),
-                    };
                     // SAFETY: the block lies in this task's own batch, rows and panels.
                     unsafe { self.chain.run_on((simd, reads), sums, registers, block, target) };
                 }

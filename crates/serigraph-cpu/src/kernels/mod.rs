@@ -6,12 +6,14 @@
 #![allow(unsafe_code, reason = "vector instructions, and threads that share a result")]
 
 mod attention;
+mod attention_gradient;
 mod chain;
 mod conv;
 mod copy;
 mod cost;
 mod crew;
 mod curves;
+mod draw;
 mod epilogue;
 mod gemm;
 mod int8;
@@ -20,6 +22,7 @@ mod int8_tile;
 mod lines;
 mod load;
 mod map;
+mod narrow;
 mod panels;
 mod pick;
 mod pool;
@@ -27,22 +30,26 @@ mod quantize;
 mod simd;
 mod team;
 mod tile;
+mod turn;
 mod unpool;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::attention::Attention;
+pub(crate) use self::attention_gradient::{AttentionGradient, Mixture, Scores};
 pub(crate) use self::chain::{Chain, Instruction, Register};
 pub(crate) use self::conv::{Conv, FilterGradient, PackFilters};
 pub(crate) use self::copy::Copy;
 pub(crate) use self::cost::{PLAIN_BEATS, TASK_BEATS, time_a_beat};
 pub(crate) use self::crew::Crew;
+pub(crate) use self::draw::{Counter, Draw};
 pub(crate) use self::gemm::{Gemm, Left};
 pub(crate) use self::int8::{Coding, IntegerGemm};
 pub(crate) use self::int8_panels::LevelPanels;
 pub(crate) use self::lines::{LineOp, Lines, Unstable};
 pub(crate) use self::load::load;
 pub(crate) use self::map::Map;
+pub(crate) use self::narrow::Narrow;
 pub(crate) use self::panels::Panels;
 pub(crate) use self::pick::Pick;
 pub(crate) use self::pool::{Pool, Sliding, SlidingAxis};
@@ -54,12 +61,14 @@ pub(crate) use self::unpool::Unpool;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum FastKernel {
     Attention(Box<Attention>),
+    AttentionGradient(Box<AttentionGradient>),
     Conv(Box<Conv>),
     Copy(Copy),
+    Draw(Draw),
     Gemm(Gemm),
     Lines(Lines),
     Map(Map),
-    Pack(Panels),
+    Narrow(Narrow),
     Pick(Pick),
     Pool(Pool),
     IntegerGemm(Box<IntegerGemm>),
@@ -75,6 +84,7 @@ impl FastKernel {
     /// The scratch that each thread needs, or `usize::MAX` if it overflows.
     pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
         match self {
+            Self::AttentionGradient(kernel) => kernel.scratch_floats(),
             Self::Attention(kernel) => kernel.scratch_floats(),
             Self::Conv(kernel) => kernel.scratch_floats(simd),
             Self::FilterGradient(kernel) => kernel.scratch_floats(simd),
@@ -83,7 +93,8 @@ impl FastKernel {
             Self::Gemm(kernel) => kernel.scratch_floats(simd),
             Self::Lines(kernel) => kernel.scratch_floats(simd),
             Self::Map(kernel) => kernel.chain.scratch_floats(simd),
-            Self::Copy(_) | Self::Pack(_) | Self::Pick(_) | Self::Pool(_) => 0,
+            Self::Draw(_) | Self::Narrow(_) => 0,
+            Self::Copy(_) | Self::Pick(_) | Self::Pool(_) => 0,
             Self::IntegerGemm(kernel) => kernel.scratch_floats(simd),
             Self::PackLevels(_) | Self::Extremes(_) | Self::Quantize(_) => 0,
         }
@@ -108,6 +119,7 @@ impl FastKernel {
 
     pub(crate) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
         match self {
+            Self::AttentionGradient(kernel) => kernel.run(crew, reads, result),
             Self::Attention(kernel) => kernel.run(crew, reads, result),
             Self::Conv(kernel) => kernel.run(crew, reads, result),
             Self::FilterGradient(kernel) => kernel.run(crew, reads, result),
@@ -117,7 +129,8 @@ impl FastKernel {
             Self::Gemm(kernel) => kernel.run(crew, reads, result),
             Self::Lines(kernel) => kernel.run(crew, reads, result),
             Self::Map(kernel) => kernel.run(crew, reads, result),
-            Self::Pack(panels) => panels.run(crew, reads[0], result),
+            Self::Draw(kernel) => kernel.run(crew, reads, result),
+            Self::Narrow(kernel) => kernel.run(crew, reads, result),
             Self::Pick(kernel) => kernel.run(crew, reads[0], result),
             Self::Pool(kernel) => kernel.run(crew, reads, result),
             Self::IntegerGemm(kernel) => kernel.run(crew, reads, result),

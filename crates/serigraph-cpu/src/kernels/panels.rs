@@ -7,7 +7,9 @@ use serigraph_device::WeightPart;
 use serigraph_device::lowering::{Dim, Walk};
 use serigraph_graph::index::strides;
 
-use super::{Crew, Simd};
+use super::Simd;
+use super::tile::Runs;
+use super::turn::{Word, turn};
 
 /// The packed form of one `depth × columns` matrix: panels of `width` columns, one after another,
 /// each row-major. The last may be narrower, and is padded with zeros to whole vectors.
@@ -55,6 +57,13 @@ pub(crate) struct Panels {
     batch: Walk,
     rows: Walk,
     column_stride: isize,
+}
+
+/// Some rows of one panel of one matrix.
+pub(super) struct Slab {
+    pub(super) batch: usize,
+    pub(super) panel: usize,
+    pub(super) rows: Range<usize>,
 }
 
 /// A range of a source, and how that alone is packed.
@@ -122,81 +131,65 @@ impl Panels {
 
     /// Packs one matrix. `source` needs no alignment, so that it can be a model's own file.
     pub(super) fn pack(&self, source: &[u8], batch: usize, packed: &mut [f32]) {
-        let source: &[[u8; 4]] = source.as_chunks().0;
-        let start = self.batch.at(self.start, batch);
         for panel in 0..self.shape.count() {
-            let (columns, width) = self.shape.panel(panel);
-            let panel = &mut packed[columns.start * self.shape.depth..][..width * self.shape.depth];
-            let start = start.wrapping_add_signed(columns.start as isize * self.column_stride);
-            let turned = self.pack_squares(source, start, columns.len(), width, panel);
-            let whole = if turned[1] == width { turned[0] } else { 0 };
-            for (row, packed) in panel.chunks_exact_mut(width).enumerate().skip(whole) {
-                let mut at = self.rows.at(start, row);
-                let (real, padding) = packed.split_at_mut(columns.len());
-                if self.column_stride == 1 {
-                    bytemuck::cast_slice_mut(real).copy_from_slice(&source[at..at + columns.len()]);
-                } else {
-                    let done = if row < turned[0] { turned[1] } else { 0 };
-                    at = at.wrapping_add_signed(done as isize * self.column_stride);
-                    for element in &mut real[done..] {
-                        *element = f32::from_ne_bytes(source[at]);
-                        at = at.wrapping_add_signed(self.column_stride);
-                    }
-                }
-                if !padding.is_empty() {
-                    padding.fill(0.0);
-                }
+            let packed = &mut packed[self.shape.span(panel..panel + 1)];
+            self.pack_slab(source, Slab { batch, panel, rows: 0..self.shape.depth }, packed);
+        }
+    }
+
+    /// Where the first row of a slab's panel starts in the source.
+    fn corner(&self, slab: &Slab) -> usize {
+        let column = self.shape.panel(slab.panel).0.start as isize;
+        self.batch.at(self.start, slab.batch).wrapping_add_signed(column * self.column_stride)
+    }
+
+    /// Whether each column lies in the source as a row would.
+    fn is_transposed(&self) -> bool {
+        self.column_stride > 1 && self.rows.single().is_some_and(|rows| rows.stride == 1)
+    }
+
+    pub(super) fn pack_slab(&self, source: &[u8], slab: Slab, packed: &mut [f32]) {
+        let (source, start) = (source.as_chunks().0, self.corner(&slab));
+        let (columns, width) = self.shape.panel(slab.panel);
+        let packed: &mut [Word] = bytemuck::cast_slice_mut(&mut packed[..slab.rows.len() * width]);
+        let columns = columns.len();
+        if columns < width {
+            packed.chunks_exact_mut(width).for_each(|row| row[columns..].fill([0; 4]));
+        }
+        if self.is_transposed() {
+            let source = (&source[start + slab.rows.start..], self.column_stride as usize);
+            return turn(source, [columns, slab.rows.len()], (packed, width));
+        }
+        for (row, packed) in slab.rows.zip(packed.chunks_exact_mut(width)) {
+            let mut at = self.rows.at(start, row);
+            if self.column_stride == 1 {
+                packed[..columns].copy_from_slice(&source[at..at + columns]);
+                continue;
+            }
+            for element in &mut packed[..columns] {
+                *element = source[at];
+                at = at.wrapping_add_signed(self.column_stride);
             }
         }
     }
 
-    /// Where the source is transposed, packs as much of a panel as whole squares cover, and gives
-    /// those rows and columns.
-    fn pack_squares(
-        &self,
-        source: &[[u8; 4]],
-        start: usize,
-        columns: usize,
-        width: usize,
-        panel: &mut [f32],
-    ) -> [usize; 2] {
-        const SIDE: usize = 4;
-        if self.column_stride == 1 || self.rows.single().is_none_or(|rows| rows.stride != 1) {
-            return [0; 2];
-        }
-        let [rows, columns] = [self.shape.depth, columns].map(|len| len - len % SIDE);
-        for first in (0..columns).step_by(SIDE) {
-            let lines: [&[[[u8; 4]; SIDE]]; SIDE] = std::array::from_fn(|line| {
-                let at = start.wrapping_add_signed((first + line) as isize * self.column_stride);
-                source[at..][..rows].as_chunks().0
-            });
-            let squares = lines[0].iter().zip(lines[1]).zip(lines[2]).zip(lines[3]);
-            for ((((a, b), c), d), packed) in squares.zip(panel.chunks_exact_mut(SIDE * width)) {
-                let (a, b, c, d) = (*a, *b, *c, *d);
-                let packed = &mut packed[first..][..(SIDE - 1) * width + SIDE];
-                for row in 0..SIDE {
-                    let turned: [f32; SIDE] = bytemuck::cast([a[row], b[row], c[row], d[row]]);
-                    packed[row * width..][..SIDE].copy_from_slice(&turned);
-                }
-            }
-        }
-        [rows, columns]
-    }
-
-    fn pack_range(&self, source: &[u8], batches: Range<usize>, packed: &mut [f32]) {
-        for (batch, packed) in batches.zip(packed.chunks_exact_mut(self.shape.floats())) {
-            self.pack(source, batch, packed);
-        }
+    /// The memory that packing `slab` will read, if that is in runs.
+    pub(super) fn runs(&self, source: &[u8], slab: Slab) -> Option<Runs> {
+        let (rows, columns) = (self.rows.single()?, self.shape.panel(slab.panel).0.len());
+        let (len, stride, count) = match self.is_transposed() {
+            true => (slab.rows.len(), self.column_stride, columns),
+            false if self.column_stride == 1 => (columns, rows.stride, slab.rows.len()),
+            false => return None,
+        };
+        let (first, size) = (self.rows.at(self.corner(&slab), slab.rows.start), size_of::<f32>());
+        let (start, stride) = (source[first * size..].as_ptr(), stride.wrapping_mul(size as isize));
+        Some(Runs { start, bytes: len * size, stride, count })
     }
 
     pub(crate) fn pack_all(&self, source: &[u8], packed: &mut [f32]) {
-        self.pack_range(source, 0..self.batches(), packed);
-    }
-
-    pub(super) fn run(&self, crew: &mut Crew<'_>, source: &[u8], result: &mut [u8]) {
-        let result: &mut [f32] = bytemuck::cast_slice_mut(result);
-        crew.run_chunks(result, self.batches(), result.len(), |batches, packed, _| {
-            self.pack_range(source, batches, packed);
-        });
+        for (batch, packed) in (0..self.batches()).zip(packed.chunks_exact_mut(self.shape.floats()))
+        {
+            self.pack(source, batch, packed);
+        }
     }
 }

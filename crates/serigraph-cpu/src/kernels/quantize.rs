@@ -21,7 +21,7 @@ pub(crate) struct Floats {
 }
 
 impl Floats {
-    fn of<'a>(&self, reads: &[&'a [u8]]) -> &'a [f32] {
+    pub(super) fn of<'a>(&self, reads: &[&'a [u8]]) -> &'a [f32] {
         &bytemuck::cast_slice(reads[self.slot])[self.range.clone()]
     }
 }

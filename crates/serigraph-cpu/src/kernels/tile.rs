@@ -1,5 +1,7 @@
 //! The innermost matrix product: a tile of sums that stays in registers.
 
+use std::hint::select_unpredictable;
+
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
@@ -26,17 +28,82 @@ pub(super) struct Tile<'a> {
     pub(super) upcoming: &'a [f32],
 }
 
+/// A tile whose `a` is transposed: its rows are adjacent, and `a_stride` is a step of the depth.
+pub(super) struct Turned<'a>(pub(super) Tile<'a>);
+
+/// A tile that fetches some evenly spaced runs of memory, in place of its `upcoming`.
+pub(super) struct Fetching<'a>(pub(super) Tile<'a>, pub(super) Runs);
+
+/// `count` runs of `bytes`, which lie `stride` bytes apart. They are never read, only prefetched.
+#[derive(Clone, Copy)]
+pub(super) struct Runs {
+    pub(super) start: *const u8,
+    pub(super) bytes: usize,
+    pub(super) stride: isize,
+    pub(super) count: usize,
+}
+
+impl Runs {
+    /// Part `part`, where each but the last has `each` runs.
+    #[inline]
+    pub(super) fn part(self, each: usize, part: usize) -> Self {
+        let first = (each * part).min(self.count);
+        let start = self.start.wrapping_offset(self.stride.wrapping_mul(first as isize));
+        Self { start, count: each.min(self.count - first), ..self }
+    }
+}
+
+/// The bytes between the fetches of successive steps of the depth: at most a cache line.
+#[inline(always)]
+fn fetch_step(bytes: usize, depth: usize) -> usize {
+    bytes.div_ceil(depth.max(1)).min(64)
+}
+
 impl SimdOp for Tile<'_> {
     type Output = ();
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        match self.columns / isa.f32().len() {
-            1 => self.by_rows::<I, 1>(isa),
-            2 => self.by_rows::<I, 2>(isa),
-            3 => self.by_rows::<I, 3>(isa),
-            _ => self.by_rows::<I, 4>(isa),
-        }
+        let step = fetch_step(size_of_val(self.upcoming), self.depth);
+        let mut next = if step == 0 { self.b } else { self.upcoming }.as_ptr().cast::<u8>();
+        self.by_columns::<I, false>(
+            isa,
+            #[inline(always)]
+            || {
+                prefetch(next);
+                next = next.wrapping_add(step);
+            },
+        );
+    }
+}
+
+impl SimdOp for Turned<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        self.0.by_columns::<I, true>(isa, || {});
+    }
+}
+
+impl SimdOp for Fetching<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        let Self(tile, Runs { start, bytes, stride, count }) = self;
+        let (step, mut offset) = (fetch_step(bytes * count, tile.depth), 0);
+        let mut run = if step == 0 { tile.b.as_ptr().cast() } else { start };
+        tile.by_columns::<I, false>(
+            isa,
+            #[inline(always)]
+            || {
+                prefetch(run.wrapping_add(offset));
+                offset += step;
+                let next = (run.wrapping_offset(stride), offset.wrapping_sub(bytes));
+                (run, offset) = select_unpredictable(offset >= bytes, next, (run, offset));
+            },
+        );
     }
 }
 
@@ -52,33 +119,52 @@ pub(super) fn prefetch(address: *const u8) {
 }
 
 impl Tile<'_> {
+    /// `fetch` is called on each step of the depth.
     #[inline(always)]
-    fn by_rows<I: Isa, const VECTORS: usize>(self, isa: I) {
+    fn by_columns<I: Isa, const TURNED: bool>(self, isa: I, fetch: impl FnMut()) {
+        match self.columns / isa.f32().len() {
+            1 => self.by_rows::<I, TURNED, 1>(isa, fetch),
+            2 => self.by_rows::<I, TURNED, 2>(isa, fetch),
+            3 => self.by_rows::<I, TURNED, 3>(isa, fetch),
+            _ => self.by_rows::<I, TURNED, 4>(isa, fetch),
+        }
+    }
+
+    #[inline(always)]
+    fn by_rows<I: Isa, const TURNED: bool, const VECTORS: usize>(
+        self,
+        isa: I,
+        fetch: impl FnMut(),
+    ) {
         match self.rows {
-            1 => self.multiply::<I, 1, VECTORS>(isa),
-            2 => self.multiply::<I, 2, VECTORS>(isa),
-            3 => self.multiply::<I, 3, VECTORS>(isa),
-            4 => self.multiply::<I, 4, VECTORS>(isa),
-            5 => self.multiply::<I, 5, VECTORS>(isa),
-            _ => self.multiply::<I, TILE_ROWS, VECTORS>(isa),
+            1 => self.multiply::<I, TURNED, 1, VECTORS>(isa, fetch),
+            2 => self.multiply::<I, TURNED, 2, VECTORS>(isa, fetch),
+            3 => self.multiply::<I, TURNED, 3, VECTORS>(isa, fetch),
+            4 => self.multiply::<I, TURNED, 4, VECTORS>(isa, fetch),
+            5 => self.multiply::<I, TURNED, 5, VECTORS>(isa, fetch),
+            _ => self.multiply::<I, TURNED, TILE_ROWS, VECTORS>(isa, fetch),
         }
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
-    fn multiply<I: Isa, const ROWS: usize, const VECTORS: usize>(self, isa: I) {
+    fn multiply<I: Isa, const TURNED: bool, const ROWS: usize, const VECTORS: usize>(
+        self,
+        isa: I,
+        mut fetch: impl FnMut(),
+    ) {
         let ops = isa.f32();
         let (lanes, columns) = (ops.len(), VECTORS * ops.len());
-        let spans =
-            |stride: usize, width: usize| (ROWS - 1).saturating_mul(stride).saturating_add(width);
+        let spans = |lines: usize, stride: usize, width: usize| {
+            lines.saturating_sub(1).saturating_mul(stride).saturating_add(width)
+        };
+        let (lines, len) = if TURNED { (self.depth, ROWS) } else { (ROWS, self.depth) };
+        let (row_step, depth_step) = if TURNED { (1, self.a_stride) } else { (self.a_stride, 1) };
         assert!(self.rows == ROWS && self.columns == columns);
-        assert!(spans(self.a_stride, self.depth) <= self.a.len());
+        assert!(spans(lines, self.a_stride, len) <= self.a.len());
         assert!(self.depth <= self.b.len() / columns);
-        assert!(spans(self.c_stride, columns) <= self.c.len());
+        assert!(spans(ROWS, self.c_stride, columns) <= self.c.len());
         let (a, b, c) = (self.a.as_ptr(), self.b.as_ptr(), self.c.as_mut_ptr());
-        // One fetch for each step of the depth, at most a cache line apart.
-        let fetch_step = size_of_val(self.upcoming).div_ceil(self.depth.max(1)).min(64);
-        let mut fetch = if fetch_step == 0 { b } else { self.upcoming.as_ptr() }.cast::<u8>();
 
         let mut sums = [[ops.zero(); VECTORS]; ROWS];
         // SAFETY: the assertions above cover the furthest element of `a`, `b` and `c` used here.
@@ -92,14 +178,13 @@ impl Tile<'_> {
                 }
             }
             for k in 0..self.depth {
-                prefetch(fetch);
-                fetch = fetch.wrapping_add(fetch_step);
+                fetch();
                 let mut b_row = [ops.zero(); VECTORS];
                 for vector in 0..VECTORS {
                     b_row[vector] = ops.load_ptr(b.add(k * columns + vector * lanes));
                 }
                 for row in 0..ROWS {
-                    let a = ops.splat(*a.add(row * self.a_stride + k));
+                    let a = ops.splat(*a.add(row * row_step + k * depth_step));
                     for vector in 0..VECTORS {
                         sums[row][vector] = ops.mul_add(a, b_row[vector], sums[row][vector]);
                     }

@@ -1,9 +1,11 @@
 //! Turns a graph into steps: chooses each node's kernel and the layout of its result.
 
+mod attention_gradient;
 mod backward;
 mod chain;
 mod concat;
 mod conv;
+mod draw;
 mod int8;
 mod lines;
 mod moves;
@@ -22,6 +24,7 @@ use serigraph_device::{BackendError, BufferId, Kernel, Lowered, Packing, Place, 
 use serigraph_graph::passes::{Fusion, fusion_groups, integer_products};
 use serigraph_graph::{Graph, Node, Op, Origin, Value};
 
+use self::attention_gradient::AttentionGradients;
 use crate::kernels::{Copy, FastKernel, Simd};
 use crate::matrix::Matrix;
 
@@ -39,9 +42,13 @@ pub(crate) fn lower(
     let graph = &*integer_products(graph)?;
     let constant_weights = weights_are_constant(graph, constant_weights);
     let sources = sources(graph, constant_weights);
-    let computed = computed_from(graph, &sources, |node| match backward::unpooling(graph, node) {
+    let reads = |node: &Node| match backward::unpooling(graph, node) {
         Some(found) => Some(vec![found.source, found.values, found.table]),
-        None => int8::reads(graph, node),
+        None => int8::reads(graph, node).or_else(|| Some(draw::drawn(graph, node)?.2)),
+    };
+    let gradients = AttentionGradients::new(graph, || computed_from(graph, &sources, reads));
+    let computed = computed_from(graph, &sources, |node| {
+        gradients.making(node).map(|found| found.reads()).or_else(|| reads(node))
     });
     let views = vec![None; graph.value_count()];
     let (sole_readers, lowered) = (graph.sole_readers(), Lowered::new());
@@ -64,13 +71,18 @@ pub(crate) fn lower(
     }
     let runs =
         |node: &Node| computed[node.result().index()] && !matches!(node.op(), Op::Input { .. });
-    let role = |node: &Node| if runs(node) { role(graph, node) } else { Fusion::Alone };
+    let role = |node: &Node| match runs(node) && gradients.making(node).is_none() {
+        true => role(graph, node),
+        false => Fusion::Alone,
+    };
     for nodes in fusion_groups(graph, LONGEST_CHAIN, role) {
         let root = nodes[nodes.len() - 1];
         let anchor = nodes.iter().copied().find(|node| role(node) == Fusion::Anchor);
-        match role(root) {
+        match (role(root), gradients.making(root)) {
             _ if !runs(root) => {}
-            Fusion::Alone => lowering.alone(root)?,
+            (_, Some(found)) if found.last() != root.result() => {}
+            (_, Some(found)) => lowering.attention_gradient(found)?,
+            (Fusion::Alone, _) => lowering.alone(root)?,
             _ => lowering.fused(Group { nodes: &nodes, anchor })?,
         }
     }
@@ -311,6 +323,8 @@ impl Lowering<'_> {
             op if op.is_view() => self.as_view(node)?,
             &Op::Gather { axis } if fast => self.gather(node, axis)?,
             &Op::Concat { axis } => self.concat(node, axis)?,
+            Op::Random { .. } => self.draw(node)?,
+            &Op::Cast(narrow @ (DType::F16 | DType::BF16)) => self.narrow(node, narrow)?,
             &Op::Iota { axis, .. } => self.iota(node, axis)?,
             Op::Attention { scale, guarded } if fast => self.attention(node, scale.0, *guarded)?,
             _ if int8::quantizes(self.graph, node) => self.quantize(node)?,

@@ -1,11 +1,11 @@
-//! Lowers views and gathers so that they keep the layout of their source, where they can.
+//! Lowers views, gathers and roundings so that they keep the layout of their source, where they can.
 
-use serigraph_core::Scalar;
+use serigraph_core::{DType, Scalar};
 use serigraph_device::lowering::{Source, View, row_major};
 use serigraph_graph::{Node, Op};
 
 use super::{Group, Lowering, Reads, Result};
-use crate::kernels::{FastKernel, Pick};
+use crate::kernels::{FastKernel, Floats, Narrow, Pick};
 
 /// A longer list of indices stays a constant, and out of the kernel's description.
 const MOST_PICKS: usize = 1 << 14;
@@ -25,6 +25,18 @@ impl Lowering<'_> {
         self.views[node.result().index()] =
             self.arranged(input, &order, |view| view.apply(op).is_some())?.apply(op);
         Ok(())
+    }
+
+    pub(super) fn narrow(&mut self, node: &Node, dtype: DType) -> Result<()> {
+        let (x, info) = (node.inputs()[0], self.graph.info(node.inputs()[0]));
+        if info.dtype() != DType::F32 {
+            return self.plain(node);
+        }
+        let order = self.view(x)?.memory_order(row_major(info.rank()));
+        let view = self.arranged(x, &order, |view| view.is_adjacent(&order))?;
+        let floats = Floats { slot: 0, range: view.start..view.start + info.elements() };
+        let kernel = FastKernel::Narrow(Narrow(floats, dtype));
+        self.finish(Group::of(&node), kernel, Reads(vec![view.buffer]), &order)
     }
 
     /// The indices of a gather from a computed tensor, if they are one constant list in range.

@@ -1,7 +1,7 @@
 //! Lowers matrix products and attention.
 
 use serigraph_device::lowering::{Dim, Source, View, Walk, dense_dims, pick, row_major};
-use serigraph_device::{BufferId, Packing, Place};
+use serigraph_device::{BufferId, Packing};
 use serigraph_graph::{Node, Op, Value};
 
 use super::{Group, Lowering, Reads, Result, encode};
@@ -14,77 +14,58 @@ pub(super) fn row_stride(view: &View, rows: &[usize], column: usize) -> Option<u
 }
 
 impl Lowering<'_> {
-    /// Packs a right-hand operand: once, if it is a constant weight, and else in each run.
-    /// `describe` says how to read its matrices, from its start and its strides.
+    /// Packs a right-hand operand that is a constant weight. `describe` says how to read its
+    /// matrices, from its start and its strides.
     pub(super) fn packed(
         &mut self,
         value: Value,
         describe: impl Fn(usize, &[Dim]) -> Panels,
     ) -> Result<(BufferId, Panels)> {
         let graph = self.graph;
-        if self.constant_weights && self.sources[value.index()] == Source::Weight {
-            // Packing can read across a transpose, so that need not be computed first.
-            let (stored, order) = match (graph.producer(value).op(), graph.producer(value).inputs())
-            {
-                (Op::Transpose(order), &[stored]) => (stored, order.clone()),
-                _ => (value, row_major(graph.info(value).rank())),
-            };
-            let panels = describe(
-                0,
-                &pick(&dense_dims(graph.shape(stored), &row_major(order.len())), &order),
-            );
-            return Ok((
-                self.weight(stored, Packing::Custom(encode(&panels)?), panels.bytes())?,
-                panels,
-            ));
-        }
-        let view = self.view(value)?;
-        let panels = describe(view.start, &view.dims);
-        let (origin, kernel) = (graph.producer(value).origin(), FastKernel::Pack(panels.clone()));
-        Ok((self.step(origin, kernel, Reads(vec![view.buffer]), panels.bytes())?.0, panels))
+        // Packing can read across a transpose, so that need not be computed first.
+        let (stored, order) = match (graph.producer(value).op(), graph.producer(value).inputs()) {
+            (Op::Transpose(order), &[stored]) => (stored, order.clone()),
+            _ => (value, row_major(graph.info(value).rank())),
+        };
+        let dims = dense_dims(graph.shape(stored), &row_major(order.len()));
+        let panels = describe(0, &pick(&dims, &order));
+        Ok((self.weight(stored, Packing::Custom(encode(&panels)?), panels.bytes())?, panels))
     }
 
-    /// Adds the product whose result has the rows and, last, the columns that `order` lists.
-    fn gemm(
-        &mut self,
-        group: Group<'_>,
-        mut reads: Reads,
-        left: Left,
-        right: (BufferId, Panels),
-        order: &[usize],
-    ) -> Result<()> {
-        let chain = self.chain(group, &mut reads, order, order.len() - 1)?;
-        let (batches, shape) = (right.1.batches(), right.1.shape);
-        let gemm = Gemm { left, right: reads.slot(right.0), batches, shape, chain };
-        let is_weight = matches!(self.lowered.buffers[right.0.0].place, Place::Weight(_));
-        let piece = is_weight.then(|| gemm.piece_floats());
-        self.finish(group, FastKernel::Gemm(gemm), reads, order)?;
-        if let (Some(floats), Some(step)) = (piece, self.lowered.steps.last_mut()) {
-            step.sparse_reads.push(right.0);
-            step.piece_bytes = floats.saturating_mul(size_of::<f32>());
-        }
-        Ok(())
-    }
-
+    /// A right-hand operand that is no constant weight is packed by the product itself.
     pub(super) fn matmul(&mut self, group: Group<'_>, node: &Node) -> Result<()> {
-        let (a, simd) = (node.inputs()[0], self.simd);
+        let (a, b, simd) = (node.inputs()[0], node.inputs()[1], self.simd);
         let order = row_major(self.graph.info(a).rank());
         let (rows, last) = (&order[..order.len() - 1], order.len() - 1);
         let a = self.arranged(a, &order, |view| row_stride(view, rows, last).is_some())?;
-        let right = self.packed(node.inputs()[1], |start, dims| {
+        let describe = |start, dims: &[Dim]| {
             let (batch, matrix) = dims.split_at(dims.len() - 2);
             // A matrix that is only repeated is packed once.
             let shared = batch.iter().all(|dim| dim.len == 1 || dim.stride == 0);
             Panels::new(simd, start, if shared { &[] } else { batch }, &matrix[..1], matrix[1])
-        })?;
-        let mut reads = Reads::default();
+        };
+        let is_packed = self.constant_weights && self.sources[b.index()] == Source::Weight;
+        let (right, panels) = match is_packed {
+            true => self.packed(b, describe)?,
+            false => self.view(b).map(|view| (view.buffer, describe(view.start, &view.dims)))?,
+        };
+        let (batches, shape, mut reads) = (panels.batches(), panels.shape, Reads::default());
         let left = Left {
             slot: reads.slot(a.buffer),
             start: a.start,
             stride: row_stride(&a, rows, last).expect("it was arranged so"),
-            rows: a.walk(rows).len() / right.1.batches(),
+            rows: a.walk(rows).len() / batches,
         };
-        self.gemm(group, reads, left, right, &order)
+        let chain = self.chain(group, &mut reads, &order, last)?;
+        let unpacked = (!is_packed).then_some(panels);
+        let gemm = Gemm { left, right: reads.slot(right), unpacked, batches, shape, chain };
+        let piece = is_packed.then(|| gemm.piece_floats());
+        self.finish(group, FastKernel::Gemm(gemm), reads, &order)?;
+        if let (Some(floats), Some(step)) = (piece, self.lowered.steps.last_mut()) {
+            step.sparse_reads.push(right);
+            step.piece_bytes = floats.saturating_mul(size_of::<f32>());
+        }
+        Ok(())
     }
 
     /// The result takes the queries' layout, so merging the heads again is usually free.

@@ -12,6 +12,7 @@ use super::endings::endings;
 use super::large::{layers, long_lines, types};
 use super::moves::moves;
 use super::random::{ARITHMETIC, COMPARISONS, REDUCTIONS, ROUNDINGS, SMOOTH};
+use super::training::training;
 
 #[derive(Default)]
 pub(super) struct Cases(Vec<Case>);
@@ -52,6 +53,7 @@ pub(super) fn cases() -> Result<Vec<Case>, GraphError> {
         layers,
         endings,
         moves,
+        training,
         types,
         backward,
     ] {

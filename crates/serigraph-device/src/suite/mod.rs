@@ -16,6 +16,7 @@ mod fixed;
 mod large;
 mod moves;
 mod random;
+mod training;
 
 use std::error::Error;
 use std::fmt;

@@ -103,15 +103,20 @@ pub fn identity(op: ReduceOp, dtype: DType) -> Scalar {
     if dtype.is_float() { Scalar::Float(float) } else { Scalar::Int(int) }
 }
 
+/// SplitMix64's step from one state to the next.
+#[doc(hidden)]
+pub const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// SplitMix64's output for state `x`. It is fixed, so that a seed keeps its meaning.
-fn mix(x: u64) -> u64 {
+#[doc(hidden)]
+#[inline(always)]
+pub fn mix(x: u64) -> u64 {
     let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     x ^ (x >> 31)
 }
 
 pub(super) fn draw(distribution: Distribution, dtype: DType, seed: u64, counter: Scalar) -> Scalar {
-    const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
     let step = (counter.to_i128() as u64).wrapping_add(1).wrapping_mul(GOLDEN);
     let bits = mix(mix(seed).wrapping_add(step));
     let unit =

@@ -14,7 +14,7 @@ use std::iter::StepBy;
 use std::ops::Range;
 
 #[doc(hidden)]
-pub use arithmetic::identity;
+pub use arithmetic::{GOLDEN, identity, mix};
 pub use evaluate::{evaluate, evaluate_replicas};
 use serigraph_core::{Scalar, TensorError, TensorInfo};
 

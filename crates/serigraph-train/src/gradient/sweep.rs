@@ -38,7 +38,7 @@ pub(super) fn sweep(
     sweep.b.set_origin(origin_of(graph.producer(loss)));
     if sweep.active[loss.index()] {
         sweep.give(loss, Addend::Whole(sweep.copies[backward.seed.index()]))?;
-        sweep.settle(loss);
+        sweep.settle(loss)?;
     }
     for node in graph.nodes().iter().rev() {
         let at = node.result().index();
@@ -79,6 +79,8 @@ struct Sweep<'a> {
     /// How many readers have still to contribute.
     waiting: Vec<usize>,
     sums: Vec<Sum>,
+    /// The gradient, once all have, unless they gave parts of a weight's directly.
+    totals: Vec<Option<Value>>,
     /// Whether a selection may have left a value unused, so that it need not be finite.
     optional: Vec<bool>,
     /// Values that the batch does not feed, whose readers have all contributed.
@@ -127,6 +129,7 @@ impl<'a> Sweep<'a> {
             is_weight,
             waiting,
             sums: vec![Sum::default(); count],
+            totals: vec![None; count],
             optional: vec![false; count],
             ready: Vec::new(),
             parts: Vec::new(),
@@ -166,7 +169,7 @@ impl<'a> Sweep<'a> {
             optional: self.optional[at],
             reuses_result: self.backward.stitch != Stitch::RecomputeAllNonInputs,
             inside: self.insides.get(&node.result()).copied(),
-            shared: None,
+            made: Vec::new(),
             wanted: node.inputs().iter().map(|input| self.active[input.index()]).collect(),
         }
     }
@@ -175,7 +178,7 @@ impl<'a> Sweep<'a> {
     fn visit(&mut self, node: &'a Node) -> Built<()> {
         let (graph, value, origin) = (self.graph, node.result(), origin_of(node));
         self.b.set_origin(origin.clone());
-        let dy = take(&mut self.sums[value.index()]).total(&mut self.b, graph.info(value))?;
+        let dy = self.totals[value.index()];
         if let Some(dy) = dy {
             if let Op::Parameter { .. } = node.op() {
                 return self.part(value, dy, None);
@@ -199,7 +202,7 @@ impl<'a> Sweep<'a> {
                 let addend = self.apply(rule, at)?;
                 self.give(operand, addend)?;
             }
-            self.settle(operand);
+            self.settle(operand)?;
             if self.is_activation[value.index()] {
                 self.visit_ready()?;
             }
@@ -274,12 +277,16 @@ impl<'a> Sweep<'a> {
     }
 
     /// Notes that one more reader of `value` has contributed all that it will.
-    fn settle(&mut self, value: Value) {
-        let value = self.collector[value.index()];
+    fn settle(&mut self, value: Value) -> Built<()> {
+        let (value, b) = (self.collector[value.index()], &mut self.b);
         self.waiting[value.index()] -= 1;
-        if self.waiting[value.index()] == 0 && !self.is_activation[value.index()] {
-            self.ready.push(value);
+        if self.waiting[value.index()] == 0 {
+            // Summed here, only one tensor goes on to the stage that made the value.
+            let total = take(&mut self.sums[value.index()]).total(b, self.graph.info(value))?;
+            self.totals[value.index()] = total;
+            self.ready.extend((!self.is_activation[value.index()]).then_some(value));
         }
+        Ok(())
     }
 
     fn part(&mut self, parameter: Value, gradient: Value, rows: Option<Value>) -> Built<()> {

@@ -1,6 +1,6 @@
 //! Rules for functions of one or two elements.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI};
+use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI};
 
 use serigraph_graph::BinaryOp::{self, Add, Div, Less, Max, Min, Mul, Pow, Rem, Sub};
 use serigraph_graph::{Builder, Op, UnaryOp, Value};
@@ -53,8 +53,8 @@ impl Rule<'_> {
                 let rest = one_less(b, y)?;
                 times(b, y, rest)?
             }
-            UnaryOp::Erf => bell(b, x, 1.0, FRAC_2_SQRT_PI)?,
-            UnaryOp::Gelu => gelu_slope(b, x)?,
+            UnaryOp::Erf => erf_slope(b, x)?,
+            UnaryOp::Gelu => b.gelu_slope(x)?,
             UnaryOp::GeluTanh => gelu_tanh_slope(b, x)?,
             _ => unreachable!("{op:?} passes no gradient on"),
         };
@@ -134,21 +134,11 @@ fn affine(b: &mut Builder, x: Value, scale: f64, shift: f64) -> Built {
     b.with_scalar(Add, scaled, shift)
 }
 
-/// `height · e^(-rate · x²)`.
-fn bell(b: &mut Builder, x: Value, rate: f64, height: f64) -> Built {
+fn erf_slope(b: &mut Builder, x: Value) -> Built {
     let square = times(b, x, x)?;
-    let exponent = b.with_scalar(Mul, square, -rate)?;
+    let exponent = b.unary(UnaryOp::Neg, square)?;
     let power = b.unary(UnaryOp::Exp, exponent)?;
-    b.with_scalar(Mul, power, height)
-}
-
-fn gelu_slope(b: &mut Builder, x: Value) -> Built {
-    let scaled = b.with_scalar(Mul, x, FRAC_1_SQRT_2)?;
-    let erf = b.unary(UnaryOp::Erf, scaled)?;
-    let share = affine(b, erf, 0.5, 0.5)?;
-    let density = bell(b, x, 0.5, FRAC_2_PI.sqrt() / 2.0)?;
-    let growth = times(b, x, density)?;
-    b.binary(Add, share, growth)
+    b.with_scalar(Mul, power, FRAC_2_SQRT_PI)
 }
 
 /// The function is `x · s`, for the sigmoid `s` of an odd cubic.

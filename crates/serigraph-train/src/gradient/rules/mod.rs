@@ -26,10 +26,10 @@ pub(super) struct Rule<'a> {
     pub(super) optional: bool,
     /// Whether a whole form may read `y`.
     pub(super) reuses_result: bool,
-    /// A whole form's probabilities or inverse deviation, once they have been computed.
+    /// A whole form's probabilities or inverse deviation, if the forward pass keeps them.
     pub(super) inside: Option<Value>,
-    /// What the gradients of several operands are made from.
-    pub(super) shared: Option<Value>,
+    /// The operands' gradients, where they are all made at once.
+    pub(super) made: Vec<Option<Value>>,
 }
 
 impl Rule<'_> {

@@ -73,6 +73,9 @@ fn dot(b: &mut Builder, x: Value, y: Value, axis: usize) -> Built {
 
 impl Rule<'_> {
     pub(super) fn whole(&mut self, b: &mut Builder, at: usize) -> Built {
+        if let Some(&Some(gradient)) = self.made.get(at) {
+            return b.cast_like(gradient, self.x[at]);
+        }
         let dy = b.widened(self.dy)?;
         let gradient = match *self.op {
             Op::Softmax { axis, log: false } => {
@@ -101,7 +104,10 @@ impl Rule<'_> {
                 let across = mean.map_or(Ok(across), |mean| b.binary(Sub, across, mean))?;
                 times(b, across, inverse)?
             }
-            Op::Attention { scale, guarded } => self.attention(b, at, dy, (scale.0, guarded))?,
+            Op::Attention { scale, guarded } => {
+                self.made = self.attention(b, dy, scale.0, guarded)?;
+                self.made[at].expect("the operand is wanted")
+            }
             _ => unreachable!("{} is no whole form", self.op.label()),
         };
         b.cast_like(gradient, self.x[at])
@@ -112,29 +118,30 @@ impl Rule<'_> {
         b.widened(y)
     }
 
+    /// All the wanted gradients, one after another, so that a backend can make them in one step.
     fn attention(
-        &mut self,
+        &self,
         b: &mut Builder,
-        at: usize,
         dy: Value,
-        (scale, guarded): (f64, bool),
-    ) -> Built {
+        scale: f64,
+        guarded: bool,
+    ) -> Built<Vec<Option<Value>>> {
         let shares = self.inside.map_or_else(|| probabilities(b, &self.x, scale, guarded), Ok)?;
-        self.inside = Some(shares);
-        if at == 2 {
-            return transposed_times(b, shares, dy);
+        let mut gradients = vec![None; self.x.len()];
+        if self.wanted.iter().enumerate().any(|(at, &wanted)| wanted && at != 2) {
+            let scores = self.through_softmax(b, shares, dy)?;
+            for at in (0..2).filter(|&at| self.wanted[at]) {
+                let other = b.widened(self.x[1 - at])?;
+                let product = match at {
+                    0 => b.push(Op::MatMul, &[scores, other])?,
+                    _ => transposed_times(b, scores, other)?,
+                };
+                gradients[at] = Some(b.with_scalar(Mul, product, scale)?);
+            }
+            gradients[3..].fill(Some(scores));
         }
-        let scores = self.shared.map_or_else(|| self.through_softmax(b, shares, dy), Ok)?;
-        self.shared = Some(scores);
-        if at == 3 {
-            return Ok(scores);
-        }
-        let other = b.widened(self.x[1 - at])?;
-        let product = match at {
-            0 => b.push(Op::MatMul, &[scores, other])?,
-            _ => transposed_times(b, scores, other)?,
-        };
-        b.with_scalar(Mul, product, scale)
+        gradients[2] = self.wanted[2].then(|| transposed_times(b, shares, dy)).transpose()?;
+        Ok(gradients)
     }
 
     /// The gradient of attention's scores.

@@ -1,0 +1,299 @@
+//! The backward pass of attention, a block of queries at a time, so that no score matrix is stored.
+
+use std::ops::Range;
+
+use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::{Isa, SimdOp};
+use serde::{Deserialize, Serialize};
+use serigraph_device::lowering::Walk;
+
+use super::attention::Powers;
+use super::crew::{Shared, share};
+use super::panels::PanelShape;
+use super::tile::{TILE_ROWS, Tile, Turned};
+use super::{Crew, Panels, Simd};
+use crate::matrix::Matrix;
+
+/// The queries whose rows of both matrices are held at a time.
+const BLOCK_ROWS: usize = 11 * TILE_ROWS;
+
+/// Keeps the rows of a block, whose columns are read, from falling into few sets of the cache.
+const SKEW: usize = 16;
+
+/// A product of each head, with a row for each query and a column for each key.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Scores {
+    /// A row for each query of each head, with adjacent columns.
+    pub(crate) left: Matrix,
+    /// The distance between the queries of one head.
+    pub(crate) stride: usize,
+    /// Each head's matrix, and their buffer.
+    pub(crate) right: (Panels, usize),
+}
+
+/// One result: the shares or the slopes, perhaps transposed, times another matrix and a number.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Mixture {
+    pub(crate) of_slopes: bool,
+    pub(crate) turned: bool,
+    pub(crate) right: (Panels, usize),
+    pub(crate) scale: f32,
+    /// Where each row lies in this result, counted in rows: some order of them all.
+    pub(crate) rows: Walk,
+}
+
+/// With `shares = softmax(scale · scores + mask)` and `slopes = shares · (gains - expected)`, it
+/// makes some mixtures, which lie one after another.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct AttentionGradient {
+    pub(crate) scores: Scores,
+    pub(crate) scale: f32,
+    pub(crate) mask: Option<Matrix>,
+    /// Whether shares that would be NaN are zeros.
+    pub(crate) guarded: bool,
+    pub(crate) gains: Scores,
+    /// One column.
+    pub(crate) expected: Matrix,
+    pub(crate) mixtures: Vec<Mixture>,
+}
+
+/// A result's packed right-hand matrix, the sums of its rows, and where it starts.
+struct Mixing<'a> {
+    mixture: &'a Mixture,
+    right: &'a [f32],
+    sums: &'a mut [f32],
+    start: usize,
+}
+
+/// `c = a · b` or `c += a · b`, for at most a tile's rows, and the rows `depth` of the packed `b`.
+struct Product<'a> {
+    rows: usize,
+    a: (&'a [f32], usize),
+    turned: bool,
+    b: (&'a [f32], PanelShape),
+    depth: Range<usize>,
+}
+
+impl Product<'_> {
+    #[inline]
+    fn sum_into(self, simd: Simd, c: &mut [f32], c_stride: usize) {
+        let ((a, a_stride), (b, shape)) = (self.a, self.b);
+        for (columns, width) in (0..shape.count()).map(|panel| shape.panel(panel)) {
+            let tile = Tile {
+                rows: self.rows,
+                columns: width,
+                depth: self.depth.len(),
+                a,
+                a_stride,
+                b: &b[columns.start * shape.depth + self.depth.start * width..],
+                c: &mut c[columns.start..],
+                c_stride,
+                accumulate: self.depth.start > 0,
+                upcoming: &[],
+            };
+            if self.turned { simd.run(Turned(tile)) } else { simd.run(tile) }
+        }
+    }
+}
+
+/// `rows`, shared evenly among the fewest tiles.
+fn tiles(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = rows.div_ceil(TILE_ROWS);
+    let (short, taller) = (rows / count, rows % count);
+    let start = move |tile: usize| tile * short + tile.min(taller);
+    (0..count).map(move |tile| start(tile)..start(tile + 1))
+}
+
+impl Mixture {
+    fn shape(&self) -> PanelShape {
+        self.right.0.shape
+    }
+
+    pub(crate) fn floats(&self) -> usize {
+        self.rows.len() * self.shape().columns
+    }
+}
+
+impl AttentionGradient {
+    fn heads(&self) -> usize {
+        self.scores.right.0.batches()
+    }
+
+    fn queries(&self) -> usize {
+        self.scores.left.rows.len() / self.heads()
+    }
+
+    fn keys(&self) -> usize {
+        self.scores.right.0.shape.columns
+    }
+
+    fn stride(&self) -> usize {
+        self.scores.right.0.shape.padded_columns() + SKEW
+    }
+
+    /// The softmax works on a whole tile's rows, so a block has some to spare.
+    fn block_floats(&self) -> usize {
+        (self.queries().min(BLOCK_ROWS) + TILE_ROWS).saturating_mul(self.stride())
+    }
+
+    fn sums_floats(&self, mixture: &Mixture) -> usize {
+        let rows = if mixture.turned { self.keys() } else { TILE_ROWS };
+        rows.saturating_mul(mixture.shape().padded_columns())
+    }
+
+    pub(super) fn scratch_floats(&self) -> usize {
+        let own =
+            [&self.scores, &self.gains].map(|s| [s.right.0.shape.floats(), self.block_floats()]);
+        let mixtures = self.mixtures.iter().map(|m| [m.shape().floats(), self.sums_floats(m)]);
+        own.into_iter().chain(mixtures).flatten().fold(0, usize::saturating_add)
+    }
+
+    /// A head's sums are never divided, so a thread takes whole heads.
+    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, stable, heads) = (crew.simd, !crew.unstable.softmax, self.heads());
+        for mixture in &self.mixtures {
+            let rows = if mixture.turned { self.keys() } else { self.queries() };
+            assert!(mixture.rows.is_order_of(heads * rows));
+        }
+        let work = self.scores.left.rows.len().saturating_mul(self.keys() * 8);
+        let tasks = crew.tasks_for(work).min(heads);
+        let result = Shared::new(bytemuck::cast_slice_mut::<_, f32>(result));
+        crew.run(tasks, |task, scratch| {
+            for head in share(heads, tasks, task) {
+                // SAFETY: each head is in one task's share.
+                unsafe { self.run_head((simd, stable), reads, head, scratch, &result) };
+            }
+        });
+    }
+
+    /// # Safety
+    ///
+    /// No other thread may be running this head, and each mixture's rows must be distinct.
+    unsafe fn run_head(
+        &self,
+        (simd, stable): (Simd, bool),
+        reads: &[&[u8]],
+        head: usize,
+        mut scratch: &mut [f32],
+        result: &Shared<'_, f32>,
+    ) {
+        let mut take = |len: usize| scratch.split_off_mut(..len).expect("scratch as declared");
+        let [shares, slopes] = [self.block_floats(); 2].map(&mut take);
+        let mut packed = |(panels, slot): &(Panels, usize), more: usize| {
+            let (packed, more) = (take(panels.shape.floats()), take(more));
+            panels.pack(reads[*slot], head, packed);
+            (&*packed, more)
+        };
+        let [keys, values] = [&self.scores, &self.gains].map(|scores| packed(&scores.right, 0).0);
+        let (mut mixings, mut start) = (Vec::with_capacity(self.mixtures.len()), 0);
+        for mixture in &self.mixtures {
+            let (right, sums) = packed(&mixture.right, self.sums_floats(mixture));
+            mixings.push(Mixing { mixture, right, sums, start });
+            start += mixture.floats();
+        }
+
+        let (queries, stride) = (self.queries(), self.stride());
+        let blocks = queries.div_ceil(BLOCK_ROWS);
+        for block in (0..blocks).map(|block| share(queries, blocks, block)) {
+            for tile in tiles(block.len()) {
+                let (first, at) = (head * queries + block.start + tile.start, tile.start * stride);
+                let matrices = [&mut shares[at..], &mut slopes[at..]];
+                self.fill(
+                    (simd, stable),
+                    reads,
+                    first..first + tile.len(),
+                    [keys, values],
+                    matrices,
+                );
+            }
+            for Mixing { mixture, right, sums, start } in &mut mixings {
+                let (left, shape) =
+                    (if mixture.of_slopes { &*slopes } else { &*shares }, mixture.shape());
+                let (turned, width) = (mixture.turned, shape.padded_columns());
+                let (rows, first, depth) = match turned {
+                    true => (self.keys(), head * self.keys(), block.clone()),
+                    false => (block.len(), head * queries + block.start, 0..self.keys()),
+                };
+                for tile in tiles(rows) {
+                    let a = (&left[tile.start * if turned { 1 } else { stride }..], stride);
+                    let sums = &mut sums[if turned { tile.start * width } else { 0 }..];
+                    Product {
+                        rows: tile.len(),
+                        a,
+                        turned,
+                        b: (right, shape),
+                        depth: depth.clone(),
+                    }
+                    .sum_into(simd, sums, width);
+                    let done = if depth.end == shape.depth { tile } else { 0..0 };
+                    for (row, sums) in done.zip(sums.chunks_exact(width)) {
+                        let at = *start + mixture.rows.at(0, first + row) * shape.columns;
+                        // SAFETY: the row is of this head, and has its own place.
+                        let out = unsafe { result.slice(at, shape.columns) };
+                        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * mixture.scale);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Computes the shares and slopes of a tile's `rows`, from the `packed` right-hand matrices.
+    fn fill(
+        &self,
+        (simd, stable): (Simd, bool),
+        reads: &[&[u8]],
+        rows: Range<usize>,
+        packed: [&[f32]; 2],
+        [shares, slopes]: [&mut [f32]; 2],
+    ) {
+        let (stride, keys) = (self.stride(), self.keys());
+        let multiply = |scores: &Scores, b: &[f32], c: &mut [f32]| {
+            let left: &[f32] = bytemuck::cast_slice(reads[scores.left.slot]);
+            let (a, shape) = (&left[scores.left.at(rows.start, 0)..], scores.right.0.shape);
+            let (a, b, depth) = ((a, scores.stride), (b, shape), 0..shape.depth);
+            Product { rows: rows.len(), a, turned: false, b, depth }.sum_into(simd, c, stride);
+        };
+        multiply(&self.scores, packed[0], shares);
+        multiply(&self.gains, packed[1], slopes);
+        let masks = self.mask.as_ref().map(|mask| {
+            std::array::from_fn(|row| mask.row(reads, (rows.start + row).min(rows.end - 1)))
+        });
+        let sums =
+            simd.run(Powers { scores: shares, stride, keys, scale: self.scale, masks, stable });
+        let lines = shares.chunks_exact_mut(stride).zip(slopes.chunks_exact_mut(stride));
+        for ((row, sum), (powers, gains)) in rows.zip(sums).zip(lines) {
+            let (powers, expected) =
+                (&mut powers[..stride - SKEW], self.expected.row(reads, row)[0]);
+            let mut factor = sum.recip();
+            if self.guarded && !sum.is_normal() {
+                powers.fill(0.0);
+                factor = 1.0;
+            }
+            simd.run(Slopes { powers, factor, gains, expected });
+        }
+    }
+}
+
+/// Turns one row's powers into shares, and its gains into slopes.
+struct Slopes<'a> {
+    powers: &'a mut [f32],
+    factor: f32,
+    gains: &'a mut [f32],
+    expected: f32,
+}
+
+impl SimdOp for Slopes<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        let ops = isa.f32();
+        let (factor, expected) = (ops.splat(self.factor), ops.splat(self.expected));
+        let gains = self.gains.chunks_exact_mut(ops.len());
+        for (powers, gains) in self.powers.chunks_exact_mut(ops.len()).zip(gains) {
+            let shares = ops.mul(ops.load(powers), factor);
+            ops.store(shares, powers);
+            ops.store(ops.mul(shares, ops.sub(ops.load(gains), expected)), gains);
+        }
+    }
+}
