@@ -174,6 +174,7 @@ impl Model {
     }
 
     fn draft(&self, path: &Path, rope: &Rope) -> io::Result<Draft> {
+        Draft::remove_leftovers(path);
         let draft = Draft::new(path)?;
         let mut out = BufWriter::new(draft.file());
         rope.write(&self.source.model, &mut out)?;

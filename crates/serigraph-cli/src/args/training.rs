@@ -95,7 +95,7 @@ pub(crate) struct Training {
     /// Scale the gradients down whenever their norm is above this
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     pub(crate) clip_norm: Option<f64>,
-    /// Do not train the weights whose name, or the name of a node that uses them, matches
+    /// Do not train the weights whose name, or the name of a node that uses them, matches; !PATTERN trains only those
     #[arg(long, value_name = "PATTERN")]
     pub(crate) freeze: Vec<String>,
     /// Give each use of a shared weight a copy of its own

@@ -61,7 +61,8 @@ impl TrainerBuilder {
     }
 
     /// Leaves as they are the weights that `pattern` matches, and those that a matching node uses.
-    /// It is a whole name, a glob, or else any part of a name.
+    /// It is a whole name, a glob, or else any part of a name. After a `!`, it lets them train
+    /// again, and if that is the first pattern, it freezes all the others.
     pub fn freeze(mut self, pattern: impl Into<String>) -> Self {
         self.frozen.push(pattern.into());
         self

@@ -30,26 +30,32 @@ fn names(weight: &TrainableWeight) -> impl Iterator<Item = &str> {
     weight.users.iter().map(|user| &**user).chain([weight.name.as_str()])
 }
 
-/// The names of the `trainable` weights that none of `patterns` matches.
+/// The names of the `trainable` weights that `patterns` leave to train.
 pub(super) fn unfrozen(
     trainable: &[TrainableWeight],
     patterns: &[String],
 ) -> Result<Vec<TensorId>, Error> {
+    let all = trainable.iter().map(|weight| &weight.name);
     let mut frozen = HashSet::new();
-    for pattern in patterns {
+    if patterns.first().is_some_and(|first| first.starts_with('!')) {
+        frozen.extend(all.clone());
+    }
+    for given in patterns {
+        let pattern = given.strip_prefix('!').unwrap_or(given);
         let glob = Pattern::new(pattern).ok();
         let ways: [&dyn Fn(&str) -> bool; 3] = [
             &|name| name == pattern,
             &|name| glob.as_ref().is_some_and(|glob| glob.matches(name)),
-            &|name| name.contains(pattern.as_str()),
+            &|name| name.contains(pattern),
         ];
         let matching = |way: &dyn Fn(&str) -> bool| {
             Vec::from_iter(trainable.iter().filter(|own| names(own).any(way)).map(|own| &own.name))
         };
         let matched = ways.into_iter().map(matching).find(|matched| !matched.is_empty());
-        frozen.extend(matched.ok_or_else(|| Error::NothingFrozen { pattern: pattern.clone() })?);
+        for name in matched.ok_or_else(|| Error::NothingFrozen { pattern: given.clone() })? {
+            _ = if given.starts_with('!') { frozen.remove(name) } else { frozen.insert(name) };
+        }
     }
-    let all = trainable.iter().map(|weight| &weight.name);
     Ok(all.filter(|name| !frozen.contains(name)).cloned().collect())
 }
 

@@ -26,6 +26,18 @@ pub(crate) enum TrainingError {
         path.display()
     )]
     TargetRows { path: PathBuf, info: TensorInfo, rows: usize },
+    #[error(
+        "the target in `{}` is {info}, but the output for {rows} rows is {output}; give a number \
+         for each element of the output{or}",
+        path.display()
+    )]
+    TargetShape {
+        path: PathBuf,
+        info: TensorInfo,
+        output: TensorInfo,
+        rows: usize,
+        or: &'static str,
+    },
     #[error("the target in `{}` holds {value}, but {wanted}", path.display())]
     TargetValue { path: PathBuf, value: f64, wanted: String },
     #[error(

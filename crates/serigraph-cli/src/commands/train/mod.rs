@@ -12,7 +12,7 @@ mod target;
 use std::io::Write;
 
 use serigraph::graph::Weights;
-use serigraph::{Cluster, Draft, Error, Outcome, Trainer};
+use serigraph::{Cluster, Error, Outcome, Trainer};
 
 use self::checkpoints::Checkpoints;
 use self::data::{Batch, Data, Part};
@@ -96,9 +96,11 @@ impl<W: Write> Run<'_, '_, W> {
             tracing::info!("the checkpoint has {} steps, so none is left to take", steps.start);
             return Ok(());
         }
-        self.try_held_out()?;
-        for step in steps {
+        for step in steps.clone() {
             self.step(step)?;
+            if step == steps.start {
+                self.try_held_out()?;
+            }
             if schedule.ends_epoch(step) {
                 let held_out = self.course.held_out().map(|part| self.score(&part)).transpose()?;
                 self.report.epoch(schedule, step, held_out);
@@ -167,7 +169,7 @@ impl<W: Write> Run<'_, '_, W> {
         Ok(mean)
     }
 
-    /// Held-out rows of another shape are tried now, so that they are not refused after an epoch.
+    /// Held-out rows of another shape may not fit the memory, which should not take an epoch to learn.
     fn try_held_out(&mut self) -> Result<(), CliError> {
         let Some(other) = &self.course.other else { return Ok(()) };
         for (own, held) in self.course.data.columns().zip(other.columns()) {

@@ -75,21 +75,29 @@ impl Scored {
             return Err(TrainingError::TargetRows { path: path.into(), info, rows }.into());
         }
         let classes = self.info.shape().last().copied().unwrap_or(1);
-        let is_dense = info.elements() / rows == self.info.elements() / self.rows;
+        let (given_each, own_each) = (info.elements() / rows, self.info.elements() / self.rows);
+        let (is_dense, has_classes) = (given_each == own_each, loss == LossName::CrossEntropy);
+        if has_classes && classes < 2 {
+            // The trainer refuses such an output.
+            return Ok(Column { data: given, axis: Some(0) });
+        }
+        if !is_dense && !(has_classes && given_each == own_each / classes) {
+            let (path, output, or) = (
+                path.into(),
+                self.info.clone(),
+                if has_classes { ", or a class for each line of its last axis" } else { "" },
+            );
+            return Err(
+                TrainingError::TargetShape { path, info, output, rows: self.rows, or }.into()
+            );
+        }
         let is_class =
             |x: f64| x == IGNORED || x.fract() == 0.0 && (0.0..classes as f64).contains(&x);
         let (dtype, fits, wanted): (_, &dyn Fn(f64) -> bool, _) = match loss {
-            LossName::CrossEntropy if is_dense && classes > 1 => {
+            LossName::CrossEntropy if is_dense => {
                 let wanted =
                     "a target of the output's shape holds each class's probability, from 0 to 1";
                 (self.float_type(), &|x| (0.0..=1.0).contains(&x), wanted.into())
-            }
-            // The trainer refuses a shape that is neither, and an output with no classes.
-            LossName::CrossEntropy
-                if classes < 2
-                    || info.elements() / rows != self.info.elements() / self.rows / classes =>
-            {
-                return Ok(Column { data: given, axis: Some(0) });
             }
             LossName::CrossEntropy => {
                 let wanted = format!(

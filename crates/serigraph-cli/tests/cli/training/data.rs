@@ -114,7 +114,11 @@ fn bad_data_and_paths_are_refused_before_any_step() {
         (ends_in(DType::I8, &[5], -1.0), "cross-entropy", "holds -1"),
         (ends_in(DType::F32, &[5], 0.5), "cross-entropy", "holds 0.5"),
         (ends_in(DType::F32, &[5, 2], 3.0), "cross-entropy", "probability, from 0 to 1"),
-        (ends_in(DType::I64, &[5, 3], 0.0), "cross-entropy", "int64[2, 3]"),
+        (
+            ends_in(DType::I64, &[5, 3], 0.0),
+            "cross-entropy",
+            "int64[5, 3], but the output for 2 rows",
+        ),
         (
             ends_in(DType::I64, &[4], 0.0),
             "cross-entropy",
@@ -122,7 +126,7 @@ fn bad_data_and_paths_are_refused_before_any_step() {
         ),
         (ends_in(DType::F32, &[5, 2], f64::NAN), "mse", "holds NaN"),
         (ends_in(DType::F64, &[5, 2], 1e300), "mse", "holds 1e300"),
-        (ends_in(DType::F32, &[5, 3], 0.0), "l1", "float32[2, 3]"),
+        (ends_in(DType::F32, &[5, 3], 0.0), "l1", "float32[5, 3], but the output"),
         (ends_in(DType::F32, &[5, 2], 0.0), "model", "--target has no use"),
     ] {
         folder.save("t.npy", &target);
