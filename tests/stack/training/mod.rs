@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod dropout;
+mod edits;
 mod images;
 mod losses;
 mod memory;
