@@ -52,7 +52,6 @@ pub(crate) fn train(
     let writes = cluster.rank() == 0;
     if writes {
         files::draft(&args.output, &sources)?;
-        Draft::remove_leftovers(&args.output);
     }
     let mut checkpoints = Checkpoints::new(flags, &args.output, &sources, writes)?;
     let budgeted = opened.is_budgeted();

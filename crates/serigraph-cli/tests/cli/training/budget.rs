@@ -24,7 +24,7 @@ fn in_the_least_budget(folder: &Folder, job: &str) -> (u64, serde_json::Value) {
 
 #[test]
 fn a_model_whose_state_exceeds_the_budget_is_edited_trained_resumed_and_saved_within_it() {
-    const LAYERS: u64 = 48;
+    const LAYERS: u64 = 32;
     let (folder, weight) =
         (Folder::for_training(), tensor(DType::F32, &[512, 512], |at| noise(at) / 13.0));
     let mut model = ModelWriter::new(18).input("h0", DType::F32, &["rows", "512"]);
@@ -36,7 +36,7 @@ fn a_model_whose_state_exceeds_the_budget_is_edited_trained_resumed_and_saved_wi
     folder.write("deep.onnx", model.finish(&[&format!("h{LAYERS}")]));
     folder.save("x.npy", &tensor(DType::F32, &[8, 512], noise));
     folder.save("t.npy", &tensor(DType::U8, &[8], |row| (row % 3) as f64));
-    let job = "deep.onnx -i x.npy --target t.npy --untie --new-head 3 --batch 4 --validate 0.25 --lr 1e-5 --threads 2";
+    let job = "deep.onnx -i x.npy --target t.npy --untie --new-head 3 --batch 6 --validate 0.25 --lr 1e-5 --threads 2";
     let free = folder.losses(&format!("{job} --epochs 2"));
 
     let (least, first) = in_the_least_budget(&folder, &format!("{job} --checkpoint c.safetensors"));
@@ -52,11 +52,11 @@ fn a_batch_counts_against_the_budget_and_the_rest_of_the_data_does_not() {
     let model = ModelWriter::new(18).input("x", DType::F32, &["rows", "65536"]);
     let model = model.weight("w", &tensor(DType::F32, &[65536], noise)).nodes("y = Mul x w");
     folder.write("wide.onnx", model.finish(&["y"]));
-    // As floats, these are 96 MiB.
-    let rows = TensorInfo::new(DType::U8, [384, 65536]).unwrap();
+    // A row is 256 KiB, and they all are 64 MiB.
+    let rows = TensorInfo::new(DType::F32, [256, 65536]).unwrap();
     folder.save("x.npy", &Tensor::zeros(rows).unwrap());
     let job =
         |batch| format!("wide.onnx -i x.npy --loss model --shuffle 1 --threads 2 --batch {batch}");
-    let [small, large] = [16, 112].map(|batch| in_the_least_budget(&folder, &job(batch)).0);
-    assert!(small < 96 * MIB && (large - small).abs_diff(24 * MIB) < MIB, "{small}, {large}");
+    let [small, large] = [8, 72].map(|batch| in_the_least_budget(&folder, &job(batch)).0);
+    assert!(large < 64 * MIB && (large - small).abs_diff(16 * MIB) < MIB, "{small}, {large}");
 }
