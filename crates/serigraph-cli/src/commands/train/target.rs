@@ -81,7 +81,8 @@ impl Scored {
             // The trainer refuses such an output.
             return Ok(Column { data: given, axis: Some(0) });
         }
-        if !is_dense && !(has_classes && given_each == own_each / classes) {
+        let names_classes = has_classes && given_each == own_each / classes;
+        if !is_dense && !names_classes {
             let (path, output, or) = (
                 path.into(),
                 self.info.clone(),
