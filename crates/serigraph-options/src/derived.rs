@@ -39,6 +39,12 @@ impl SessionOptions {
         self.enable_stable_norm.chosen() == Some(&false)
     }
 
+    /// Whether training rounds 16-bit weights at random. Here it does unless
+    /// `enableStochasticRounding` is set to false, since small updates would else be lost.
+    pub fn wants_stochastic_rounding(&self) -> bool {
+        self.enable_stochastic_rounding.chosen() != Some(&false)
+    }
+
     /// Whether `dotChecks` asks for a drawing at the stage of compilation called `check`.
     #[doc(hidden)]
     pub fn draws_at(&self, check: &str) -> bool {

@@ -258,9 +258,9 @@ options! {
         /// Stop at the first node that makes a NaN or an infinity from finite inputs.
         "enableFloatingPointChecks" => value enable_floating_point_checks: bool = false;
             Program, OBEYED;
-        /// Round to half precision at random, in proportion to the distance.
+        /// Round to half precision at random, in proportion to the distance. Unset, training does.
         "enableStochasticRounding" => value enable_stochastic_rounding: bool = false;
-            Program, not_supported("values are always rounded to nearest");
+            Planned, not_supported("values are always rounded to nearest");
         /// Switch between random states, so that replicas round shared values alike.
         "_enableRngStateManagement" => value enable_rng_state_management: bool = false;
             Program, POPLAR_TUNING;

@@ -28,15 +28,20 @@ pub enum TrainError {
     #[error("the target is {given}, but the output is {output}; give it the output's shape")]
     TargetShape { given: TensorInfo, output: TensorInfo },
     #[error(
-        "cross-entropy needs 2 to 16,777,216 classes on the last axis, but the output is {output}; \
+        "cross-entropy needs 2 to 16,777,216 classes, but the output is {output}; \
          name another output, give the model a new head, or choose another loss"
     )]
     NoClasses { output: TensorInfo },
     #[error(
         "the target is {given}, but the output is {output}; give integer classes in the shape of \
-         all its axes but the last, or probabilities in its own shape"
+         all its axes but that of the classes, or probabilities in its own shape"
     )]
     ClassTarget { given: TensorInfo, output: TensorInfo },
+    #[error(
+        "output `{output}` does not have the rows on its first axis, as a target does; transpose it \
+         in the model"
+    )]
+    RowsElsewhere { output: TensorId },
     #[error(transparent)]
     Graph(#[from] GraphError),
 }

@@ -2,6 +2,7 @@
 //!
 //! They serve `serigraph::Trainer`. Only the types that it shows are stable.
 
+mod classes;
 mod error;
 mod footprint;
 mod gradient;
@@ -11,6 +12,8 @@ mod rule;
 mod totals;
 mod variable;
 
+#[doc(hidden)]
+pub use classes::class_axis;
 pub use error::TrainError;
 #[doc(hidden)]
 pub use footprint::{BLOCK, MESSAGE, update_bytes, work_type};
@@ -18,7 +21,7 @@ pub use footprint::{BLOCK, MESSAGE, update_bytes, work_type};
 pub use gradient::{Backward, Gradients, Part, Watch, differentiate, reached};
 pub use loss::Loss;
 #[doc(hidden)]
-pub use loss::{Objective, TARGET};
+pub use loss::{Classes, LOSS, Objective, TARGET};
 pub use optimizer::Optimizer;
 #[doc(hidden)]
 pub use rule::Rule;

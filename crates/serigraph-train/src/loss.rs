@@ -4,13 +4,18 @@ use serigraph_core::{DType, Scalar, TensorId, TensorInfo};
 use serigraph_graph::passes::simplify;
 use serigraph_graph::{BinaryOp, Builder, Graph, GraphError, Op, Origin, ReduceOp, UnaryOp, Value};
 
-use crate::TrainError;
+use crate::classes::{before_softmax, lines_up};
+use crate::{TrainError, class_axis, reached};
 
 /// The input that holds the targets.
 pub const TARGET: &str = "serigraph::target";
 
-/// The output that is 1 for each right prediction.
-pub(crate) const HITS: &str = "serigraph::hits";
+/// The name of the loss's own nodes.
+pub const LOSS: &str = "serigraph::loss";
+
+/// How the names of the outputs start that are no terms of the loss: 1 for each right prediction,
+/// or the terms of a divisor.
+pub(crate) const COUNT: &str = "serigraph::count";
 
 /// Classes are compared as `float32`, which counts exactly up to here.
 const MOST_CLASSES: usize = 1 << 24;
@@ -19,9 +24,9 @@ const MOST_CLASSES: usize = 1 << 24;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Loss {
-    /// The output's last axis has a score for each class. The target has the right classes as
-    /// integers, of which -100 is ignored, or else a probability for each class. If the model ends
-    /// in a softmax, the scores before it are used.
+    /// The output has a score for each class, on its last axis or in images on its second. The
+    /// target has the right classes as integers, of which -100 is ignored, or else a probability for
+    /// each class. If the model ends in a softmax, the scores before it are used.
     CrossEntropy,
     /// The square of the output's difference from the target.
     MeanSquaredError,
@@ -31,15 +36,26 @@ pub enum Loss {
     Model,
 }
 
+/// What a target says of classes.
+#[derive(Clone, Copy, Debug)]
+pub enum Classes {
+    /// It names one of this many.
+    Named(usize),
+    /// It has a probability for each of so many, which lie so far apart.
+    Chances(usize, usize),
+}
+
 /// A model with its loss.
 #[derive(Clone, Debug)]
 pub struct Objective {
-    /// Its outputs are the terms of the loss, and then any hits.
+    /// Its outputs are the terms of the loss, and then any hits or the terms of its divisor.
     pub graph: Graph,
     /// What the sum of the terms is multiplied by, if no target is ignored.
     pub scale: f64,
-    /// The number of classes, where the target names them.
-    pub classes: Option<usize>,
+    /// Whether the loss is then divided by the same multiple of another sum.
+    pub divides: bool,
+    /// Set for cross-entropy.
+    pub classes: Option<Classes>,
     /// How many losses are averaged, if no target is ignored.
     pub count: usize,
 }
@@ -62,8 +78,8 @@ impl Objective {
             builder.set_origin(node.origin().clone());
             builder.push(node.op().clone(), node.inputs())?;
         }
-        builder.set_origin(Origin::new("loss", forward.producer(value).origin().placement));
-        let mut head = Head { builder, classes: None, count: 1, scale: None };
+        builder.set_origin(Origin::new(LOSS, forward.producer(value).origin().placement));
+        let mut head = Head { builder, classes: None, count: 1, scale: None, divides: false };
         match (loss, target) {
             (Loss::Model, None) => head.own(forward, value)?,
             (Loss::Model, Some(_)) => return Err(TrainError::NeedlessTarget),
@@ -71,14 +87,15 @@ impl Objective {
             (Loss::CrossEntropy, Some(target)) => head.cross_entropy(forward, value, target)?,
             (_, Some(target)) => head.distance(loss, unrounded(forward, value), target)?,
         }
-        let Head { builder, classes, count, scale } = head;
+        let Head { builder, classes, count, scale, divides } = head;
         let scale = scale.unwrap_or(1.0 / count as f64);
-        Ok(Self { graph: simplify(&builder.finish())?, scale, classes, count })
+        Ok(Self { graph: simplify(&builder.finish())?, scale, divides, classes, count })
     }
 
     /// The terms of the loss.
     pub fn terms(&self) -> Vec<Value> {
-        let terms = self.graph.outputs().iter().filter(|output| output.name.as_str() != HITS);
+        let terms =
+            self.graph.outputs().iter().filter(|output| !output.name.as_str().starts_with(COUNT));
         terms.map(|output| output.value).collect()
     }
 }
@@ -91,16 +108,6 @@ fn unrounded(graph: &Graph, value: Value) -> Value {
         }
         _ => value,
     }
-}
-
-/// Whether the shapes differ only in axes of size 1, or in leading axes that `wanted` has merged.
-fn lines_up(given: &[usize], wanted: &[usize]) -> bool {
-    let [given, wanted] =
-        [given, wanted].map(|shape| Vec::from_iter(shape.iter().copied().filter(|&len| len != 1)));
-    let merges = |axes: usize| {
-        wanted.split_first() == Some((&given[..axes].iter().product(), &given[axes..]))
-    };
-    given == wanted || (2..=given.len()).any(merges)
 }
 
 /// The tensors whose sums, each times its factor, add up to the mean of `value`. A model's own mean
@@ -136,22 +143,37 @@ fn addends(graph: &Graph, value: Value) -> Vec<(Value, f64)> {
 /// A loss under construction.
 struct Head {
     builder: Builder,
-    classes: Option<usize>,
+    classes: Option<Classes>,
     count: usize,
     scale: Option<f64>,
+    divides: bool,
 }
 
 impl Head {
     fn own(&mut self, forward: &Graph, value: Value) -> Result<(), TrainError> {
-        let addends = addends(forward, value);
+        let (mut terms, mut divisor) = (addends(forward, value), Vec::new());
         // Ratios of the factors mostly do not depend on the row count, so programs can be shared.
-        let scale = addends.iter().map(|(_, factor)| factor.abs()).fold(f64::INFINITY, f64::min);
-        for (number, (term, factor)) in addends.into_iter().enumerate() {
-            let term = self.builder.widened(term)?;
-            let term = self.builder.with_scalar(BinaryOp::Mul, term, factor / scale)?;
-            self.builder.output(format!("serigraph::term{number}"), term)?;
+        let mut scale = terms.iter().map(|(_, factor)| factor.abs()).fold(f64::INFINITY, f64::min);
+        let mut unit = scale;
+        // A mean that leaves some labels out divides by their count, which has no gradient.
+        if let [(ratio, factor)] = terms[..]
+            && let (Op::Binary(BinaryOp::Div), &[sum, count]) =
+                (forward.producer(ratio).op(), forward.producer(ratio).inputs())
+            && forward.info(ratio).elements() == 1
+            && reached(forward, &[count]).is_empty()
+        {
+            (terms, divisor) = (addends(forward, sum), addends(forward, count));
+            terms.iter_mut().for_each(|term| term.1 *= factor);
+            (scale, unit) = (1.0 / forward.info(divisor[0].0).elements().max(1) as f64, 1.0);
         }
-        self.scale = Some(scale);
+        (self.scale, self.divides) = (Some(scale), !divisor.is_empty());
+        for (kind, addends) in [("serigraph::term", terms), (COUNT, divisor)] {
+            for (number, (term, factor)) in addends.into_iter().enumerate() {
+                let term = self.builder.widened(term)?;
+                let term = self.builder.with_scalar(BinaryOp::Mul, term, factor / unit)?;
+                self.builder.output(format!("{kind}{number}"), term)?;
+            }
+        }
         Ok(())
     }
 
@@ -194,54 +216,59 @@ impl Head {
         output: Value,
         given: &TensorInfo,
     ) -> Result<(), TrainError> {
-        let (output, info) = (unrounded(forward, output), forward.info(output));
-        let classes = info.shape().last().copied().filter(|last| (2..=MOST_CLASSES).contains(last));
-        let classes = classes.ok_or_else(|| TrainError::NoClasses { output: info.clone() })?;
-        let (shape, last) = (info.shape(), info.rank() - 1);
-        let scores = match (forward.producer(output).op(), forward.producer(output).inputs()) {
-            (&Op::Softmax { axis, .. }, &[scores]) if axis == last => scores,
-            _ => output,
-        };
+        let (info, has_labels) = (forward.info(output), !given.dtype().is_float());
+        let (shape, labels) = (info.shape(), has_labels.then_some(given.shape()));
+        let axis = class_axis(shape, labels).filter(|&axis| shape[axis] <= MOST_CLASSES);
+        let axis = axis.ok_or_else(|| TrainError::NoClasses { output: info.clone() })?;
+        let (classes, mut each) = (shape[axis], shape.to_vec());
+        each[axis] = 1;
+        let scores = before_softmax(forward, unrounded(forward, output), axis);
         let scores = self.builder.widened(scores)?;
+        let scores = self.builder.reshape(scores, shape)?;
         let dtype = self.builder.graph().info(scores).dtype();
-        let numbers = self.builder.iota(dtype, shape, last)?;
-        let logs = self.builder.push(Op::Softmax { axis: last, log: true }, &[scores])?;
+        let numbers = self.builder.iota(dtype, shape, axis)?;
+        let logs = self.builder.push(Op::Softmax { axis, log: true }, &[scores])?;
         let zero = self.builder.scalar(dtype, Scalar::Float(0.0))?;
 
         // A class of no weight is left out, since its score may be minus infinity.
-        let (picked, right) = if given.dtype().is_float() && lines_up(given.shape(), shape) {
+        let (picked, right) = if !has_labels && lines_up(given.shape(), shape) {
+            self.classes = Some(Classes::Chances(classes, shape[axis + 1..].iter().product()));
             let chances = self.target(given, scores, shape)?;
             let weighted = self.builder.binary(BinaryOp::Mul, chances, logs)?;
             let is_idle = self.builder.binary(BinaryOp::Equal, chances, zero)?;
             let picked = self.builder.elementwise(Op::Select, &[is_idle, zero, weighted])?;
-            (picked, self.first_greatest(chances, numbers)?)
-        } else if !given.dtype().is_float() && lines_up(given.shape(), &shape[..last]) {
-            self.classes = Some(classes);
-            let right = self.target(given, scores, &[&shape[..last], &[1]].concat())?;
+            (picked, self.first_greatest(chances, numbers, axis)?)
+        } else if has_labels && lines_up(given.shape(), &each) {
+            self.classes = Some(Classes::Named(classes));
+            let right = self.target(given, scores, &each)?;
             let is_right = self.builder.binary(BinaryOp::Equal, numbers, right)?;
             (self.builder.elementwise(Op::Select, &[is_right, logs, zero])?, right)
         } else {
             return Err(TrainError::ClassTarget { given: given.clone(), output: info.clone() });
         };
-        let likelihood = self.builder.reduce(ReduceOp::Sum, picked, &[last])?;
+        let likelihood = self.builder.reduce(ReduceOp::Sum, picked, &[axis])?;
         let term = self.builder.unary(UnaryOp::Neg, likelihood)?;
         self.builder.output("serigraph::term", term)?;
 
-        let predicted = self.first_greatest(scores, numbers)?;
+        let predicted = self.first_greatest(scores, numbers, axis)?;
         let hits = self.builder.binary(BinaryOp::Equal, predicted, right)?;
         let hits = self.builder.cast(hits, dtype)?;
         self.count = info.elements() / classes;
-        Ok(self.builder.output(HITS, hits)?)
+        Ok(self.builder.output(COUNT, hits)?)
     }
 
-    /// Which of `numbers` stands at the first greatest element of `x`'s last axis.
-    fn first_greatest(&mut self, x: Value, numbers: Value) -> Result<Value, GraphError> {
+    /// Which of `numbers` stands at the first greatest element of `x` along `axis`.
+    fn first_greatest(
+        &mut self,
+        x: Value,
+        numbers: Value,
+        axis: usize,
+    ) -> Result<Value, GraphError> {
         let info = self.builder.graph().info(x).clone();
-        let last = [info.rank() - 1];
-        let greatest = self.builder.reduce(ReduceOp::Max, x, &last)?;
+        let greatest = self.builder.reduce(ReduceOp::Max, x, &[axis])?;
         let is_greatest = self.builder.binary(BinaryOp::Equal, x, greatest)?;
         let none = self.builder.scalar(info.dtype(), Scalar::Float(f64::INFINITY))?;
         let candidates = self.builder.elementwise(Op::Select, &[is_greatest, numbers, none])?;
-        self.builder.reduce(ReduceOp::Min, candidates, &last)
+        self.builder.reduce(ReduceOp::Min, candidates, &[axis])
     }
 }

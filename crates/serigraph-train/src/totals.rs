@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serigraph_core::{DType, TensorId, TensorInfo};
 use serigraph_graph::{BinaryOp, Builder, Graph, GraphError, Op, ReduceOp, Value};
 
-use crate::loss::HITS;
+use crate::loss::COUNT;
 
 /// The `float64` input by which the gradients are multiplied.
 pub const SEED: &str = "serigraph::seed";
@@ -13,7 +13,7 @@ pub const SEED: &str = "serigraph::seed";
 /// The `int64` input that moves every random draw on, so that each step has its own.
 pub const DRAWS: &str = "serigraph::draws";
 
-/// A micro-batch whose first output is the sum of its losses. A second is its number of hits.
+/// A micro-batch whose first output is the sum of its losses. A second is its hits, or its divisor.
 #[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Totals {
@@ -50,12 +50,12 @@ impl Totals {
             };
             let sum = builder.reshape(sum, &[])?;
             let sum = builder.with_scalar(BinaryOp::Mul, sum, share(&output.name))?;
-            let total = if output.name.as_str() == HITS { &mut hits } else { &mut loss };
+            let total = if output.name.as_str().starts_with(COUNT) { &mut hits } else { &mut loss };
             *total = Some(total.map_or(Ok(sum), |rest| builder.binary(BinaryOp::Add, rest, sum))?);
         }
         let loss = loss.expect("an objective has a term");
         builder.output("serigraph::loss", loss)?;
-        hits.map(|hits| builder.output(HITS, hits)).transpose()?;
+        hits.map(|hits| builder.output(COUNT, hits)).transpose()?;
         let seed = builder.input(SEED, TensorInfo::scalar(DType::F64))?;
         let seed = builder.cast(seed, dtype)?;
         Ok(Self { graph: builder.finish(), loss, seed })

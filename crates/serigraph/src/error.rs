@@ -139,6 +139,10 @@ pub enum Error {
     )]
     NoSuchClass { class: i128, row: usize, classes: usize },
     #[error(
+        "in row {row} of the target, the probabilities of the {classes} classes add up to {sum}; make that 1, or give the classes as integers"
+    )]
+    Chances { sum: f64, row: usize, classes: usize },
+    #[error(
         "the model takes {size} rows at a time, and the batch has {rows}; give a multiple of that, and no other `microBatchSize`"
     )]
     FixedRows { size: usize, rows: usize },

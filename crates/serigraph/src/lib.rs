@@ -82,6 +82,8 @@ pub use serigraph_core::{DType, DeviceType, Tensor, TensorInfo, TensorView};
 pub use serigraph_onnx::Draft;
 pub use serigraph_onnx::{Dim, Model, TensorSpec};
 pub use serigraph_options::SessionOptions;
+#[doc(hidden)]
+pub use serigraph_train::class_axis;
 pub use serigraph_train::{Loss, Optimizer, TrainError};
 pub use session::Session;
 pub use stream::Stream;

@@ -10,6 +10,7 @@ use crate::support::{floats, ints, model, scalar};
 fn shifted(tail: &str, output: &str) -> Vec<u8> {
     let writer = ModelWriter::new(18).input("x", DType::F32, &["rows", "3"]);
     let writer = writer.weight("b", &floats(&[3])).weight("three", &scalar(3.0));
+    let writer = writer.weight("tall", &ints(&[4], &[0, 3, 1, 1]));
     writer.nodes(&format!("y = Add x b\n{tail}")).finish(&[output])
 }
 
@@ -62,14 +63,72 @@ fn distances_are_means_over_all_elements() {
 #[test]
 fn cross_entropy_takes_classes_or_probabilities_and_looks_behind_a_softmax() {
     let one_hot = [0., 0., 1., 1., 0., 0., 0., 0., 0., 0., 1., 0.];
-    for bytes in [shifted("", "y"), shifted("p = Softmax y", "p"), shifted("p = LogSoftmax y", "p")]
-    {
+    for bytes in [
+        shifted("", "y"),
+        shifted("p = Softmax y", "p"),
+        shifted("p = LogSoftmax y", "p"),
+        shifted("r = Reshape y tall\ns = Softmax r axis=1\np = Flatten s", "p"),
+    ] {
         let classes = ints(&[4, 1], &[2, 0, -100, 1]);
         check(&bytes, Loss::CrossEntropy, Some(classes), cross_entropy(&one_hot, 3.0));
         let chances = [0.5, 0.5, 0.0].repeat(4);
         let target = Tensor::new([4, 3], chances.clone()).unwrap();
         check(&bytes, Loss::CrossEntropy, Some(target), cross_entropy(&chances, 4.0));
     }
+}
+
+#[test]
+fn the_classes_of_an_image_are_its_channels() {
+    let expected = || cross_entropy(&[0., 0., 1., 1., 0., 0., 0., 1., 0., 0., 1., 0.], 4.0);
+    let tall = shifted("r = Reshape y tall", "r");
+    check(&tall, Loss::CrossEntropy, Some(ints(&[4], &[2, 0, 1, 1])), expected());
+    let wide = shifted("r = Reshape y tall\nw = Concat r r axis=3", "w");
+    let labels = ints(&[4, 1, 2], &[2, 2, 0, 0, 1, 1, 1, 1]);
+    check(&wide, Loss::CrossEntropy, Some(labels), expected());
+
+    let across = Tensor::new([4, 3, 1, 2], [1f32, 0.].repeat(12)).unwrap();
+    let mut trainer =
+        builder(Loss::CrossEntropy, Optimizer::sgd(1.0), "").build(model(&wide)).unwrap();
+    let refused = Batch::new(&[("x", floats(&[4, 3]))], across).try_step(&mut trainer);
+    assert!(matches!(refused, Err(Error::Chances { sum: 3.0, row: 0, classes: 3 })));
+}
+
+#[test]
+fn an_output_whose_rows_are_not_first_is_refused_even_if_its_shape_fits() {
+    let builder = builder(Loss::L1, Optimizer::sgd(1.0), "");
+    let mut trainer = builder.build(model(&shifted("t = Transpose y", "t"))).unwrap();
+    let batch = Batch::new(&[("x", floats(&[3, 3]))], floats(&[3, 3]));
+    let error = batch.try_step(&mut trainer).unwrap_err().to_string();
+    assert!(error.contains("does not have the rows on its first axis"), "{error}");
+}
+
+#[test]
+fn a_models_mean_over_the_labels_that_it_does_not_ignore_is_split() {
+    let writer = ModelWriter::new(18).input("x", DType::F32, &["rows", "3"]);
+    let writer = writer.input("labels", DType::I64, &["rows"]).weight("b", &floats(&[3]));
+    let nodes = "y = Add x b\nl = SoftmaxCrossEntropyLoss y labels ignore_index=-100";
+    let bytes = writer.nodes(nodes).finish(&["l"]);
+    let (x, labels) = (floats(&[4, 3]), ints(&[4], &[2, -100, -100, 1]));
+    let plain = Batch::new(&[("x", x.clone())], labels.clone());
+    let plain = plain.descend(&shifted("", "y"), Loss::CrossEntropy, "");
+    for options in ["", "microBatchSize = 1", "deviceCount = 3"] {
+        let batch = Batch::new(&[("x", x.clone()), ("labels", labels.clone())], None);
+        let own = batch.descend(&bytes, Loss::Model, options);
+        assert_close(&own.losses, &plain.losses, options);
+        assert_close(&own.changes, &plain.changes[..3], options);
+        assert!(!own.plan.to_string().contains("Rows mix"), "{}", own.plan);
+    }
+}
+
+#[test]
+fn a_gradient_that_overflows_at_every_loss_scale_stops_the_run() {
+    let bytes = shifted("z = Sub y y\nr = Sqrt z", "r");
+    let builder =
+        builder(Loss::Model, Optimizer::sgd(1.0), "automaticLossScalingSettings.enabled = true");
+    let mut trainer = builder.build(model(&bytes)).unwrap();
+    let batch = Batch::new(&[("x", floats(&[2, 3]))], None);
+    assert!((0..14).all(|_| batch.step(&mut trainer).skipped()));
+    assert!(matches!(batch.try_step(&mut trainer), Err(Error::Diverged { step: 15, .. })));
 }
 
 #[test]

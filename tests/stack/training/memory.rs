@@ -165,8 +165,37 @@ fn a_larger_batch_moves_more_off_chip_and_changes_no_number() {
                 builder(Loss::CrossEntropy, Optimizer::adamw(0.01), &options).freeze("w0");
             let mut trainer = builder.build(model(&bytes)).unwrap();
             assert_eq!(short.try_plan(&mut trainer).unwrap().off_chip_bytes, [0; 3]);
-            [&short, &long, &short].map(|batch| batch.step(&mut trainer));
+            for batch in [&short, &long, &short] {
+                batch.step(&mut trainer);
+            }
             (changes(&trainer), short.try_plan(&mut trainer).unwrap().off_chip_bytes)
         });
     assert!(roomy.0 == cramped.0 && roomy.1 == [0; 3] && cramped.1 != [0; 3]);
+}
+
+#[test]
+fn an_evaluation_that_comes_first_needs_no_room_for_a_backward_pass() {
+    let (bytes, long) = (classifier(64, unplaced), Batch::of_text(1, 900));
+    let ipu = "deviceType = 'ipu-model'";
+    let options = format!("{ipu}; memory = {}", least(&bytes, &long, ipu) - 1);
+    let builder = builder(Loss::CrossEntropy, Optimizer::adamw(0.01), &options);
+    let mut trainer = builder.build(model(&bytes)).unwrap();
+    let before = long.evaluate(&mut trainer).loss();
+    Batch::of_text(2, 2).step(&mut trainer);
+    assert_ne!(long.evaluate(&mut trainer).loss(), before);
+}
+
+#[test]
+fn a_resumed_run_keeps_its_way_of_splitting_only_under_the_same_options() {
+    let (bytes, batch) = (classifier(16, unplaced), Batch::of_text(8, 2));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let trainer = |options: &str| {
+        builder(Loss::CrossEntropy, Optimizer::adamw(0.01), options).build(model(&bytes)).unwrap()
+    };
+    let mut first = trainer("microBatchSize = 1");
+    batch.step(&mut first);
+    first.checkpoint(&file, &Default::default()).unwrap();
+    let mut resumed = trainer("threads = 1");
+    resumed.resume(&file).unwrap();
+    assert_eq!(batch.try_plan(&mut resumed).unwrap().micro_batch, 8);
 }

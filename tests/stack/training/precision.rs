@@ -100,12 +100,12 @@ fn stochastic_rounding_keeps_small_steps_and_follows_the_seed_alone() {
         let builder = builder(Loss::Model, Optimizer::sgd(1e-4), &format!("{HALF}; {options}"));
         batch.run(builder.seed(seed), &bytes).changes
     };
-    assert_eq!(moved("", 0), [0.0; 4000]);
+    assert_eq!(moved("enableStochasticRounding = false", 0), [0.0; 4000]);
     let random = "enableStochasticRounding = true";
     let first = moved(random, 0);
     let mean = first.iter().sum::<f64>() / 4000.0;
     assert!((-2.3e-4..-1.7e-4).contains(&mean), "{mean}");
-    assert!(moved(random, 1) != first);
+    assert!(moved(random, 1) != first && moved("", 0) == first);
     let shared =
         format!("{random}; deviceCount = 3; {}", super::optimizers::sharded("optimizerState", ""));
     assert!(moved(&shared, 0) == first);

@@ -42,7 +42,7 @@ pub struct TrainingRoute {
     /// The type of all that the stages write, or `None` for what they send. The first is the summed
     /// loss.
     pub results: Vec<Option<TensorInfo>>,
-    /// The result that counts right predictions.
+    /// The result that counts right predictions, or is the loss's divisor.
     pub hits: Option<usize>,
     /// The result that counts large gradients, and how many are watched.
     pub watched: Option<(usize, u64)>,

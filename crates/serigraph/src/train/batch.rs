@@ -5,13 +5,16 @@ use std::ops::Range;
 use serigraph_core::{Scalar, Tensor, TensorId, TensorInfo, TensorView};
 use serigraph_onnx::{Given, Model};
 use serigraph_options::SessionOptions;
-use serigraph_train::TARGET;
+use serigraph_train::{Classes, TARGET};
 
 use crate::Error;
 use crate::input::{by_position, missing};
 
 /// The class of a target that counts for nothing, as in PyTorch.
 const IGNORED: i128 = -100;
+
+/// How far from 1 the sum of probabilities may be that were written with few digits.
+const ROUNDED_CHANCES: f64 = 0.05;
 
 /// A tensor of a batch.
 #[derive(Clone)]
@@ -68,21 +71,32 @@ impl<'a> Batch<'a> {
         self.columns.iter().map(resized).collect()
     }
 
-    /// How many targets name one of `classes` classes. Any other must be ignored.
-    pub(super) fn count_classes(&self, classes: usize) -> Result<usize, Error> {
-        let Some(target) = self.columns[self.inputs..].first() else { return Ok(0) };
+    /// Checks the target's classes, and where it names them, counts those that are not ignored.
+    pub(super) fn count_classes(&self, classes: Classes) -> Result<Option<usize>, Error> {
+        let Some(target) = self.columns[self.inputs..].first() else { return Ok(None) };
         let (info, bytes, mut count) = (target.given.info(), target.bytes(), 0);
+        let (read, row) = (|at| Scalar::read(info.dtype(), bytes, at), info.elements() / self.rows);
+        let classes = match classes {
+            Classes::Named(classes) => classes,
+            Classes::Chances(classes, apart) => {
+                for line in 0..info.elements() / classes {
+                    let first = line / apart * apart * classes + line % apart;
+                    let sum: f64 = (0..classes).map(|at| read(first + at * apart).to_f64()).sum();
+                    if sum != 0.0 && (sum - 1.0).abs() > ROUNDED_CHANCES {
+                        return Err(Error::Chances { sum, row: first / row, classes });
+                    }
+                }
+                return Ok(None);
+            }
+        };
         for at in 0..info.elements() {
-            match Scalar::read(info.dtype(), bytes, at).to_i128() {
+            match read(at).to_i128() {
                 IGNORED => {}
                 class if (0..classes as i128).contains(&class) => count += 1,
-                class => {
-                    let row = at / (info.elements() / self.rows);
-                    return Err(Error::NoSuchClass { class, row, classes });
-                }
+                class => return Err(Error::NoSuchClass { class, row: at / row, classes }),
             }
         }
-        Ok(count)
+        Ok(Some(count))
     }
 }
 

@@ -41,6 +41,13 @@ use crate::builder::Setup;
 /// Enough for a full and a short batch, of training and of validation.
 const PLANS_KEPT: usize = 4;
 
+/// It is the same on every rank.
+fn fingerprint(options: &SessionOptions) -> String {
+    let mut options = options.clone();
+    let _ = options.set_global_replica_offset(0);
+    options.fingerprint().to_string()
+}
+
 /// Fine-tunes a model, one batch at a time.
 ///
 /// ```no_run
@@ -88,6 +95,7 @@ impl Trainer {
             updates: 0,
             seed,
             scaler: LossScaler::new(&setup.options)?,
+            options: fingerprint(&setup.options),
             rows: 0,
             micro_batch: 1,
             recomputation: RecomputationType::None,
@@ -123,11 +131,31 @@ impl Trainer {
         inputs: &[(TensorId, TensorInfo)],
         target: Option<&TensorInfo>,
     ) -> Result<TrainingPlan, Error> {
-        let inputs = inputs.iter().map(|(name, info)| (name, Given::Shape(info.clone())));
-        let target = target.cloned().map(Given::Shape);
-        let batch = Batch::new(inputs, target, &self.model, &self.setup.options)?;
-        let planned = self.planned(&batch, true)?;
+        let planned = self.planned(&self.shapes(inputs, target)?, true)?;
         Ok(TrainingPlan::new(&planned, self))
+    }
+
+    /// Under a limit of memory, sees that a step, or unless it `learns` an evaluation, would fit.
+    #[doc(hidden)]
+    pub fn check_fit(
+        &mut self,
+        inputs: &[(TensorId, TensorInfo)],
+        target: Option<&TensorInfo>,
+        learns: bool,
+    ) -> Result<(), Error> {
+        if self.setup.context().memory_limit.is_some() {
+            self.plan_anew(&self.shapes(inputs, target)?, learns)?;
+        }
+        Ok(())
+    }
+
+    fn shapes(
+        &self,
+        inputs: &[(TensorId, TensorInfo)],
+        target: Option<&TensorInfo>,
+    ) -> Result<Batch<'static>, Error> {
+        let inputs = inputs.iter().map(|(name, info)| (name, Given::Shape(info.clone())));
+        Batch::new(inputs, target.cloned().map(Given::Shape), &self.model, &self.setup.options)
     }
 
     /// Makes one update from a batch of named inputs. The rows of `target` are its first axis.
@@ -225,6 +253,10 @@ impl Trainer {
         }
         let mut progress = checkpoint.progress().clone();
         progress.scaler = progress.scaler.resumed(&self.setup.options)?;
+        // Under other options, such as another budget, the earlier plan has no claim to be kept.
+        if progress.options != self.progress.options {
+            (progress.options, progress.rows) = (self.progress.options.clone(), 0);
+        }
         (self.progress, self.checkpoint) = (progress, Some(checkpoint));
         (self.team, self.plans, self.current) = Default::default();
         Ok(self.progress.notes.clone())

@@ -35,6 +35,7 @@ pub(super) struct Orders<'a> {
 #[repr(C)]
 pub(super) struct Tally {
     pub(super) loss: f64,
+    /// The right predictions, or what the loss is yet to be divided by.
     pub(super) hits: f64,
     /// The watched gradients that are large, and all of them.
     pub(super) upper: f64,
@@ -192,7 +193,8 @@ impl<'a> Pass<'a> {
         let read =
             |at: usize| results[at].iter().flat_map(Tensor::scalars).map(|x| x.to_f64()).sum();
         let (upper, watched) = route.watched.map_or((0.0, 0.0), |(at, all)| (read(at), all as f64));
-        let hits = route.hits.map_or(0.0, read);
+        let hits =
+            route.hits.map_or(0.0, read) * if self.orders.planned.divides { scale } else { 1.0 };
         Ok(Tally { loss: read(0) * scale, hits, upper, watched, failures: 0.0 })
     }
 

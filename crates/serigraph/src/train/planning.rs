@@ -10,7 +10,7 @@ use serigraph_core::{TensorId, TensorInfo};
 use serigraph_graph::Graph;
 use serigraph_onnx::{Dim, Dropout, Given, Model};
 use serigraph_sharding::RowsMix;
-use serigraph_train::{Objective, Optimizer};
+use serigraph_train::{Classes, LOSS, Loss, Objective, Optimizer, TrainError};
 
 use super::batch::Batch;
 use super::recipe::Recipe;
@@ -25,8 +25,9 @@ pub(super) struct Planned {
     values: Vec<(usize, Vec<u8>)>,
     pub(super) schedule: TrainingSchedule,
     pub(super) rows: usize,
-    /// The number of classes, where the target names them.
-    pub(super) classes: Option<usize>,
+    pub(super) classes: Option<Classes>,
+    /// Whether the second total of its micro-batches divides the first.
+    pub(super) divides: bool,
     /// How many losses are averaged, if no target is ignored.
     pub(super) count: usize,
     /// Whether each micro-batch was imported as a batch of its own.
@@ -122,6 +123,9 @@ impl Planner<'_> {
         let Some(mix) = mixes_rows(&whole, rows, options) else {
             return Ok((Forward::Whole(whole), None));
         };
+        if mix.node == LOSS && self.recipe.loss != Loss::Model {
+            return Err(TrainError::RowsElsewhere { output: self.recipe.output.clone() }.into());
+        }
         if options.independent_rows() {
             drop(whole);
             return fixed(1, shaping);
@@ -190,7 +194,11 @@ impl Planner<'_> {
             schedule,
             rows: batch.rows,
             classes: objective.classes,
-            count: (objective.count as u128 * batch.rows as u128).div_ceil(size as u128) as usize,
+            divides: objective.divides,
+            count: match recipe.loss {
+                Loss::Model => batch.rows,
+                _ => (objective.count as u128 * batch.rows as u128).div_ceil(size as u128) as usize,
+            },
             is_apart: !matches!(forward, Forward::Whole(_)),
             mix,
             factor: factor.min(units),

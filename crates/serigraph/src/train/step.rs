@@ -7,7 +7,7 @@ use serigraph_core::DeviceType;
 use serigraph_options::{MeanReductionStrategy, ReductionType, SessionOptions};
 
 use super::batch::Batch;
-use super::pass::{Orders, mix};
+use super::pass::{Orders, Tally, mix};
 use super::planning::{Planned, Planner};
 use super::replica::together;
 use super::state::Update;
@@ -39,19 +39,22 @@ impl Trainer {
         Ok(planned)
     }
 
-    fn plan_anew(&mut self, batch: &Batch<'_>, learns: bool) -> Result<Planned, Error> {
+    pub(super) fn plan_anew(&mut self, batch: &Batch<'_>, learns: bool) -> Result<Planned, Error> {
         self.plans.truncate(PLANS_KEPT - 1);
         self.make_room();
         let Self { model, setup, recipe, optimizer, team, progress, .. } = &*self;
         // Keeping to one method makes a resumed run round as an unbroken one does.
         let method =
             Method { micro_batch: progress.micro_batch, recomputation: progress.recomputation };
+        // An evaluation that comes first leaves the weights where a planned step wants them.
+        let ahead = self.plans.iter().find(|known| known.learns && !learns);
+        let ahead = ahead.map(|known| (known.schedule.topology, &known.schedule.homes));
         let planner = Planner {
             model,
             setup,
             recipe,
             optimizer,
-            settled: team.as_ref().map(|team| (team.topology, &team.homes)),
+            settled: team.as_ref().map(|team| (team.topology, &team.homes)).or(ahead),
             processes: setup.engine.rank().1,
             resumed: (learns && batch.rows <= progress.rows).then_some(method),
             learns,
@@ -74,10 +77,6 @@ impl Trainer {
     fn ready(&mut self, batch: &Batch<'_>, learns: bool) -> Result<Arc<Planned>, Error> {
         if self.setup.device.target().device_type() == DeviceType::OfflineIpu {
             return Err(Error::Offline);
-        }
-        // Only a plan that learns can say where the variables go.
-        if self.team.is_none() && !learns {
-            self.ready(batch, true)?;
         }
         let planned = self.planned(batch, learns)?;
         if self.current.ptr_eq(&Arc::downgrade(&planned)) {
@@ -115,7 +114,8 @@ impl Trainer {
         self.confirm_plan(planned)?;
         let Self { setup, optimizer, progress, team, .. } = self;
         let Team { replicas, others, .. } = team.as_mut().expect("the replicas are ready");
-        let counted = planned.classes.map(|classes| batch.count_classes(classes)).transpose()?;
+        let counted =
+            planned.classes.map(|classes| batch.count_classes(classes)).transpose()?.flatten();
         let (loss_scale, (each, last)) =
             (progress.scaler.scale(), reduction(planned.factor, &setup.options));
         let orders = Orders {
@@ -125,28 +125,29 @@ impl Trainer {
             gains: (loss_scale * planned.factor as f64, each),
             draws: mix(progress.seed, progress.steps),
         };
-        let update =
-            Update { number: progress.updates + 1, factor: last, loss_scale, seed: progress.seed };
+        let divisor = |tally: &Tally| if planned.divides { tally.hits } else { 1.0 };
+        let (number, seed) = (progress.updates + 1, progress.seed);
         let (tally, gradient_norm) = together(replicas, |replica| {
-            let tally = replica.run(orders, others, setup);
-            if !learns || !tally.as_ref().is_ok_and(|tally| tally.loss.is_finite()) {
-                replica.state.discard();
-                return Ok((tally?, None));
-            }
+            let tally = match replica.run(orders, others, setup) {
+                Ok(tally) if learns && (tally.loss / divisor(&tally)).is_finite() => tally,
+                tally => {
+                    replica.state.discard();
+                    return Ok((tally?, None));
+                }
+            };
+            let update = Update { number, factor: last / divisor(&tally), loss_scale, seed };
             let updated = replica.state.update(optimizer, update, setup, planned.schedule.threads);
-            Ok((tally?, Some(updated.inspect_err(|_| replica.link.abandon())?.gradient_norm)))
+            Ok((tally, Some(updated.inspect_err(|_| replica.link.abandon())?.gradient_norm)))
         })?;
 
-        let count = counted.unwrap_or(planned.count);
-        let has_hits = planned.schedule.routes[0].hits.is_some() && count > 0;
-        let accuracy = has_hits.then(|| tally.hits / count as f64);
-        let outcome = Outcome { loss: tally.loss, accuracy, count, gradient_norm, loss_scale };
+        let (loss, count) = (tally.loss / divisor(&tally), counted.unwrap_or(planned.count));
+        let accuracy = (planned.classes.is_some() && count > 0).then(|| tally.hits / count as f64);
+        let outcome = Outcome { loss, accuracy, count, gradient_norm, loss_scale };
         if !learns {
             return Ok(outcome);
         }
-        let scales = setup.options.automatic_loss_scaling_settings().enabled();
-        if !tally.loss.is_finite() || outcome.skipped() && !scales {
-            return Err(Error::Diverged { step: progress.steps + 1, loss: tally.loss });
+        if !loss.is_finite() || outcome.skipped() && !progress.scaler.can_fall(&setup.options) {
+            return Err(Error::Diverged { step: progress.steps + 1, loss });
         }
         progress.scaler.observe(&setup.options, tally.upper, tally.watched, !outcome.skipped());
         progress.steps += 1;

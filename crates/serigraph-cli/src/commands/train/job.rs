@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use serigraph::{
-    Cluster, DeviceType, Dim, Executable, Loss, Model, Optimizer, SessionOptions, Trainer,
-    TrainingPlan,
+    Cluster, CompileError, DeviceType, Dim, Error, Executable, Loss, Model, Optimizer,
+    SessionOptions, Trainer, TrainingPlan,
 };
 
 use super::data::{Data, Part};
@@ -65,7 +65,7 @@ impl<'a> Opened<'a> {
         flags: &'a Training,
         path: PathBuf,
         baseline: u64,
-    ) -> Result<Self, serigraph::Error> {
+    ) -> Result<Self, Error> {
         optimizer(flags).check()?;
         let (mut model, mut options) = match Executable::is_at(&path) {
             true => Executable::open(&path)
@@ -86,7 +86,7 @@ impl<'a> Opened<'a> {
         let given = model.outputs();
         let position =
             given.iter().position(|name| output.is_none_or(|output| name.as_str() == output));
-        let unknown = || serigraph::Error::UnknownOutput {
+        let unknown = || Error::UnknownOutput {
             name: output.unwrap_or_default().into(),
             given: given.into(),
         };
@@ -165,7 +165,7 @@ impl<'a> Opened<'a> {
                     let given = input.data.info().clone();
                     let refusal =
                         serigraph::onnx::OnnxError::Input { expected: spec.clone(), given };
-                    return Err(serigraph::Error::from(refusal).into());
+                    return Err(Error::from(refusal).into());
                 }
                 if !rows.is_multiple_of(taken) {
                     return Err(TrainingError::FixedRows { spec: spec.clone(), rows }.into());
@@ -287,10 +287,36 @@ impl Course<'_> {
         Ok(held.chain([largest, lists]).fold(0, u64::saturating_add))
     }
 
-    /// The plan for a full batch.
+    /// The plan for a full batch. If any batch of the run would not fit the memory, the refusal is
+    /// for the one that needs the most.
     pub(super) fn plan(&self, trainer: &mut Trainer) -> Result<TrainingPlan, CliError> {
-        let rows = self.schedule.batch.min(self.schedule.rows);
-        let target = self.data.target.as_ref().map(|target| target.info(rows)).transpose()?;
-        Ok(trainer.plan(&self.data.infos(rows)?, target.as_ref())?)
+        let shapes = |data: &Data, rows| -> Result<_, CliError> {
+            Ok((data.infos(rows)?, data.target.as_ref().map(|own| own.info(rows)).transpose()?))
+        };
+        let full = self.schedule.batch.min(self.schedule.rows);
+        let (inputs, target) = shapes(&self.data, full)?;
+        let mut plan = trainer.plan(&inputs, target.as_ref());
+        // The last batch is both trained on and evaluated.
+        let last = (self.schedule.rows - 1) % self.schedule.batch + 1;
+        let mut others = vec![(&self.data, last, false)];
+        others.extend((last < full).then_some((&self.data, last, true)));
+        if let Some(part) = self.held_out() {
+            let mut sizes = part.batch_sizes(self.schedule.batch).to_vec();
+            sizes.dedup();
+            others.extend(sizes.into_iter().map(|rows| (part.data, rows, false)));
+        }
+        let need = |error: &Error| match error {
+            Error::Compile(CompileError::DeviceMemory(short)) => short.needed,
+            _ => u64::MAX,
+        };
+        for (data, rows, learns) in others {
+            let (inputs, target) = shapes(data, rows)?;
+            if let Err(error) = trainer.check_fit(&inputs, target.as_ref(), learns)
+                && !plan.as_ref().is_err_and(|known| need(known) >= need(&error))
+            {
+                plan = Err(error);
+            }
+        }
+        Ok(plan?)
     }
 }

@@ -70,6 +70,9 @@ pub(super) struct Report<W> {
     first_step: u64,
     total_ms: f64,
     steps: u64,
+    /// The steps that automatic loss scaling left out, and its latest scale.
+    skipped: u64,
+    loss_scale: f64,
     losses: Vec<f64>,
     step_ms: Vec<f64>,
     validation: Vec<Value>,
@@ -88,6 +91,8 @@ impl<W: Write> Report<W> {
             first_step,
             total_ms: 0.0,
             steps: 0,
+            skipped: 0,
+            loss_scale: 1.0,
             losses: Vec::new(),
             step_ms: Vec::new(),
             validation: Vec::new(),
@@ -121,6 +126,8 @@ impl<W: Write> Report<W> {
 
     pub(super) fn step(&mut self, schedule: Schedule<'_>, step: u64, outcome: &Outcome, ms: f64) {
         self.epoch.add(outcome);
+        self.skipped += u64::from(outcome.skipped());
+        self.loss_scale = outcome.loss_scale();
         (self.steps, self.total_ms) = (self.steps + 1, self.total_ms + ms);
         if self.json {
             self.losses.push(outcome.loss());
@@ -156,6 +163,12 @@ impl<W: Write> Report<W> {
             let (seconds, each) = (self.total_ms / 1e3, self.total_ms / steps as f64);
             self.line(format_args!("time     {seconds:.1} s for {steps} steps, {each:.2} ms each"));
         }
+        if let skipped @ 1.. = self.skipped {
+            let (steps, scale) = (self.steps, self.loss_scale);
+            tracing::warn!(
+                "gradients overflowed in {skipped} of {steps} steps, which changed nothing; the loss scale is now {scale}"
+            );
+        }
         for line in peaks.lines("").filter(|_| budgeted) {
             self.line(format_args!("{line}"));
         }
@@ -173,6 +186,8 @@ impl<W: Write> Report<W> {
         }
         let rest = json!({
             "first_step": self.first_step,
+            "skipped_steps": self.skipped,
+            "loss_scale": self.loss_scale,
             "validation": self.validation,
             "measured_peak_bytes": peaks.most(),
             "plan": self.plan,

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serigraph::onnx::{Dropout, Given};
-use serigraph::{DType, Dim, Model, TensorInfo};
+use serigraph::{DType, Dim, Model, TensorInfo, class_axis};
 
 use super::data::{Column, Data};
 use super::error::TrainingError;
@@ -49,7 +49,7 @@ impl Scored {
     pub(super) fn synthetic(&self, loss: LossName, rows: usize) -> Result<Column, CliError> {
         let (mut shape, mut dtype) = (self.info.shape().to_vec(), self.float_type());
         if loss == LossName::CrossEntropy {
-            shape.pop();
+            class_axis(&shape, None).into_iter().for_each(|axis| _ = shape.remove(axis));
             dtype = DType::I64;
         }
         // An output may have its rows merged with its tokens.
@@ -74,7 +74,8 @@ impl Scored {
         if info.shape().first() != Some(&rows) {
             return Err(TrainingError::TargetRows { path: path.into(), info, rows }.into());
         }
-        let classes = self.info.shape().last().copied().unwrap_or(1);
+        let (shape, labels) = (self.info.shape(), [&[self.rows], &info.shape()[1..]].concat());
+        let classes = class_axis(shape, Some(&labels)).map_or(1, |axis| shape[axis]);
         let (given_each, own_each) = (info.elements() / rows, self.info.elements() / self.rows);
         let (is_dense, has_classes) = (given_each == own_each, loss == LossName::CrossEntropy);
         if has_classes && classes < 2 {
@@ -86,7 +87,7 @@ impl Scored {
             let (path, output, or) = (
                 path.into(),
                 self.info.clone(),
-                if has_classes { ", or a class for each line of its last axis" } else { "" },
+                if has_classes { ", or a class for each line of its scores" } else { "" },
             );
             return Err(
                 TrainingError::TargetShape { path, info, output, rows: self.rows, or }.into()
@@ -99,6 +100,9 @@ impl Scored {
                 let wanted =
                     "a target of the output's shape holds each class's probability, from 0 to 1";
                 (self.float_type(), &|x| (0.0..=1.0).contains(&x), wanted.into())
+            }
+            LossName::CrossEntropy if given.find(|x| x != IGNORED)?.is_none() => {
+                (DType::I64, &|_| false, "every class is ignored; correct the data".into())
             }
             LossName::CrossEntropy => {
                 let wanted = format!(

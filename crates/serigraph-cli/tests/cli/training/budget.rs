@@ -60,3 +60,16 @@ fn a_batch_counts_against_the_budget_and_the_rest_of_the_data_does_not() {
     let [small, large] = [8, 72].map(|batch| in_the_least_budget(&folder, &job(batch)).0);
     assert!(large < 64 * MIB && (large - small).abs_diff(16 * MIB) < MIB, "{small}, {large}");
 }
+
+#[test]
+fn the_least_budget_also_serves_a_last_batch_that_needs_more() {
+    let folder = Folder::for_training();
+    let model = ModelWriter::new(18).input("h0", DType::F32, &["rows", "4"]);
+    let layers = (0..60).map(|n| format!("p{n} = MatMul h{n} w\nh{} = Tanh p{n}\n", n + 1));
+    let model = model.weight("w", &tensor(DType::F32, &[4, 4], noise));
+    folder.write("deep.onnx", model.nodes(&String::from_iter(layers)).finish(&["h60"]));
+    folder.save("x.npy", &tensor(DType::F32, &[11, 4], noise));
+    // Its five rows take two sizes of micro-batch, and so two programs.
+    let job = "deep.onnx -i x.npy --loss model --batch 6 --set microBatchSize=3";
+    assert_eq!(numbers(&in_the_least_budget(&folder, job).1["losses"]).len(), 2);
+}

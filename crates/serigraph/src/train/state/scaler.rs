@@ -48,6 +48,12 @@ impl LossScaler {
         self.scale
     }
 
+    /// Whether a step that overflows would be followed by one with a lower scale.
+    pub(crate) fn can_fall(&self, options: &SessionOptions) -> bool {
+        options.automatic_loss_scaling_settings().enabled()
+            && self.scale > within_range(0.0, options)
+    }
+
     /// Notes a step in which `upper` of `watched` gradients were in the upper bin.
     pub(crate) fn observe(
         &mut self,

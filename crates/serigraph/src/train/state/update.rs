@@ -70,7 +70,7 @@ impl State {
         let rule = Rule::new(optimizer, &setup.options);
         let programs = self.programs.take().map_or_else(|| self.compile(&rule, setup), Ok);
         let updated = programs.and_then(|programs| {
-            let rounds_randomly = setup.options.enable_stochastic_rounding();
+            let rounds_randomly = setup.options.wants_stochastic_rounding();
             let writer = Writer { work: self.work, step: rounds_randomly.then_some(step) };
             let updated = self.apply(&rule, &programs, step, writer, threads);
             self.programs = Some(programs);

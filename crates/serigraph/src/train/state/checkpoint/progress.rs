@@ -17,6 +17,8 @@ pub(crate) struct Progress {
     /// Those that changed the weights.
     pub(crate) updates: u64,
     pub(crate) seed: u64,
+    /// The fingerprint of the options that it was planned under.
+    pub(crate) options: String,
     pub(crate) scaler: LossScaler,
     /// The largest batch so far, and the two choices of its plan.
     pub(crate) rows: usize,
@@ -33,7 +35,8 @@ pub(super) fn field<T: FromStr>(metadata: &Metadata, key: &str) -> Result<T, Che
 impl Progress {
     /// A float is written with the fewest digits that give it back exactly.
     pub(super) fn to_metadata(&self) -> Metadata {
-        let Self { steps, updates, seed, scaler, rows, micro_batch, recomputation, notes } = self;
+        let Self { steps, updates, seed, options, scaler, rows, micro_batch, recomputation, notes } =
+            self;
         let fields = [
             ("steps", steps.to_string()),
             ("updates", updates.to_string()),
@@ -42,6 +45,7 @@ impl Progress {
             ("loss_scale_steps", scaler.steps.to_string()),
             ("loss_scale_upper", scaler.upper.to_string()),
             ("loss_scale_watched", scaler.watched.to_string()),
+            ("options", options.clone()),
             ("batch_rows", rows.to_string()),
             ("micro_batch", micro_batch.to_string()),
             ("recomputation", recomputation.name().into()),
@@ -63,6 +67,7 @@ impl Progress {
                 upper: field(metadata, "loss_scale_upper")?,
                 watched: field(metadata, "loss_scale_watched")?,
             },
+            options: metadata.get("options").cloned().unwrap_or_default(),
             rows: field(metadata, "batch_rows")?,
             micro_batch: field(metadata, "micro_batch")?,
             recomputation: field(metadata, "recomputation")?,

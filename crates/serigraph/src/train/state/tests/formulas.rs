@@ -170,7 +170,7 @@ fn stochastic_rounding_keeps_the_steps_that_rounding_to_nearest_loses() {
             );
             moves.iter().sum::<f64>() / moves.len() as f64 / 20e-5
         };
-        assert_eq!(drift(case.clone()), 0.0);
+        assert_eq!(drift(case.clone().with("enableStochasticRounding=false")), 0.0);
         let drift = drift(case.with("enableStochasticRounding=true"));
         assert!((drift - 1.0).abs() < 0.15, "{dtype}: {drift}");
     }

@@ -256,6 +256,7 @@ fn progress() -> Progress {
         updates: 2,
         seed: u64::MAX,
         scaler: LossScaler { scale: 0.1 + 0.2, steps: 1, upper: 1e-300, watched: 1e22 },
+        options: "f00d".into(),
         rows: 32,
         micro_batch: 8,
         recomputation: RecomputationType::NormOnly,
