@@ -63,6 +63,18 @@ impl Step {
         }
     }
 
+    fn constant(name: &str, tensor: &[u8]) -> Self {
+        let value = [nested(1, "value"), nested(5, tensor), number(20, 4)].concat();
+        let rest = [nested(4, "Constant"), nested(5, value)].concat();
+        Self { inputs: Vec::new(), outputs: vec![name.into()], rest }
+    }
+
+    /// The tensor of a `Constant` node.
+    fn value(&self) -> Option<&[u8]> {
+        let attribute = fields(&self.rest).find(|field| field.tag == 5)?;
+        Some(fields(attribute.body).find(|field| field.tag == 5)?.body)
+    }
+
     pub(crate) fn with_int(mut self, name: &str, value: i64) -> Self {
         self.rest.extend(nested(5, [nested(1, name), number(3, value), number(20, 2)].concat()));
         self
@@ -105,9 +117,9 @@ fn outline(model: &Model) -> Result<(Vec<u8>, Source), OnnxError> {
         source.data.insert(name.clone(), bytes.clone());
         name
     };
-    let rope = relocate(old, &mut |Found { header, is_initializer, raw }| {
+    let rope = relocate(old, &mut |found @ Found { header, raw, .. }| {
         // A list of integers or of 16-bit floats was decoded when the model was parsed.
-        let decoded = model.weights().get(&header.name).filter(|_| *is_initializer);
+        let decoded = found.weight(model);
         let (file, range) = match (raw, decoded) {
             (Some(raw), _) => (old, raw.clone()),
             (None, Some(weight)) if data_file(header).is_none() => {
@@ -145,6 +157,8 @@ pub(crate) struct Edit<'m> {
     /// Which list ends in the node that makes a tensor.
     places: HashMap<String, usize>,
     initializers: Named,
+    /// The new weights of a model that keeps its own in `Constant` nodes.
+    constants: Vec<Step>,
     inputs: Named,
     pub(crate) outputs: Named,
     /// The declared types of tensors within the graph.
@@ -187,6 +201,7 @@ impl<'m> Edit<'m> {
             steps,
             places,
             initializers: named(5, 8),
+            constants: Vec::new(),
             inputs: named(11, 1),
             outputs: named(12, 1),
             declared: named(13, 1),
@@ -234,28 +249,36 @@ impl<'m> Edit<'m> {
         self.released.push(old);
     }
 
-    fn add_initializer(&mut self, wanted: &str, info: &TensorInfo, unnamed: &[u8]) -> String {
+    fn store(&mut self, wanted: &str, info: &TensorInfo, unnamed: &[u8]) -> String {
         let name = self.fresh_name(wanted);
+        let tensor = [unnamed, &nested(8, &name)].concat();
+        // Beside a matrix among the initializers, the model's own weights would be constants.
+        if info.dtype().is_float() && !self.model.constants.is_empty() {
+            self.constants.push(Step::constant(&name, &tensor));
+            return name;
+        }
         if self.lists_weights {
             let dims = info.shape().iter().map(|&len| number(1, len as i64));
             self.inputs.push((name.clone(), declaration(&name, info.dtype(), dims)));
         }
-        self.initializers.push((name.clone(), [unnamed, &nested(8, &name)].concat()));
+        self.initializers.push((name.clone(), tensor));
         name
     }
 
-    /// Adds an initializer, and gives its name.
+    /// Adds a weight in the way that the model keeps its own, and gives its name.
     pub(crate) fn add_weight(&mut self, wanted: &str, tensor: &Tensor) -> String {
         let dims = tensor.shape().iter().flat_map(|&len| number(1, len as i64)).collect();
         let unnamed = [dims, number(2, wire_type(tensor.dtype())), nested(9, tensor.bytes())];
-        self.add_initializer(wanted, tensor.info(), &unnamed.concat())
+        self.store(wanted, tensor.info(), &unnamed.concat())
     }
 
-    /// Adds an initializer with the same data as the one called `of`, and gives its name.
+    /// Adds a weight with the same data as the one called `of`, and gives its name.
     pub(crate) fn copy_weight(&mut self, wanted: &str, of: &str, info: &TensorInfo) -> String {
         let original = self.initializers.iter().find(|(name, _)| name == of);
-        let unnamed = original.map(|(_, tensor)| without(tensor, &[8])).unwrap_or_default();
-        self.add_initializer(wanted, info, &unnamed)
+        let constant = || self.steps[*self.places.get(of)?].last()?.value();
+        let original = original.map(|(_, tensor)| &tensor[..]).or_else(constant);
+        let unnamed = original.map(|tensor| without(tensor, &[8])).unwrap_or_default();
+        self.store(wanted, info, &unnamed)
     }
 
     /// Removes what the edits have left unread.
@@ -294,8 +317,8 @@ impl<'m> Edit<'m> {
     pub(crate) fn finish(mut self) -> Result<Model, OnnxError> {
         self.sweep();
         let [model, rest] = self.rest;
-        let mut graph: Vec<_> =
-            self.steps.into_iter().flatten().flat_map(|step| step.write()).collect();
+        let steps = self.constants.into_iter().chain(self.steps.into_iter().flatten());
+        let mut graph: Vec<_> = steps.flat_map(|step| step.write()).collect();
         let lists =
             [(5, self.initializers), (11, self.inputs), (12, self.outputs), (13, self.declared)];
         for (tag, list) in lists {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use serigraph_core::Tensor;
+use serigraph_core::{Tensor, TensorId};
 use serigraph_graph::{Weight, Weights};
 
 use crate::OnnxError;
@@ -12,7 +12,7 @@ use crate::limits::LARGEST_INLINE_CONSTANT;
 use crate::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 use crate::tensor::Storage;
 
-fn constant(name: String, attribute: AttributeProto) -> NodeProto {
+pub(crate) fn constant(name: String, attribute: AttributeProto) -> NodeProto {
     let (op_type, attribute) = ("Constant".into(), vec![attribute]);
     NodeProto { op_type, output: vec![name], attribute, ..NodeProto::default() }
 }
@@ -34,19 +34,30 @@ pub(crate) fn sparse_initializers_to_nodes(graph: &mut GraphProto) {
 /// Hoists the tensors of the main graph's nodes and of `functions`. The main graph's own
 /// `Constant` nodes give their names to their weights. Elsewhere names may repeat, so a weight
 /// there gets a new one.
+///
+/// It returns the float tensors with axes in the main graph's `Constant` nodes, large or small.
 pub(crate) fn hoist(
     graph: &mut GraphProto,
     functions: &mut [FunctionProto],
     storage: &mut Storage,
     weights: &mut Weights,
-) -> Result<(), OnnxError> {
+) -> Result<Vec<(TensorId, Weight)>, OnnxError> {
     let mut hoister = Hoister { storage, weights, taken: HashSet::new(), renamed: 0 };
     hoister.reserve_graph(graph);
     for function in functions.iter() {
         hoister.reserve(function.input.iter(), &function.node);
     }
+    let mut floats = Vec::new();
     for mut node in std::mem::take(&mut graph.node) {
-        match hoister.large_constant(&mut node)? {
+        let constant = hoister.constant(&mut node)?;
+        if let Some(Constant { weight, .. }) = &constant
+            && weight.info().dtype().is_float()
+            && weight.info().rank() > 0
+            && matches!(&node.attribute[..], [value] if value.t.is_some())
+        {
+            floats.push((node.output[0].as_str().into(), weight.clone()));
+        }
+        match constant.and_then(Constant::if_large) {
             Some(weight) => drop(hoister.weights.insert(node.output[0].as_str(), weight)),
             None => {
                 hoister.subgraphs(&mut node)?;
@@ -54,7 +65,20 @@ pub(crate) fn hoist(
             }
         }
     }
-    functions.iter_mut().try_for_each(|function| hoister.nested(&mut function.node))
+    functions.iter_mut().try_for_each(|function| hoister.nested(&mut function.node))?;
+    Ok(floats)
+}
+
+/// The tensor of a `Constant` node.
+struct Constant {
+    weight: Weight,
+    is_large: bool,
+}
+
+impl Constant {
+    fn if_large(self) -> Option<Weight> {
+        self.is_large.then_some(self.weight)
+    }
 }
 
 struct Hoister<'a> {
@@ -79,7 +103,7 @@ impl Hoister<'_> {
         nodes.iter().flat_map(subgraphs).for_each(|graph| self.reserve_graph(graph));
     }
 
-    fn large_constant(&mut self, node: &mut NodeProto) -> Result<Option<Weight>, OnnxError> {
+    fn constant(&mut self, node: &mut NodeProto) -> Result<Option<Constant>, OnnxError> {
         let ("Constant", [name], true) =
             (node.op_type.as_str(), &node.output[..], is_standard(&node.domain))
         else {
@@ -88,7 +112,7 @@ impl Hoister<'_> {
         if let Some(tensor) = node.attribute.iter().find_map(|a| a.t.as_ref()) {
             let weight = self.storage.weight(tensor).map_err(|why| why.of_tensor(name))?;
             let is_large = weight.info().elements() > LARGEST_INLINE_CONSTANT;
-            return Ok((is_large || tensor.data_location != 0).then_some(weight));
+            return Ok(Some(Constant { weight, is_large: is_large || tensor.data_location != 0 }));
         }
         let [AttributeProto { name: kind, floats, ints, .. }] = &mut node.attribute[..] else {
             return Ok(None);
@@ -104,7 +128,7 @@ impl Hoister<'_> {
         };
         let list = list.map_err(|error| Refusal::from(error).of_tensor(name))?;
         self.storage.bulk.held += list.bytes().len();
-        Ok(Some(list.into()))
+        Ok(Some(Constant { weight: list.into(), is_large: true }))
     }
 
     fn subgraphs(&mut self, node: &mut NodeProto) -> Result<(), OnnxError> {
@@ -125,7 +149,7 @@ impl Hoister<'_> {
     fn nested(&mut self, nodes: &mut [NodeProto]) -> Result<(), OnnxError> {
         for node in nodes {
             self.subgraphs(node)?;
-            let Some(weight) = self.large_constant(node)? else { continue };
+            let Some(weight) = self.constant(node)?.and_then(Constant::if_large) else { continue };
             let name = loop {
                 self.renamed += 1;
                 let name = format!("{}#{}", node.output[0], self.renamed);

@@ -6,6 +6,7 @@
 mod anchors;
 mod axes;
 mod bulk;
+mod constant_weights;
 mod contents;
 mod decode;
 mod draft;
@@ -27,7 +28,9 @@ mod order;
 mod placed;
 #[doc(hidden)]
 pub mod proto;
+mod quantized;
 mod relocate;
+mod role;
 mod rope;
 mod save;
 mod signature;
@@ -36,6 +39,7 @@ mod survey;
 mod tensor;
 mod tensor_wire;
 mod trail;
+mod trainable;
 mod untie;
 mod uses;
 mod wire;
@@ -64,6 +68,6 @@ pub use signature::{Dim, TensorSpec};
 #[doc(hidden)]
 pub use source::{Source, map_file};
 #[doc(hidden)]
-pub use uses::TrainableWeight;
+pub use trainable::TrainableWeight;
 
 const _: () = assert!(cfg!(target_endian = "little"), "ONNX weights are used in place");

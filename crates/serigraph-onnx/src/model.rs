@@ -26,9 +26,11 @@ pub struct Model {
     /// The inputs and outputs that the anchors left out.
     pub(crate) pruned: Vec<TensorId>,
     pub(crate) outputs: Vec<TensorId>,
-    weights: Weights,
+    pub(crate) weights: Weights,
     /// Those of the weights that are the main graph's initializers, in the file's order.
     pub(crate) initializers: Vec<TensorId>,
+    /// Those that are its `Constant` nodes, if the exporter kept the layers' weights there.
+    pub(crate) constants: Vec<TensorId>,
     /// The file that it was opened from.
     pub(crate) path: Option<PathBuf>,
     pub(crate) source: Source,
@@ -96,7 +98,7 @@ impl Model {
             weights.insert(name.clone(), weight);
             initializers.push(name);
         }
-        hoist(&mut graph, &mut proto.functions, &mut storage, &mut weights)?;
+        let constants = hoist(&mut graph, &mut proto.functions, &mut storage, &mut weights)?;
         order::sort(&mut graph.node)?;
         proto.functions.iter_mut().try_for_each(|function| order::sort(&mut function.node))?;
         let mut bulk = storage.bulk;
@@ -111,7 +113,7 @@ impl Model {
         let source = Source { model: bytes, data: storage.external };
         bulk.held += source.files().filter(|f| !f.is_mapped()).map(|f| f.len()).sum::<usize>();
         let (pruned, path) = (Vec::new(), path.and_then(|path| std::path::absolute(path).ok()));
-        Ok(Self {
+        let mut model = Self {
             opset,
             nodes,
             library,
@@ -120,10 +122,13 @@ impl Model {
             outputs,
             weights,
             initializers,
+            constants: Vec::new(),
             path,
             source,
             bulk,
-        })
+        };
+        model.adopt(constants);
+        Ok(model)
     }
 
     /// The inputs that a run must be given.

@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use prost::Message;
 use serigraph_core::DType;
-use serigraph_graph::SharedBytes;
+use serigraph_graph::{SharedBytes, Weight};
 
-use crate::OnnxError;
 use crate::proto::TensorProto;
 use crate::rope::{Data, Rope};
 use crate::survey::Kind;
 use crate::tensor::{self, EXTERNAL};
 use crate::trail::Trail;
-use crate::wire::{self, Field, fields};
+use crate::wire::{self, Field, fields, text};
+use crate::{Model, OnnxError};
 
 /// Smaller tensors stay in the model's own file: tools read shapes and settings from them.
 pub(crate) const LARGEST_KEPT: usize = 1024;
@@ -26,10 +26,42 @@ const CONTENTS: [u32; 8] = [4, 5, 7, 9, 10, 11, 13, 14];
 pub(crate) struct Found {
     /// Without its data.
     pub(crate) header: TensorProto,
-    /// Whether it is one of the main graph's initializers.
-    pub(crate) is_initializer: bool,
+    /// Its name in the main graph, if it is an initializer or a `Constant` there.
+    pub(crate) name: Option<String>,
     /// Where its elements lie in the file, if they lie there as they do in memory.
     pub(crate) raw: Option<Range<usize>>,
+}
+
+impl Found {
+    /// The weight that `model` made of it.
+    pub(crate) fn weight<'m>(&self, model: &'m Model) -> Option<&'m Weight> {
+        let weight = model.weights().get(self.name.as_ref()?)?;
+        tensor::info(&self.header).is_ok_and(|info| info == *weight.info()).then_some(weight)
+    }
+}
+
+/// Where in the file a message lies.
+#[derive(Clone, Copy)]
+enum Within<'a> {
+    Model,
+    MainGraph,
+    /// The main graph's `Constant` node of this result.
+    Constant(&'a str),
+    Other,
+}
+
+impl<'a> Within<'a> {
+    /// Where the message `body` lies, which is a field of this one.
+    fn enter(self, kind: Kind, body: &'a [u8]) -> Self {
+        match (self, kind) {
+            (Self::Model, Kind::Graph) => Self::MainGraph,
+            (Self::MainGraph, Kind::Node) if text(body, 4) == "Constant" => {
+                Self::Constant(text(body, 2))
+            }
+            (Self::Constant(_), Kind::Attribute) => self,
+            _ => Self::Other,
+        }
+    }
 }
 
 /// Where a tensor's data goes.
@@ -42,7 +74,11 @@ type Placer<'a> = dyn FnMut(&Found) -> Result<Option<Place>, OnnxError> + 'a;
 
 /// The model in `file`, with each tensor where `place` says, or else as it was.
 pub(crate) fn relocate(file: &SharedBytes, place: &mut Placer<'_>) -> Result<Rope, OnnxError> {
-    let rope = Relocator { file, trail: Trail::new(file), place }.message(Kind::Model, file, 0);
+    let rope = Relocator { file, trail: Trail::new(file), place }.message(
+        Kind::Model,
+        file,
+        Within::Model,
+    );
     file.release();
     rope
 }
@@ -59,14 +95,14 @@ impl Relocator<'_, '_> {
         start..start + part.len()
     }
 
-    fn message(&mut self, kind: Kind, bytes: &[u8], depth: usize) -> Result<Rope, OnnxError> {
+    fn message(&mut self, kind: Kind, bytes: &[u8], within: Within<'_>) -> Result<Rope, OnnxError> {
         let mut rope = Rope::default();
         for Field { tag, whole, body } in fields(bytes) {
             self.trail.reach(body);
             let changed = match kind.field(tag).map(|(inner, _)| inner) {
-                Some(Kind::Tensor) => self.tensor(body, depth == 1 && kind == Kind::Graph)?,
+                Some(Kind::Tensor) => self.tensor(body, within)?,
                 Some(inner @ (Kind::Function | Kind::Graph | Kind::Node | Kind::Attribute)) => {
-                    Some(self.message(inner, body, depth + 1)?)
+                    Some(self.message(inner, body, within.enter(inner, body))?)
                 }
                 _ => None,
             };
@@ -81,7 +117,7 @@ impl Relocator<'_, '_> {
         Ok(rope)
     }
 
-    fn tensor(&mut self, bytes: &[u8], is_initializer: bool) -> Result<Option<Rope>, OnnxError> {
+    fn tensor(&mut self, bytes: &[u8], within: Within<'_>) -> Result<Option<Rope>, OnnxError> {
         let (mut header, mut lists, mut rope) = (Vec::new(), Vec::new(), Rope::default());
         for Field { tag, whole, body } in fields(bytes) {
             self.trail.reach(body);
@@ -102,7 +138,12 @@ impl Relocator<'_, '_> {
             let mut whole = lists.into_iter().filter(|(_, range)| range.len() == info.bytes());
             whole.rfind(|&(tag, _)| is_raw(tag)).map(|(_, range)| range)
         });
-        match (self.place)(&Found { header, is_initializer, raw })? {
+        let name = match within {
+            Within::MainGraph => Some(header.name.clone()),
+            Within::Constant(name) => Some(name.into()),
+            Within::Model | Within::Other => None,
+        };
+        match (self.place)(&Found { header, name, raw })? {
             None => return Ok(None),
             Some(Place::Inside(data)) => {
                 rope.add(wire::prefix(9, data.len()));

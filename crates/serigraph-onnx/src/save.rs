@@ -36,6 +36,7 @@ fn append(file: &mut Rope, data: Data) -> u64 {
 
 impl Model {
     /// Writes the model to `path`, with `weights` in place of the initializers of the same names.
+    /// Where the exporter kept the layers' weights in `Constant` nodes, those count as initializers.
     /// All else in the file stays as it is. A float weight is converted to the file's type.
     ///
     /// A model that has external data, or is over 2 GiB, gets one data file: `path` with `.data`
@@ -82,7 +83,8 @@ impl Model {
     }
 
     fn check_replacements(&self, weights: &Weights) -> Result<(), OnnxError> {
-        let initializers: HashSet<&TensorId> = self.initializers.iter().collect();
+        let initializers: HashSet<&TensorId> =
+            self.initializers.iter().chain(&self.constants).collect();
         for (name, new) in weights.iter() {
             let refused = |reason: String| Err(Refusal(reason).of_tensor(name.as_str()));
             let own = self.weights().get(name.as_str());
@@ -140,10 +142,10 @@ impl Model {
         let mut storage = Storage::new(self.source.model.clone(), None);
         storage.external = self.source.data.clone();
         let mut outside: Option<Rope> = None;
-        let model = relocate(&self.source.model, &mut |Found { header, is_initializer, raw }| {
-            let own = self.weights().get(&header.name).filter(|_| *is_initializer);
+        let model = relocate(&self.source.model, &mut |found @ Found { header, name, raw }| {
+            let own = found.weight(self);
             let file = data_file(header);
-            let data = match (own, weights.get(&header.name)) {
+            let data = match (own, name.as_ref().and_then(|name| weights.get(name))) {
                 (Some(own), Some(new)) => {
                     let types = (new.info().dtype(), own.info().dtype());
                     let conversion = Some(types).filter(|(from, to)| from != to);

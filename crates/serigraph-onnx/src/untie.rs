@@ -19,7 +19,7 @@ impl Model {
     /// and its last layer.
     pub fn untied(self) -> Result<Self, OnnxError> {
         let mut edit = None;
-        for (name, info, uses) in self.uses() {
+        for (name, info, uses) in self.uses()? {
             let can_part = |used: &&Use<'_>| used.site.is_some() && used.trains(info);
             let first_keeps_it = uses.iter().all(|used| can_part(&used));
             for used in uses.iter().filter(can_part).skip(first_keeps_it.into()) {

@@ -1,6 +1,6 @@
-//! Which nodes use each float initializer, and as what.
+//! Which nodes use each stored float tensor, and as what.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serigraph_core::{TensorId, TensorInfo};
@@ -11,26 +11,16 @@ use crate::library::{Callee, subgraphs};
 use crate::limits::DEEPEST_NESTING;
 use crate::node::origin;
 use crate::proto::{FunctionProto, NodeProto};
+use crate::role::{Role, passes_on, reads_values, role_of};
 
 /// No exporter puts more nodes between a weight and its layer. Past that, a node is a user.
 pub(crate) const LONGEST_DETOUR: usize = 16;
-
-/// What a node takes a tensor as. Of several, the greatest counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Role {
-    /// A layer's own weight or bias.
-    Parameter,
-    /// Any other operand, which is a constant if it has one element.
-    Operand,
-    /// A statistic, a scale of quantisation or a setting.
-    Fixed,
-}
 
 /// One input of one node that a weight arrives at.
 #[derive(Clone)]
 pub(crate) struct Use<'a> {
     pub(crate) user: Arc<str>,
-    role: Role,
+    pub(crate) role: Role,
     /// The node and the position among its inputs, if it is in the main graph.
     pub(crate) site: Option<(&'a NodeProto, usize)>,
     /// The nodes that pass the weight on to there, in order.
@@ -41,42 +31,18 @@ impl Use<'_> {
     /// Whether a weight of type `info` would train if this were its only use.
     pub(crate) fn trains(&self, info: &TensorInfo) -> bool {
         match self.role {
-            Role::Parameter => info.rank() > 0 && info.elements() > 0,
-            Role::Operand => info.elements() > 1,
+            Role::Matrix | Role::Parameter | Role::MaybeStandIn => {
+                info.rank() > 0 && info.elements() > 0
+            }
+            Role::Table | Role::Affine | Role::Operand => info.elements() > 1,
             Role::Fixed => false,
         }
     }
 }
 
-/// Whether the node's result is its first input, at most converted or rearranged.
-fn passes_on(node: &NodeProto) -> bool {
-    let rearranges = ["Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand"];
-    let mut operators = ["Identity", "Cast", "CastLike"].iter().chain(&rearranges);
-    operators.any(|&operator| node.op_type == operator) && node.output.len() == 1
-}
-
-/// The role that an operator gives an input, unless the input's values do not get into its result.
-fn role_of(operator: &str, position: usize) -> Option<Role> {
-    Some(match (operator, position) {
-        ("Shape" | "Size" | "EyeLike" | "RandomNormalLike" | "RandomUniformLike", _)
-        | ("CastLike", 1) => return None,
-        ("BatchNormalization", 3 | 4)
-        | ("Resize" | "Upsample" | "Clip" | "Dropout" | "Pad" | "OneHot", 1..)
-        | ("RotaryEmbedding" | "STFT" | "RoiAlign" | "MaxRoiPool", 1..)
-        | ("Range" | "MelWeightMatrix" | "Bernoulli" | "Multinomial" | "NonZero" | "Detach", _)
-        | ("NegativeLogLikelihoodLoss" | "SoftmaxCrossEntropyLoss", 2)
-        | ("QuantizeLinear" | "DequantizeLinear", 1..)
-        | ("QLinearConv" | "QLinearMatMul", _)
-        | ("MatMulIntegerToFloat", 2..=5)
-        | ("DynamicQuantizeMatMul" | "MatMulNBits", 2 | 3)
-        | ("QAttention", 3 | 4)
-        | ("QEmbedLayerNormalization", 8..) => Role::Fixed,
-        ("MatMul" | "FusedMatMul" | "Gemm" | "FusedGemm", _)
-        | ("Conv" | "FusedConv" | "ConvTranspose" | "DeformConv" | "PRelu", 1..)
-        | ("RNN" | "GRU" | "LSTM", 1..) => Role::Parameter,
-        (_, 1..) if operator.ends_with("Normalization") => Role::Parameter,
-        _ => Role::Operand,
-    })
+/// Whether PyTorch's dynamo exporter made `name` up. A module's parameter keeps its own.
+fn is_made_up(name: &str) -> bool {
+    name.strip_prefix("val_").is_some_and(|number| number.parse::<usize>().is_ok())
 }
 
 /// The tensors that are a weight, with its position in the list of uses and the way from it.
@@ -85,6 +51,8 @@ type Aliases<'a> = HashMap<&'a str, (usize, Vec<&'a NodeProto>)>;
 struct Walk<'a> {
     model: &'a Model,
     makers: HashMap<&'a str, &'a NodeProto>,
+    /// The tensors that a `Reshape` takes.
+    reshaped: HashSet<&'a str>,
     /// The role of each input of the functions seen so far.
     functions: HashMap<*const FunctionProto, Vec<Option<Role>>>,
 }
@@ -109,6 +77,22 @@ impl<'a> Walk<'a> {
         (name, self.maker(Some(name)))
     }
 
+    /// Whether `name` is the result of a normalisation that is spelled out, before its scale.
+    fn is_normalized(&self, name: &'a String) -> bool {
+        let is_root = |name| self.source(name).1.is_some_and(|maker| maker.op_type == "Sqrt");
+        self.source(name).1.is_some_and(|maker| match (maker.op_type.as_str(), &maker.input[..]) {
+            ("Div", [_, divisor]) => is_root(divisor),
+            (operator, _) => operator == "InstanceNormalization",
+        })
+    }
+
+    /// Whether `node` is the middle of a group normalisation, as exporters write that.
+    fn normalizes_groups(&self, node: &NodeProto) -> bool {
+        node.op_type == "InstanceNormalization"
+            && self.maker(node.input.first()).is_some_and(|maker| maker.op_type == "Reshape")
+            && node.output.iter().any(|name| self.reshaped.contains(name.as_str()))
+    }
+
     /// The role in a sum or a product, which goes by what made the `other` operand.
     fn role_beside(&self, operator: &str, other: &'a String) -> Role {
         let Some(maker) = self.source(other).1 else { return Role::Operand };
@@ -123,6 +107,8 @@ impl<'a> Walk<'a> {
             ("Add", "MatMul" | "Gemm" | "Conv" | "ConvTranspose") if has_weights() => {
                 Role::Parameter
             }
+            ("Add", "Mul") if maker.input.iter().any(|x| self.is_normalized(x)) => Role::Affine,
+            ("Mul", _) if self.is_normalized(other) => Role::Affine,
             ("Mul", "DynamicQuantizeLinear" | "MatMulInteger" | "ConvInteger") => Role::Fixed,
             _ => Role::Operand,
         }
@@ -134,7 +120,16 @@ impl<'a> Walk<'a> {
             (_, operator @ ("Add" | "Mul"), operands @ [_, _]) => {
                 Some(self.role_beside(operator, &operands[1 - position]))
             }
-            (_, operator, _) => role_of(operator, position),
+            (_, operator, inputs)
+                if operator.ends_with("Normalization")
+                    && role_of(operator, position) == Role::Parameter
+                    && (is_made_up(&inputs[position]) || self.normalizes_groups(node)) =>
+            {
+                Some(Role::MaybeStandIn)
+            }
+            (_, operator, _) => {
+                reads_values(operator, position).then(|| role_of(operator, position))
+            }
         }
     }
 
@@ -148,11 +143,11 @@ impl<'a> Walk<'a> {
         if !self.functions.contains_key(&key) && depth < DEEPEST_NESTING {
             // An empty entry ends the walk of a function that calls itself.
             self.functions.insert(key, Vec::new());
-            let outer = std::mem::take(&mut self.makers);
+            let outer = (std::mem::take(&mut self.makers), std::mem::take(&mut self.reshaped));
             let (inputs, outputs) = (function.input.iter(), function.output.iter());
             let (inputs, outputs) = (inputs.map(String::as_str), outputs.map(String::as_str));
             let uses = self.graph(inputs, &function.node, outputs, depth + 1);
-            self.makers = outer;
+            (self.makers, self.reshaped) = outer;
             let greatest = |uses: Vec<Use<'_>>| uses.iter().map(|used| used.role).max();
             self.functions.insert(key, uses.into_iter().map(greatest).collect());
         }
@@ -184,6 +179,8 @@ impl<'a> Walk<'a> {
         uses: &mut [Vec<Use<'a>>],
         depth: usize,
     ) {
+        let reshapes = nodes.iter().filter(|node| node.op_type == "Reshape");
+        self.reshaped.extend(reshapes.filter_map(|node| Some(node.input.first()?.as_str())));
         for node in nodes {
             for (position, input) in node.input.iter().enumerate() {
                 let Some((weight, mut detour)) = aliases.get(input.as_str()).cloned() else {
@@ -222,44 +219,15 @@ fn add_outputs<'a>(
     }
 }
 
-/// An initializer that trains unless it is frozen.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct TrainableWeight {
-    /// Its name.
-    pub name: TensorId,
-    /// The nodes that use it, each once, behind those that only convert or rearrange it.
-    pub users: Vec<Arc<str>>,
-    /// How many of their inputs it is. A weight with more than one is shared.
-    pub uses: usize,
-}
-
 impl Model {
-    /// Each float initializer, in the file's order, with its uses.
-    pub(crate) fn uses(&self) -> Vec<(&TensorId, &TensorInfo, Vec<Use<'_>>)> {
-        let typed = self
-            .initializers
-            .iter()
-            .filter_map(|name| Some((name, self.weights().get(name.as_str())?.info())));
-        let floats: Vec<_> = typed.filter(|(_, info)| info.dtype().is_float()).collect();
-        let mut walk = Walk { model: self, makers: HashMap::new(), functions: HashMap::new() };
-        let names = floats.iter().map(|(name, _)| name.as_str());
-        let uses = walk.graph(names, &self.nodes, self.outputs.iter().map(TensorId::as_str), 0);
-        floats.into_iter().zip(uses).map(|((name, info), uses)| (name, info, uses)).collect()
-    }
-
-    /// The float initializers that train by default, in the file's order. Left out is one that
-    /// any node takes as a statistic, a scalar constant, a scale of quantisation or a setting.
-    #[doc(hidden)]
-    pub fn trainable(&self) -> Vec<TrainableWeight> {
-        let trainable = self.uses().into_iter().filter(|(_, info, uses)| {
-            !uses.is_empty() && uses.iter().all(|used| used.trains(info))
-        });
-        let describe = |(name, _, uses): (&TensorId, _, Vec<Use<'_>>)| {
-            let mut users: Vec<_> = uses.iter().map(|used| used.user.clone()).collect();
-            users.dedup();
-            TrainableWeight { name: name.clone(), users, uses: uses.len() }
-        };
-        trainable.map(describe).collect()
+    /// The uses of each of the main graph's tensors `names`.
+    pub(crate) fn uses_of<'a>(
+        &'a self,
+        names: impl Iterator<Item = &'a TensorId>,
+    ) -> Vec<Vec<Use<'a>>> {
+        let (makers, reshaped, functions) = Default::default();
+        let mut walk = Walk { model: self, makers, reshaped, functions };
+        let outputs = self.outputs.iter().map(TensorId::as_str);
+        walk.graph(names.map(TensorId::as_str), &self.nodes, outputs, 0)
     }
 }

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use prost::Message;
 use serigraph_core::{DType, OnnxDType, Tensor};
 
+use crate::hoist::constant;
 use crate::proto::{
     AttributeProto, DimProto, FunctionProto, GraphProto, ModelProto, NodeProto, OpsetProto,
     ShapeProto, TensorProto, TensorTypeProto, TypeProto, ValueInfoProto,
@@ -52,6 +53,16 @@ impl ModelWriter {
             raw_data: Bytes::copy_from_slice(tensor.bytes()),
             ..TensorProto::default()
         });
+        self
+    }
+
+    /// Moves the initializers so far into `Constant` nodes, whose tensors have no names.
+    pub fn weights_as_constants(mut self) -> Self {
+        let constants = self.graph.initializer.drain(..).map(|mut tensor| {
+            let (name, t) = (std::mem::take(&mut tensor.name), Some(Box::new(tensor)));
+            constant(name, AttributeProto { t, ..AttributeProto::named("value") })
+        });
+        self.graph.node.splice(..0, constants);
         self
     }
 

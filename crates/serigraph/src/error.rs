@@ -120,10 +120,19 @@ pub enum Error {
         "`{pattern}` matches no weight that would train, and no node that uses one; correct the pattern"
     )]
     NothingFrozen { pattern: String },
-    #[error(
-        "the loss depends on no float initializer that may train; freeze less, or name another output"
-    )]
+    #[error("the loss depends on no weight that may train; freeze less, or name another output")]
     NothingToTrain,
+    #[error(
+        "the model has no weight that can train: its stored tensors are all integers, constants, \
+         or within subgraphs and functions; export it unquantised, with its parameters as \
+         initializers of the main graph"
+    )]
+    NoWeights,
+    #[error(
+        "nothing can train, since no true gradient passes a quantiser, and one follows all of the \
+         weights that would ({weights}); train the float model, and quantise the result"
+    )]
+    Quantized { weights: usize },
     #[error(
         "an update needs one gradient; set `accumulationAndReplicationReductionType` to Sum or Mean"
     )]

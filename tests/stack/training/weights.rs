@@ -35,6 +35,77 @@ fn a_pattern_freezes_weights_by_their_own_names_or_by_their_users() {
 }
 
 #[test]
+fn only_the_named_weights_train_unless_they_are_frozen() {
+    let (bytes, batch) = (classifier(8, unplaced), Batch::of_text(4, 3));
+    let head = builder(Loss::CrossEntropy, Optimizer::adamw(0.1), "").train_only("logits");
+    assert_eq!(trained(head.clone(), model(&bytes), &batch), "head");
+    let more = head.clone().freeze("w1").train_only("w?");
+    assert_eq!(trained(more, model(&bytes), &batch), "w0 w2 w3 head");
+    assert!(matches!(head.train_only("w4").build(model(&bytes)), Err(Error::NothingFrozen { .. })));
+}
+
+#[test]
+fn weights_before_a_quantizer_are_left_out_and_counted() {
+    let nodes = "h = Add x early\nq s z = DynamicQuantizeLinear h\nm = MatMulInteger q levels z\n\
+                 c = Cast m to=1\np = Mul c s\ny = Add p late";
+    let writer = ModelWriter::new(18)
+        .input("x", DType::F32, &["rows", "2"])
+        .weight("early", &floats(&[2]))
+        .weight("levels", &Tensor::new([2, 2], vec![1i8, 2, 3, 4]).unwrap())
+        .weight("late", &floats(&[2]));
+    let bytes = writer.nodes(nodes).finish(&["y"]);
+    let batch = Batch::new(&[("x", floats(&[4, 2]))], None);
+    let builder = builder(Loss::Model, Optimizer::sgd(0.1), "");
+    assert_eq!(trained(builder.clone(), model(&bytes), &batch), "late");
+    let plan = |builder: TrainerBuilder| batch.try_plan(&mut builder.build(model(&bytes)).unwrap());
+    let text = plan(builder.clone()).unwrap().to_string();
+    assert!(text.contains("0 frozen") && text.contains("1 weight before a quantiser"), "{text}");
+    assert!(matches!(plan(builder.freeze("late")), Err(Error::Quantized { weights: 1 })));
+}
+
+#[test]
+fn a_stored_mask_survives_weight_decay_and_is_no_weight() {
+    let writer = ModelWriter::new(18)
+        .input("x", DType::F32, &["rows", "3"])
+        .weight("mask", &Tensor::new([3], vec![0.0, 0.0, f32::NEG_INFINITY]).unwrap());
+    let batch = Batch::new(&[("x", floats(&[4, 3]))], floats(&[4, 3]));
+    let builder = builder(Loss::MeanSquaredError, Optimizer::lamb(0.1), "");
+    let layer = writer.clone().weight("w", &floats(&[3, 3]));
+    let bytes = layer.nodes("p = MatMul x w\ns = Add p mask\ny = Softmax s").finish(&["y"]);
+    assert_eq!(trained(builder.clone(), model(&bytes), &batch), "w");
+    let bytes = writer.nodes("s = Add x mask\ny = Softmax s").finish(&["y"]);
+    let mut idle = builder.build(model(&bytes)).unwrap();
+    assert!(matches!(batch.try_step(&mut idle), Err(Error::NoWeights)));
+}
+
+#[test]
+fn weights_in_constant_nodes_train_resume_and_are_saved_as_initializers_are() {
+    let writer = ModelWriter::new(18)
+        .input("x", DType::F32, &["rows", "30"])
+        .weight("v", &scaled(&[30, 3], 0.1))
+        .weight("b", &floats(&[3]))
+        .weight("w", &floats(&[3, 2]))
+        .nodes("p = MatMul x v\nq = Add p b\ny = MatMul q w");
+    let batch = Batch::new(&[("x", floats(&[4, 30]))], floats(&[4, 2]));
+    let builder = builder(Loss::MeanSquaredError, Optimizer::adamw(0.1), "").freeze("w");
+    let folder = tempfile::tempdir().unwrap();
+    let (checkpoint, path) = (folder.path().join("checkpoint"), folder.path().join("m.onnx"));
+    let [plain, constant] = [writer.clone(), writer.weights_as_constants()].map(|writer| {
+        let bytes = writer.finish(&["y"]);
+        assert_eq!(trained(builder.clone(), model(&bytes), &batch), "v b");
+        let [mut first, mut second] =
+            [(); 2].map(|()| builder.clone().build(model(&bytes)).unwrap());
+        batch.step(&mut first);
+        first.checkpoint(&checkpoint, &Default::default()).unwrap();
+        second.resume(&checkpoint).unwrap();
+        batch.step(&mut second);
+        second.save(&path).unwrap();
+        numbers(Session::open(&path).unwrap().run(named(&batch.0)).unwrap().get("y").unwrap())
+    });
+    assert_eq!(plain, constant);
+}
+
+#[test]
 fn scalars_and_what_the_loss_does_not_reach_stay_and_shared_weights_are_listed() {
     let writer = ModelWriter::new(18)
         .input("x", DType::F32, &["rows", "3"])

@@ -98,6 +98,9 @@ pub(crate) struct Training {
     /// Do not train the weights whose name, or the name of a node that uses them, matches; !PATTERN trains only those
     #[arg(long, value_name = "PATTERN")]
     pub(crate) freeze: Vec<String>,
+    /// Train only the weights that match, as for --freeze, such as 'head.*' with --new-head
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) train_only: Vec<String>,
     /// Give each use of a shared weight a copy of its own
     #[arg(long)]
     pub(crate) untie: bool,

@@ -60,6 +60,13 @@ impl<'m> Makers<'m> {
         match node.op_type.as_str() {
             "Constant" => tensor::info(attribute(node, "value")?.t.as_deref()?).ok(),
             "Identity" => operand(),
+            "Reshape" => {
+                let (info, sizes) = (operand()?, self.sizes(node.input.get(1)?)?);
+                let mut known = sizes.iter().filter_map(|&size| usize::try_from(size).ok());
+                let rest = info.elements().checked_div(known.try_fold(1, usize::checked_mul)?)?;
+                let shape = sizes.iter().map(|&size| usize::try_from(size).unwrap_or(rest));
+                TensorInfo::new(info.dtype(), Vec::from_iter(shape)).ok()
+            }
             "Cast" => {
                 TensorInfo::new(tensor::dtype(attribute(node, "to")?.i).ok()?, operand()?.shape())
                     .ok()
@@ -75,6 +82,8 @@ impl<'m> Makers<'m> {
 
     /// The elements of a stored list of sizes.
     fn sizes(&self, name: &str) -> Option<Vec<i64>> {
+        let passer = self.of(name).filter(|node| node.op_type == "Identity");
+        let name = passer.and_then(|node| node.input.first()).map_or(name, String::as_str);
         let tensor = match (self.model.weights().get(name), self.of(name)) {
             (Some(weight), _) => weight.to_tensor().ok()?,
             (_, Some(node)) if node.op_type == "Constant" => match attribute(node, "value_ints") {

@@ -205,3 +205,27 @@ fn what_is_not_recognised_is_refused() {
     refused(old().with_new_head(Some("z"), 3, 0), "no such output; name one of: y").unwrap();
     refused(old().with_new_head(None, 0, 0), "from 1 to").unwrap();
 }
+
+#[test]
+fn weights_in_constant_nodes_are_saved_in_place_untied_and_given_a_head() {
+    let file = |bias: &str| {
+        let nodes = "h = Conv a w; k = Conv h w; p = Conv k v; s = Identity along; \
+                     r = Reshape b s; q = Add p r; y = Flatten q";
+        let writer = fixed(18, nodes, &["n", "20", "1", "1"], "w=[20,20,1,1] v=[2,20,1,1]");
+        let writer = writer.weight("b", &tensor(bias)).weight("along", &tensor("i64 1 -1 1 1"));
+        writer.weights_as_constants().finish(&["y"])
+    };
+    let old = || Model::from_bytes(file("1 2")).unwrap();
+    assert!(saved(&old(), &[("b", "f64 5 6")]).0.source().model[..] == file("5 6"));
+
+    let (untied, _) = saved(&old().untied().unwrap(), &[]);
+    assert_eq!(listed(&untied), "k.input1:k w:h v:p b:q");
+    assert_eq!(run(&untied, "[1,20,1,1]").unwrap(), run(&old(), "[1,20,1,1]").unwrap());
+
+    let new = old().with_new_head(None, 3, 0).unwrap().untied().unwrap();
+    let zeros = format!("[20,20,1,1]{}", " 0".repeat(400));
+    let (new, _) = saved(&new, &[("k.input1", &zeros), ("head.bias", "[3,1,1] 7 8 9")]);
+    assert_eq!(listed(&new), "k.input1:k head.weight:p head.bias:q w:h");
+    assert!(new.weights().get("v").is_none());
+    gives(run(&new, "[1,20,1,1]"), "[1,3] 7 8 9").unwrap();
+}

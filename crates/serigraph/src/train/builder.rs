@@ -10,7 +10,7 @@ use serigraph_onnx::{Dropout, Model};
 use serigraph_options::{ReductionType, SessionOptions};
 use serigraph_train::{Loss, Optimizer};
 
-use super::recipe::{Recipe, unfrozen};
+use super::recipe::{Patterns, Recipe, leave_out_quantized, warn_of_batch_statistics};
 use super::{PLANS_KEPT, Trainer};
 use crate::{Cluster, Error, SessionBuilder};
 
@@ -22,7 +22,7 @@ pub struct TrainerBuilder {
     loss: Loss,
     optimizer: Optimizer,
     output: Option<TensorId>,
-    frozen: Vec<String>,
+    patterns: Patterns,
     seed: Option<u64>,
     dropout: bool,
     beside: Option<u64>,
@@ -30,8 +30,8 @@ pub struct TrainerBuilder {
 
 impl TrainerBuilder {
     pub(super) fn new(loss: Loss, optimizer: Optimizer) -> Self {
-        let (session, output, frozen, seed, beside) = Default::default();
-        Self { session, loss, optimizer, output, frozen, seed, dropout: true, beside }
+        let (session, output, patterns, seed, beside) = Default::default();
+        Self { session, loss, optimizer, output, patterns, seed, dropout: true, beside }
     }
 
     /// Sets the options. They are validated when the trainer is built.
@@ -64,7 +64,15 @@ impl TrainerBuilder {
     /// It is a whole name, a glob, or else any part of a name. After a `!`, it lets them train
     /// again, and if that is the first pattern, it freezes all the others.
     pub fn freeze(mut self, pattern: impl Into<String>) -> Self {
-        self.frozen.push(pattern.into());
+        self.patterns.frozen.push(pattern.into());
+        self
+    }
+
+    /// Trains only the weights that this or another such pattern matches, as for
+    /// [`freeze`](Self::freeze), which still applies. `head.*` matches a
+    /// [new head](Model::with_new_head).
+    pub fn train_only(mut self, pattern: impl Into<String>) -> Self {
+        self.patterns.only.push(pattern.into());
         self
     }
 
@@ -86,7 +94,7 @@ impl TrainerBuilder {
 
     /// Builds a trainer for `model`. It plans, and takes its memory, at the first step.
     pub fn build(self, model: Model) -> Result<Trainer, Error> {
-        let Self { session, loss, optimizer, output, frozen, seed, dropout, beside } = self;
+        let Self { session, loss, optimizer, output, patterns, seed, dropout, beside } = self;
         optimizer.check()?;
         model.check_operators()?;
         let output =
@@ -111,12 +119,16 @@ impl TrainerBuilder {
             options.automatic_loss_scaling_settings().to_track_tensors().unwrap_or_default();
         let node =
             |name: &TensorId| makers.get(name.as_str()).cloned().unwrap_or(name.as_str().into());
-        let trainable = model.trainable();
+        let trainable = model.trainable()?;
+        let mut weights = patterns.unfrozen(&trainable)?;
+        let before_quantizers = leave_out_quantized(&mut weights, &model, &output);
+        warn_of_batch_statistics(&model);
         let recipe = Recipe {
             loss,
             output,
             dropout: if dropout { Dropout::On } else { Dropout::Off },
-            weights: unfrozen(&trainable, &frozen)?,
+            weights,
+            before_quantizers,
             trainable,
             tracked: tracked.iter().map(node).collect(),
             replica_factor,

@@ -45,6 +45,8 @@ pub struct TrainingPlan {
     pub trained: Vec<TensorId>,
     /// Those of them that several nodes use, each with its number of uses.
     pub shared: Vec<(TensorId, usize)>,
+    /// How many weights are left out because their gradient would have to pass a quantiser.
+    pub before_quantizers: usize,
     /// What one replica keeps off chip of the weights, the accumulators and the optimizer's state.
     pub off_chip_bytes: [u64; 3],
     /// The bytes of activations that a micro-batch writes to a file.
@@ -121,6 +123,7 @@ impl TrainingPlan {
             arena_bytes: programs().map(|program| program.arena_bytes()).max().unwrap_or(0),
             trained: variables.iter().rev().map(|own| own.name.clone()).collect(),
             shared: shared.map(|own| (own.name.clone(), own.uses)).collect(),
+            before_quantizers: recipe.before_quantizers,
             off_chip_bytes: [
                 weights.map(|info| info.bytes() as u64).sum(),
                 away(|own| own.accumulator, work.size()),
@@ -141,7 +144,7 @@ impl TrainingPlan {
                 .unwrap_or(0),
             optimizer: optimizer.to_string(),
             elements: variables.iter().map(|own| own.info.elements()).sum(),
-            frozen: recipe.trainable.len() - recipe.weights.len(),
+            frozen: recipe.trainable.len() - recipe.weights.len() - recipe.before_quantizers,
             sharded: [sharded(|own| own.accumulator), sharded(|own| own.state)],
             stages: stages()
                 .map(|stage| {
@@ -179,6 +182,7 @@ impl TrainingPlan {
             "trained_weights": self.trained,
             "trained_elements": self.elements,
             "shared_weights": Vec::from_iter(shared),
+            "weights_before_quantizers": self.before_quantizers,
             "off_chip_bytes": { "weights": weights, "accumulators": accumulators, "optimizer_state": state },
             "spilled_bytes": self.spilled_bytes,
             "updates": self.updates,
@@ -199,6 +203,11 @@ impl fmt::Display for TrainingPlan {
             "Training",
             format!("{trained} of {} elements, with {} frozen", self.elements, self.frozen),
         );
+        if self.before_quantizers > 0 {
+            let weights = counted(self.before_quantizers, "weight", "weights");
+            let why = "before a quantiser, which no true gradient passes; train the float model";
+            line("Left out", format!("{weights} {why}"));
+        }
         line("Optimizer", self.optimizer.clone());
         if !self.shared.is_empty() {
             let named = self.shared.iter().take(MOST_LISTED);

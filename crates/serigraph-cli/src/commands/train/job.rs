@@ -111,6 +111,7 @@ impl<'a> Opened<'a> {
         let builder = builder.output(model.outputs()[output].as_str()).seed(seed).cluster(cluster);
         let builder = builder.dropout(!flags.no_dropout).beside(baseline.saturating_add(held));
         let builder = flags.freeze.iter().fold(builder, |builder, pattern| builder.freeze(pattern));
+        let builder = flags.train_only.iter().fold(builder, |builder, own| builder.train_only(own));
         Ok(builder.build(model)?)
     }
 

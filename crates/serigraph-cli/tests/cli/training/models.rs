@@ -10,7 +10,7 @@ use crate::{Folder, array};
 fn the_digits_are_learnt_from_random_weights() {
     let folder = Folder::for_training();
     let (model, mut random) = (Model::open(folder.path("digits.onnx")).unwrap(), Weights::new());
-    for (number, weight) in model.trainable().into_iter().enumerate() {
+    for (number, weight) in model.trainable().unwrap().into_iter().enumerate() {
         let info = model.weights().get(weight.name.as_str()).unwrap().info();
         let width = (info.elements() / info.shape()[0]) as f64;
         let bound = if info.rank() == 1 { 0.0 } else { (6.0 / width).sqrt() };
@@ -61,7 +61,7 @@ fn a_new_head_learns_other_classes_on_frozen_layers_from_a_file_or_an_executable
     );
     assert_eq!(report["plan"]["trained_weights"].as_array().unwrap().len(), 2);
     let from_executable = folder.read("out.onnx");
-    folder.train(&format!("digits.onnx {flags}"));
+    folder.train(&format!("digits.onnx {}", flags.replace("--freeze !", "--train-only ")));
     assert!(folder.read("out.onnx") == from_executable);
 
     let old = Model::open(folder.path("digits.onnx")).unwrap();
@@ -82,4 +82,17 @@ fn a_shared_weight_is_listed_and_trains_as_one_until_it_is_untied() {
         &[folder.trained("w"), folder.trained("y.input1")].concat(),
         &[-0.5, -0.5, 0.5, 0.5],
     );
+}
+
+#[test]
+fn a_batch_normalization_in_training_mode_is_warned_about_once() {
+    let folder = Folder::for_training();
+    let weights = ["g", "b", "m", "v"].map(|name| (name, floats(&[2], &[1.0])));
+    for mode in [0, 1] {
+        let nodes = format!("y = BatchNormalization x g b m v training_mode={mode}");
+        folder.model("norm.onnx", &nodes, &weights);
+        let (_, log) =
+            folder.exits(0, "train norm.onnx -i x.npy --loss model --epochs 2 -o o.onnx");
+        assert_eq!(log.matches("export the model in eval mode").count(), mode, "{log}");
+    }
 }

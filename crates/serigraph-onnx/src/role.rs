@@ -1,0 +1,66 @@
+//! What an operator takes each of its inputs as.
+
+use crate::proto::NodeProto;
+
+/// What a node takes a tensor as. Of several, the greatest counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    /// The weight of a product, a convolution or a recurrent layer.
+    Matrix,
+    /// A layer's bias, scale or slope.
+    Parameter,
+    /// A normalisation's scale or bias, where an exporter writes ones or zeros if there is none.
+    MaybeStandIn,
+    /// What is looked up in, or contracted. From here on, a single element is a constant.
+    Table,
+    /// The scale or bias after a normalisation that is spelled out.
+    Affine,
+    /// Any other operand.
+    Operand,
+    /// A statistic, a scale of quantisation, an initial state or a setting.
+    Fixed,
+}
+
+/// Whether the node's result is its first input, at most converted or rearranged.
+pub(crate) fn passes_on(node: &NodeProto) -> bool {
+    let rearranges = ["Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand"];
+    let mut operators = ["Identity", "Cast", "CastLike"].iter().chain(&rearranges);
+    operators.any(|&operator| node.op_type == operator) && node.output.len() == 1
+}
+
+/// Whether the values of an input get into the operator's result.
+pub(crate) fn reads_values(operator: &str, position: usize) -> bool {
+    !matches!(
+        (operator, position),
+        ("Shape" | "Size" | "EyeLike" | "RandomNormalLike" | "RandomUniformLike", _)
+            | ("CastLike", 1)
+    )
+}
+
+/// The role that an operator gives an input whose values it reads.
+pub(crate) fn role_of(operator: &str, position: usize) -> Role {
+    match (operator, position) {
+        ("BatchNormalization", 3 | 4)
+        | ("RNN" | "GRU" | "LSTM", 5 | 6)
+        | ("Resize" | "Upsample" | "Clip" | "Dropout" | "Pad" | "OneHot", 1..)
+        | ("RotaryEmbedding" | "STFT" | "RoiAlign" | "MaxRoiPool", 1..)
+        | ("Range" | "MelWeightMatrix" | "Bernoulli" | "Multinomial" | "NonZero" | "Detach", _)
+        | ("NegativeLogLikelihoodLoss" | "SoftmaxCrossEntropyLoss", 2)
+        | ("QuantizeLinear" | "DequantizeLinear", 1..)
+        | ("QLinearConv" | "QLinearMatMul", _)
+        | ("MatMulIntegerToFloat", 2..=5)
+        | ("DynamicQuantizeMatMul" | "MatMulNBits", 2 | 3)
+        | ("QAttention", 3 | 4)
+        | ("QEmbedLayerNormalization", 8..) => Role::Fixed,
+        ("MatMul" | "FusedMatMul" | "Gemm" | "FusedGemm", 0 | 1)
+        | ("Conv" | "FusedConv" | "ConvTranspose" | "DeformConv", 1)
+        | ("RNN" | "GRU" | "LSTM", 1 | 2) => Role::Matrix,
+        ("Gather", 0) | ("Einsum", _) | ("Attention", 1) | ("EmbedLayerNormalization", 2..=4) => {
+            Role::Table
+        }
+        ("Gemm" | "FusedGemm" | "Conv" | "FusedConv" | "ConvTranspose" | "DeformConv", 2..)
+        | ("PRelu" | "RNN" | "GRU" | "LSTM", 1..) => Role::Parameter,
+        (_, 1..) if operator.ends_with("Normalization") => Role::Parameter,
+        _ => Role::Operand,
+    }
+}
