@@ -11,6 +11,7 @@ import bench
 import budget
 import check
 import fusions
+import ranks
 import runtimes
 import start
 from models import DEFAULT_MODELS, MODELS, TARGETS
@@ -30,9 +31,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "job",
         nargs="?",
-        choices=["check", "bench", "budget", "start", "fusions", "fetch"],
+        choices=["check", "bench", "budget", "start", "ranks", "fusions", "fetch"],
         help="check: compare results; bench: compare speed and peak memory; "
         "budget: run inside a memory budget; start: time the first result; "
+        "ranks: two MPI ranks beside one, on MiniLM; "
         "fusions: compare ONNX Runtime's own operators, one at a time; "
         "fetch: get the models and print their paths (default: check, then bench)",
     )
@@ -75,13 +77,17 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        ours = runtimes.serigraph(arguments.binary or runtimes.build_serigraph(), scratch)
+        binary = arguments.binary or runtimes.build_serigraph(with_mpi=arguments.job == "ranks")
+        ours = runtimes.serigraph(binary, scratch)
         peer = runtimes.onnx_runtime()
         if arguments.job == "fusions":
             return 0 if fusions.compare(ours, peer, scratch) else 1
         settings = bench.Settings(arguments.threads, arguments.rounds, arguments.runs)
         if arguments.job == "budget":
             return 0 if budget.compare(models, ours, settings, scratch) else 1
+        if arguments.job == "ranks":
+            ranks.compare(ours, settings, scratch)
+            return 0
         if arguments.job == "start":
             start.compare(models, ours, peer, settings, scratch)
             return 0

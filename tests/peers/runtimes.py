@@ -114,9 +114,10 @@ class Runtime:
         return child.stdout
 
 
-def build_serigraph() -> Path:
+def build_serigraph(with_mpi: bool = False) -> Path:
     """Builds the release binary and gives its path, wherever Cargo's settings put it."""
     build = ["cargo", "build", "--release", "--locked", "--package", "serigraph-cli"]
+    build += ["--features", "mpi"] if with_mpi else []
     messages = subprocess.check_output(
         [*build, "--message-format", "json-render-diagnostics"], cwd=environment.REPOSITORY
     )

@@ -13,7 +13,7 @@ use crate::flow::Flow;
 use crate::words::counted;
 
 /// What Open MPI holds in a process: its components, its heap, and its own shared memory.
-const MPI_BYTES: u64 = 16 << 20;
+const MPI_BYTES: u64 = 12 << 20;
 
 /// What it may touch of each other rank's.
 const BYTES_PER_RANK: u64 = 512 << 10;

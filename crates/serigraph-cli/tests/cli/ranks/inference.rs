@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::{DType, Tensor};
 
-use super::{TCP, TWO_PROCESSES, peaks};
+use super::{TWO_HOSTS, TWO_PROCESSES, peaks};
 use crate::{Folder, npy};
 
 /// Gives the report of `job` on the `ranks`.
@@ -22,7 +22,7 @@ fn agrees(folder: &Folder, ranks: &str, job: &str) -> String {
 #[test]
 fn two_and_three_ranks_classify_the_digits_and_one_reports() {
     let folder = Folder::new();
-    for ranks in ["-n 2", "-n 3", &format!("{TCP} -n 2")] {
+    for ranks in ["-n 2", "-n 3", &format!("{TWO_HOSTS} -n 2")] {
         let report = agrees(&folder, ranks, "digits.onnx -i held_out.npz");
         assert_eq!(report.matches("saved ").count(), 1, "{report}");
     }

@@ -9,7 +9,7 @@ use serigraph::{
     Tensor, Trainer,
 };
 
-use super::TCP;
+use super::{TCP, TWO_HOSTS};
 use crate::Folder;
 
 /// What a rank is to do, in words that its test understands.
@@ -52,6 +52,18 @@ fn mpi_passes_the_suite_of_collectives() {
     let (name, local) = task.split_once(' ').unwrap();
     let case = CASES.iter().find(|case| case.name() == name).unwrap();
     case.run(&cluster.collectives(local.parse().unwrap())).unwrap();
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_rank_with_a_host_of_its_own_has_all_its_cores_unless_the_user_bound_it() {
+    let cores = || thread::available_parallelism().unwrap().to_string();
+    let (before, bound) = (cores(), format!("{TWO_HOSTS} --bind-to core"));
+    let Some((_cluster, wanted)) = as_ranks(&[(TWO_HOSTS, 2, cores()), (&bound, 2, "kept".into())])
+    else {
+        return;
+    };
+    assert_eq!(cores(), if wanted == "kept" { before } else { wanted });
 }
 
 fn images(rows: usize) -> Tensor {

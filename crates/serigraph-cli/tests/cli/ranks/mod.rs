@@ -4,6 +4,7 @@ mod failures;
 mod inference;
 mod library;
 
+use std::fs;
 use std::process::Command;
 
 pub(crate) use self::failures::kill_one;
@@ -26,6 +27,12 @@ const PARAMETERS: [(&str, &str); 7] = [
 /// Makes the ranks talk through sockets, as they do between hosts.
 pub(crate) const TCP: &str = "--mca btl self,tcp";
 
+/// Starts a daemon for each of two loopback addresses, as `mpirun` does for two hosts through SSH.
+const TWO_HOSTS: &str = "--mca plm rsh --mca btl self,tcp --host 127.0.0.2,127.0.0.3";
+
+/// What stands in for SSH. It runs the command here.
+const AGENT: &str = "shift; exec sh -c \"$*\"";
+
 /// PopART's options for the second of two processes with two replicas each.
 pub(crate) const TWO_PROCESSES: &str =
     include_str!("../../../../serigraph-engine-options/tests/real_sets/two_processes.toml");
@@ -40,7 +47,10 @@ impl Folder {
         command.args(["--timeout", "120", "--allow-run-as-root"]);
         command.envs(PARAMETERS.map(|(name, value)| (format!("OMPI_MCA_{name}"), value)));
         // Jobs that start at once would race to make one folder.
-        command.env("OMPI_MCA_orte_tmpdir_base", tempfile::tempdir_in(&self.1).unwrap().keep());
+        let own = tempfile::tempdir_in(&self.1).unwrap().keep();
+        fs::write(own.join("agent"), AGENT).unwrap();
+        command.env("OMPI_MCA_plm_rsh_agent", format!("sh {}", own.join("agent").display()));
+        command.env("OMPI_MCA_orte_tmpdir_base", own);
         for word in line.split_whitespace() {
             command.arg(if word == "serigraph" { SERIGRAPH } else { word });
         }
