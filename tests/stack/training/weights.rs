@@ -27,8 +27,6 @@ fn a_pattern_freezes_weights_by_their_own_names_or_by_their_users() {
     let left = |patterns: &[&str]| trained(with(patterns), model(&bytes), &batch);
     assert_eq!(left(&["[bg]?"]), "table w0 w1 w2 w3 head");
     assert_eq!(left(&["[bg]?", "tab", "p[01]", "logits"]), "w2 w3");
-    assert_eq!(left(&["!head", "!w3"]), "w3 head");
-    assert_eq!(left(&["[bgw]?", "!w1", "head"]), "table w1");
     assert!(matches!(with(&["w4"]).build(model(&bytes)), Err(Error::NothingFrozen { .. })));
     let mut idle = with(&["*"]).build(model(&bytes)).unwrap();
     assert!(matches!(batch.try_step(&mut idle), Err(Error::NothingToTrain)));

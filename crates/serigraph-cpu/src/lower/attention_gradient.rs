@@ -144,9 +144,8 @@ impl<'g> Finder<'g> {
             scores = first(scores);
         }
         private.push(scores);
-        if !private.iter().all(|node| self.uses[node.result().index()] == 1)
-            || !(self.is_product(scores) && self.is_product(first(excess)))
-        {
+        let is_private = private.iter().all(|node| self.uses[node.result().index()] == 1);
+        if !(is_private && self.is_product(scores) && self.is_product(first(excess))) {
             return None;
         }
 

@@ -144,7 +144,7 @@ impl Profile {
         // Where a segment can start, with the bytes of the checkpoints up to there. The earliest
         // is best, since the last segment is not recomputed.
         let (mut starts, mut previous) = (BinaryHeap::from([Reverse((0, 0))]), vec![0; end + 1]);
-        for cut in 1..=end {
+        for (cut, previous) in previous.iter_mut().enumerate().skip(1) {
             let (held, start) = loop {
                 let Reverse((held, start)) = *starts.peek()?;
                 if held + self.needed[cut] - self.needed[start] <= peak {
@@ -152,7 +152,7 @@ impl Profile {
                 }
                 starts.pop();
             };
-            previous[cut] = start;
+            *previous = start;
             starts.push(Reverse((held + self.live[cut], cut)));
         }
         let back = std::iter::successors(Some(previous[end]), |&cut| Some(previous[cut]));

@@ -82,7 +82,8 @@ impl Draft {
 
     /// The loss is the sum of `result`, with a random factor on each element.
     pub(crate) fn weigh(mut self, result: Value) -> Case {
-        let factors = self.input(&self.b.graph().shape(result).to_vec());
+        let info = self.b.graph().info(result).clone();
+        let factors = self.input(info.shape());
         let weighed = self.b.binary(BinaryOp::Mul, result, factors).unwrap();
         self.sum(weighed)
     }

@@ -7,7 +7,7 @@ use serigraph_core::{DType, TensorInfo};
 use serigraph_graph::BinaryOp::{self, Add, Div, Less, Max, Min, Mul, Pow, Rem, Sub};
 use serigraph_graph::{
     Builder, Check, CollectiveOp, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis,
-    UnaryOp, Window,
+    UnaryOp, Value, Window,
 };
 use serigraph_options::AutodiffStitchStrategy as Stitch;
 use serigraph_train::{Backward, reached};
@@ -334,7 +334,8 @@ fn singular_points_that_the_loss_avoids_give_no_nan() {
     let square = slopes(DType::F64, &[-3.0, 0.0], |b, x| b.with_scalar(Pow, x, 2.0));
     assert_eq!(square, [-6.0, 0.0]);
     assert_eq!(slopes(DType::F64, &[0.0], |b, x| b.with_scalar(Pow, x, 0.0)), [0.0]);
-    let branches: [(fn(&mut Builder, _) -> Built, f64); 3] = [
+    type Branch = fn(&mut Builder, Value) -> Built;
+    let branches: [(Branch, f64); 3] = [
         (|b, x| b.unary(UnaryOp::Sqrt, x), 0.5),
         (|b, x| b.binary(Div, x, x), 0.0),
         (|b, x| b.unary(UnaryOp::Log, x).and_then(|log| b.binary(Mul, x, log)), 1.0),

@@ -61,8 +61,7 @@ impl TrainerBuilder {
     }
 
     /// Leaves as they are the weights that `pattern` matches, and those that a matching node uses.
-    /// It is a whole name, a glob, or else any part of a name. After a `!`, it lets them train
-    /// again, and if that is the first pattern, it freezes all the others.
+    /// It is a whole name, a glob, or else any part of a name.
     pub fn freeze(mut self, pattern: impl Into<String>) -> Self {
         self.patterns.frozen.push(pattern.into());
         self

@@ -62,14 +62,8 @@ impl Patterns {
     pub(super) fn unfrozen(&self, trainable: &[TrainableWeight]) -> Result<Vec<TensorId>, Error> {
         let all = trainable.iter().map(|weight| &weight.name);
         let (mut frozen, mut wanted) = (HashSet::new(), HashSet::new());
-        if self.frozen.first().is_some_and(|first| first.starts_with('!')) {
-            frozen.extend(all.clone());
-        }
         for pattern in &self.frozen {
-            let thawed = pattern.strip_prefix('!');
-            for name in matching(trainable, thawed.unwrap_or(pattern))? {
-                _ = if thawed.is_some() { frozen.remove(name) } else { frozen.insert(name) };
-            }
+            frozen.extend(matching(trainable, pattern)?);
         }
         for pattern in &self.only {
             wanted.extend(matching(trainable, pattern)?);

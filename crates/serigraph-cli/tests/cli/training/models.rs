@@ -52,7 +52,7 @@ fn a_new_head_learns_other_classes_on_frozen_layers_from_a_file_or_an_executable
     let (_, digits) = array::<i64>(&folder.read("held_out_labels.npy"));
     folder.save("odd.npy", &tensor(DType::Bool, &[360], |row| (digits[row] % 2) as f64));
     folder.exits(0, "compile digits.onnx -o digits.serigraph");
-    let flags = "-i held_out.npz --target odd.npy --new-head 2 --untie --freeze !head.* --lr 0.02 --epochs 4 --validate 0.2";
+    let flags = "-i held_out.npz --target odd.npy --new-head 2 --untie --train-only head.* --lr 0.02 --epochs 4 --validate 0.2";
     let report = folder.train(&format!("digits.serigraph {flags}"));
     assert!(
         report["validation"][3]["accuracy"].as_f64().unwrap() > 0.9,
@@ -61,7 +61,7 @@ fn a_new_head_learns_other_classes_on_frozen_layers_from_a_file_or_an_executable
     );
     assert_eq!(report["plan"]["trained_weights"].as_array().unwrap().len(), 2);
     let from_executable = folder.read("out.onnx");
-    folder.train(&format!("digits.onnx {}", flags.replace("--freeze !", "--train-only ")));
+    folder.train(&format!("digits.onnx {flags}"));
     assert!(folder.read("out.onnx") == from_executable);
 
     let old = Model::open(folder.path("digits.onnx")).unwrap();
