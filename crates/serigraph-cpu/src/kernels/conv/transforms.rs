@@ -94,6 +94,9 @@ pub(super) fn slope_line<I: Isa>(isa: I, y: [I::F32; SIDE]) -> [I::F32; REACH] {
     ]
 }
 
+/// About the most that each point weighs in a [`tap_line`].
+pub(super) const TAP_SHARES: [f32; REACH] = [1.0, 1.0, 0.6, 0.6, 0.25, 0.25];
+
 /// The transpose of a filter's evaluation, with those divisions. Its last tap has the product at ∞.
 #[inline(always)]
 pub(super) fn tap_line<I: Isa>(isa: I, m: [I::F32; REACH]) -> [I::F32; 3] {

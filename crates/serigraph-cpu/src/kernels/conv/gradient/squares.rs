@@ -5,7 +5,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
 
-use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::ops::{BitOps, FloatOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
 use super::outer::Outer;
@@ -13,7 +13,9 @@ use super::{BAND, FilterGradient, Task};
 use crate::kernels::Simd;
 use crate::kernels::conv::carve;
 use crate::kernels::conv::places::{Input, OUTSIDE};
-use crate::kernels::conv::transforms::{InputTransform, POINTS, REACH, SIDE, slope_line, tap_line};
+use crate::kernels::conv::transforms::{
+    InputTransform, POINTS, REACH, SIDE, TAP_SHARES, slope_line, tap_line,
+};
 use crate::kernels::conv::winograd::{GAP, Grid, SQUARE_COST};
 use crate::kernels::simd::load_or;
 
@@ -159,6 +161,9 @@ impl SimdOp for SlopeTransform<'_> {
 }
 
 /// Makes the nine taps from the sums at every point. Tells whether all of them are finite.
+///
+/// A tap that is below the rounding of those sums becomes zero. After a ReLU many truly are, and Adam
+/// would make a whole step of their noise.
 struct TapTransform<'a> {
     points: &'a [f32],
     point_step: usize,
@@ -173,15 +178,18 @@ impl SimdOp for TapTransform<'_> {
         let (ops, tap_step) = (isa.f32(), self.taps.len() / 9);
         let mut total = ops.zero();
         for at in (0..tap_step).step_by(ops.len()) {
-            let mut columns = [[ops.zero(); 3]; REACH];
+            let (mut columns, mut noise) = ([[ops.zero(); 3]; REACH], ops.zero());
             for column in 0..REACH {
                 let mut line = [ops.zero(); REACH];
                 for row in 0..REACH {
                     line[row] =
                         ops.load(&self.points[(row * REACH + column) * self.point_step + at..]);
+                    let share = ops.splat(f32::EPSILON * TAP_SHARES[row] * TAP_SHARES[column]);
+                    noise = ops.mul_add(ops.abs(line[row]), share, noise);
                 }
                 columns[column] = tap_line(isa, line);
             }
+            let noise = ops.select(noise, ops.zero(), ops.lt(noise, ops.splat(f32::INFINITY)));
             for row in 0..3 {
                 let mut line = [ops.zero(); REACH];
                 for column in 0..REACH {
@@ -189,8 +197,10 @@ impl SimdOp for TapTransform<'_> {
                 }
                 let taps = tap_line(isa, line);
                 for column in 0..3 {
-                    total = ops.add(total, taps[column]);
-                    ops.store(taps[column], &mut self.taps[(row * 3 + column) * tap_step + at..]);
+                    let tap =
+                        ops.select(ops.zero(), taps[column], ops.lt(ops.abs(taps[column]), noise));
+                    total = ops.add(total, tap);
+                    ops.store(tap, &mut self.taps[(row * 3 + column) * tap_step + at..]);
                 }
             }
         }

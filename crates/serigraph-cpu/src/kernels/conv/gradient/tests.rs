@@ -115,3 +115,22 @@ fn what_is_not_finite_reaches_only_the_taps_that_meet_it() {
         check(&layer, rng, &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY]);
     }
 }
+
+#[test]
+fn a_tap_that_meets_only_zeros_stays_zero() {
+    let rng = &mut Rng::with_seed(5);
+    let layer = Layer { shape: [2, 7, 7, 20], windows: [SAME; 2], groups: 1, filters: 20 };
+    let mut sparse = || if rng.f32() < 0.05 { rng.f32() + 0.5 } else { 0.0 };
+    let [input, slopes] = [(); 2].map(|()| Vec::from_iter((0..2 * 49 * 20).map(|_| sparse())));
+    let (gradient, expected) = (kernel(&layer), plainly(&layer, &input, &slopes));
+    let (reads, squares) = ([cast_slice(&input), cast_slice(&slopes)], Squares::new(&gradient));
+    assert!(squares.is_some() && expected.contains(&0.0));
+    for set in [Capabilities::all(), Capabilities::AVX2, Capabilities::empty()] {
+        let mut scratch = vec![0u64; gradient.scratch_floats_with(squares.as_ref()) / 2];
+        let (mut team, mut result) = (Team::default(), vec![7f32; expected.len()]);
+        let crew =
+            &mut Crew::new(&mut team, Simd::widest(set), 1, cast_slice_mut(&mut scratch), false);
+        gradient.run_with(squares.as_ref(), crew, &reads, cast_slice_mut(&mut result));
+        assert!(result.iter().zip(&expected).all(|(&got, &sum)| (got == 0.0) == (sum == 0.0)));
+    }
+}
