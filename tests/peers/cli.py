@@ -14,6 +14,7 @@ import fusions
 import ranks
 import runtimes
 import start
+import train
 from models import DEFAULT_MODELS, MODELS, TARGETS
 
 
@@ -26,16 +27,17 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="run.py", description="Compares Serigraph with ONNX Runtime and OpenVINO."
+        prog="run.py", description="Compares Serigraph with ONNX Runtime, OpenVINO and PyTorch."
     )
     parser.add_argument(
         "job",
         nargs="?",
-        choices=["check", "bench", "budget", "start", "ranks", "fusions", "fetch"],
+        choices=["check", "bench", "budget", "start", "ranks", "fusions", "train", "fetch"],
         help="check: compare results; bench: compare speed and peak memory; "
         "budget: run inside a memory budget; start: time the first result; "
         "ranks: two MPI ranks beside one, on MiniLM; "
         "fusions: compare ONNX Runtime's own operators, one at a time; "
+        "train: fine-tune beside PyTorch; "
         "fetch: get the models and print their paths (default: check, then bench)",
     )
     parser.add_argument(
@@ -44,12 +46,18 @@ def parse_arguments() -> argparse.Namespace:
         action="append",
         choices=[*MODELS, "targets", "all"],
         help="may be repeated; targets: those that have a speed target "
-        f"(default: {' and '.join(DEFAULT_MODELS)})",
+        f"(default: {' and '.join(DEFAULT_MODELS)}; to train, {' and '.join(train.TASKS)})",
+    )
+    parser.add_argument(
+        "--part",
+        action="append",
+        choices=train.PARTS,
+        help="of train; may be repeated (default: all)",
     )
     parser.add_argument(
         "--binary", type=Path, help="the serigraph to run (default: build the release binary)"
     )
-    timing = parser.add_argument_group("bench, budget and start")
+    timing = parser.add_argument_group("bench, budget, start and train")
     timing.add_argument(
         "--threads",
         type=positive,
@@ -60,14 +68,19 @@ def parse_arguments() -> argparse.Namespace:
         "--rounds", type=positive, default=5, help="turns that each runtime takes (default: 5)"
     )
     timing.add_argument(
-        "--runs", type=positive, help="timed runs in a turn (default: about 0.4 s of them)"
+        "--runs",
+        type=positive,
+        help="timed runs in a turn (default: about 0.4 s of them, or 3 steps)",
     )
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.job == "train" and not {*(arguments.model or [])} <= {*train.TASKS, "all"}:
+        parser.error(f"train takes the models {' and '.join(train.TASKS)}")
+    return arguments
 
 
 def main() -> int:
     arguments = parse_arguments()
-    names = arguments.model or DEFAULT_MODELS
+    names = arguments.model or ([*train.TASKS] if arguments.job == "train" else DEFAULT_MODELS)
     names = [*names, *(TARGETS if "targets" in names else [])]
     models = [model for name, model in MODELS.items() if name in names or "all" in names]
     if arguments.job == "fetch":
@@ -88,6 +101,10 @@ def main() -> int:
         if arguments.job == "ranks":
             ranks.compare(ours, settings, scratch)
             return 0
+        if arguments.job == "train":
+            tasks = [train.TASKS[model.name] for model in models if model.name in train.TASKS]
+            parts = arguments.part or train.PARTS
+            return 0 if train.compare(tasks, parts, ours, settings, scratch) else 1
         if arguments.job == "start":
             start.compare(models, ours, peer, settings, scratch)
             return 0

@@ -71,6 +71,11 @@ def untrained(architecture: str) -> torch.nn.Module:
 IMAGES = {"pixel_values": Input(torch.zeros(2, 3, 224, 224), {0: ROWS})}
 
 RECIPES = {
+    "resnet18": Recipe(
+        partial(timm.create_model, "hf_hub:timm/resnet18.a1_in1k", pretrained=True),
+        IMAGES,
+        by_keyword=False,
+    ),
     "resnet50": Recipe(
         partial(timm.create_model, "hf_hub:timm/resnet50.a1_in1k", pretrained=True),
         IMAGES,

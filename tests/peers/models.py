@@ -134,6 +134,7 @@ def all_models() -> list[Model]:
         replace(converted(minilm, "float16", padded((5, 37))), original=minilm.file),
         int8,
         converted(int8, "extended", int8.checked),
+        *from_torch("resnet18", IMAGES, few, []),
         *from_torch("resnet50", IMAGES, [Batch(1), Batch(5)], [Batch(1), Batch(16)]),
         *from_torch("mobilenetv2", IMAGES, few, [Batch(1)]),
         *from_torch("vit-base", IMAGES, few, one_or_eight),

@@ -139,3 +139,7 @@ def onnx_runtime() -> Runtime:
 def openvino() -> Runtime:
     python = environment.install("openvino")
     return Runtime("OpenVINO", [python, environment.FOLDER / "openvino_cli.py"])
+
+
+def pytorch() -> Runtime:
+    return Runtime("PyTorch", [environment.install("torch"), environment.FOLDER / "torch_cli.py"])
