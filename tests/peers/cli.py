@@ -14,7 +14,7 @@ import fusions
 import ranks
 import runtimes
 import start
-import train
+import training
 from models import DEFAULT_MODELS, MODELS, TARGETS
 
 
@@ -46,12 +46,12 @@ def parse_arguments() -> argparse.Namespace:
         action="append",
         choices=[*MODELS, "targets", "all"],
         help="may be repeated; targets: those that have a speed target "
-        f"(default: {' and '.join(DEFAULT_MODELS)}; to train, {' and '.join(train.TASKS)})",
+        f"(default: {' and '.join(DEFAULT_MODELS)}; to train, {' and '.join(training.TASKS)})",
     )
     parser.add_argument(
         "--part",
         action="append",
-        choices=train.PARTS,
+        choices=training.PARTS,
         help="of train; may be repeated (default: all)",
     )
     parser.add_argument(
@@ -73,14 +73,14 @@ def parse_arguments() -> argparse.Namespace:
         help="timed runs in a turn (default: about 0.4 s of them, or 3 steps)",
     )
     arguments = parser.parse_args()
-    if arguments.job == "train" and not {*(arguments.model or [])} <= {*train.TASKS, "all"}:
-        parser.error(f"train takes the models {' and '.join(train.TASKS)}")
+    if arguments.job == "train" and not {*(arguments.model or [])} <= {*training.TASKS, "all"}:
+        parser.error(f"train takes the models {' and '.join(training.TASKS)}")
     return arguments
 
 
 def main() -> int:
     arguments = parse_arguments()
-    names = arguments.model or ([*train.TASKS] if arguments.job == "train" else DEFAULT_MODELS)
+    names = arguments.model or ([*training.TASKS] if arguments.job == "train" else DEFAULT_MODELS)
     names = [*names, *(TARGETS if "targets" in names else [])]
     models = [model for name, model in MODELS.items() if name in names or "all" in names]
     if arguments.job == "fetch":
@@ -102,9 +102,9 @@ def main() -> int:
             ranks.compare(ours, settings, scratch)
             return 0
         if arguments.job == "train":
-            tasks = [train.TASKS[model.name] for model in models if model.name in train.TASKS]
-            parts = arguments.part or train.PARTS
-            return 0 if train.compare(tasks, parts, ours, settings, scratch) else 1
+            tasks = [training.TASKS[model.name] for model in models if model.name in training.TASKS]
+            parts = arguments.part or training.PARTS
+            return 0 if training.compare(tasks, parts, ours, settings, scratch) else 1
         if arguments.job == "start":
             start.compare(models, ours, peer, settings, scratch)
             return 0
