@@ -251,7 +251,7 @@ impl<'g> Rows<'g> {
         };
         let shard = |size| Ok((size, simplify(&proof.shard_graph(size)?)?));
         let graphs = rows.distinct_sizes().into_iter().map(shard);
-        let plans = [proof.input_plan(&rows)?, proof.output_plan(&rows)?];
+        let plans = proof.plans_of_share(&rows)?;
         Ok((Batch::new(self, rows, plans, reason), graphs.collect::<Result<_, CompileError>>()?))
     }
 

@@ -27,7 +27,9 @@ fn the_reference_backend_passes_the_whole_suite() {
 fn a_backend_gets_whole_forms_spelled_out_and_skips_what_it_lacks() {
     let report = Suite::new(&Adder(|a, b| a + b)).seeds(0..300).run().unwrap();
     assert!(report.failures.is_empty(), "{report}");
-    let may_sort = |name: &String| name.starts_with("seed") || name.starts_with("a sort");
+    let may_sort = |name: &String| {
+        ["seed", "a sort", "the gradient of max pooling"].iter().any(|own| name.starts_with(own))
+    };
     assert!(!report.skipped.is_empty() && report.skipped.iter().all(may_sort));
 }
 

@@ -169,21 +169,36 @@ impl<'g> BatchSplit<'g> {
     }
 
     /// How the inputs are cut when the rows are split as `rows` says. Whole inputs are left out.
-    /// If it has fewer rows than the graph, the plan is of tensors that hold only those.
     pub fn input_plan(&self, rows: &AxisSplit) -> Result<ShardingPlan, ShardingError> {
-        let inputs = self.graph.inputs().iter();
-        self.plan(rows, inputs.map(|(name, value)| (name, *value, self.split(*value))))
+        self.plan(rows, self.rows, self.split_inputs())
     }
 
     /// How the outputs are joined. Those that every shard gives whole are left out.
     pub fn output_plan(&self, rows: &AxisSplit) -> Result<ShardingPlan, ShardingError> {
-        let outputs = self.graph.outputs().iter().zip(&self.outputs);
-        self.plan(rows, outputs.map(|(output, split)| (&output.name, output.value, *split)))
+        self.plan(rows, self.rows, self.split_outputs())
     }
 
+    /// Both plans, for tensors that hold only the `share` of the rows that one process has.
+    #[doc(hidden)]
+    pub fn plans_of_share(&self, share: &AxisSplit) -> Result<[ShardingPlan; 2], ShardingError> {
+        let inputs = self.plan(share, share.axis_len(), self.split_inputs())?;
+        Ok([inputs, self.plan(share, share.axis_len(), self.split_outputs())?])
+    }
+
+    fn split_inputs(&self) -> impl Iterator<Item = (&TensorId, Value, Option<Split>)> {
+        self.graph.inputs().iter().map(|(name, value)| (name, *value, self.split(*value)))
+    }
+
+    fn split_outputs(&self) -> impl Iterator<Item = (&TensorId, Value, Option<Split>)> {
+        let outputs = self.graph.outputs().iter().zip(&self.outputs);
+        outputs.map(|(output, split)| (&output.name, output.value, *split))
+    }
+
+    /// The plan for `tensors`, when they hold `held` rows.
     fn plan<'a>(
         &self,
         rows: &AxisSplit,
+        held: usize,
         tensors: impl Iterator<Item = (&'a TensorId, Value, Option<Split>)>,
     ) -> Result<ShardingPlan, ShardingError> {
         let method =
@@ -194,7 +209,7 @@ impl<'g> BatchSplit<'g> {
             if let Some(Split { axis, .. }) = split {
                 let (info, mut shape) = (self.graph.info(value), self.graph.shape(value).to_vec());
                 let cut = rows.scaled(shape[axis] / self.rows)?;
-                shape[axis] = cut.axis_len();
+                shape[axis] = (shape[axis] / self.rows).saturating_mul(held);
                 let whole =
                     TensorInfo::new(info.dtype(), shape).or(Err(ShardingError::Overflow))?;
                 plan.insert_info(
