@@ -19,7 +19,7 @@ def last_line_of(*arguments: str | Path) -> str:
 
 def run_ignored(name: str, variables: Mapping[str, str], *flags: str) -> None:
     """Runs the tests with `name` in theirs, which a plain `cargo test` reports as ignored."""
-    command = ["cargo", "test", "--workspace", "--test", "cuda", "--test", "stack"]
+    command = ["cargo", "test", "--workspace", "--test", "cuda", "--test", "stack", "--test", "cli"]
     command += ["--", "--ignored", name, *flags]
     subprocess.run(command, cwd=REPOSITORY, env={**os.environ, **variables}, check=True)
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 
 use serigraph_core::DeviceType;
 use serigraph_device::threads::lock;
@@ -38,6 +38,13 @@ impl CudaBackend {
         let Some(card) = context.device.card(context.member).filter(|_| is_gpu) else {
             return Err(BackendError::Mismatch("the device is not a GPU".into()));
         };
+        static UNMEASURED: Once = Once::new();
+        UNMEASURED.call_once(|| {
+            tracing::warn!(
+                "the CUDA backend's speed and memory targets have not been checked on a GPU, so \
+                 leave a margin in a memory budget"
+            );
+        });
         Ok(match lock(&self.gpus).entry((card, context.member)) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(new) => new.insert(Arc::new(Gpu::open(card)?)).clone(),

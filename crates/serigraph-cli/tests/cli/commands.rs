@@ -178,17 +178,3 @@ fn devices_that_would_stand_idle_are_warned_of() {
     assert!(log("--set virtualGraphMode=Manual").contains("no node is placed on device 1"));
     assert!(log("--set virtualGraphSplitRatios=0.5,0.5").contains("is not read"));
 }
-
-#[test]
-fn without_a_gpu_cuda_is_refused_and_not_left_to_the_cpu() {
-    let folder = Folder::new();
-    for command in ["run digits.onnx", "selftest"] {
-        let line = format!("CUDA_VISIBLE_DEVICES= {command} --device cuda");
-        folder.refuses(&line, "the device type cuda is unavailable: the ");
-    }
-    assert!(!folder.exits(0, "CUDA_VISIBLE_DEVICES= devices").0.contains("cuda"));
-    let half = "--set computePrecision=Float16";
-    folder.refuses(&format!("selftest {half}"), "is not supported on cpu");
-    let (listing, _) = folder.exits(0, &format!("options --device cuda {half}"));
-    assert!(listing.contains("computePrecision = \"Float16\"  (obeyed)"), "{listing}");
-}

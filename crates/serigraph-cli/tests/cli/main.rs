@@ -4,6 +4,7 @@ mod bad_models;
 mod budget;
 mod cache;
 mod commands;
+mod cuda;
 mod data_flow;
 mod distribution;
 mod executables;
