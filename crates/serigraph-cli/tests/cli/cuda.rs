@@ -20,7 +20,9 @@ fn without_a_gpu_cuda_is_refused_and_not_left_to_the_cpu() {
 #[ignore = "needs an NVIDIA GPU, or the stand-in for one"]
 fn on_a_driver_a_run_warns_once_of_what_is_unchecked() {
     let replicas = "--devices 2 --set enableReplicatedGraphs=true --set replicatedGraphCount=2";
-    let line = format!("run digits.onnx -i held_out.npz --device cuda {replicas}");
+    // Larger micro-batches would not fit the stand-in's memory.
+    let split = "--set microBatchSize=4";
+    let line = format!("run digits.onnx -i held_out.npz --device cuda {replicas} {split}");
     let (report, log) = Folder::new().exits(0, &line);
     assert!(report.contains("logits: float32[360, 10]"), "{report}");
     assert_eq!(log.matches("have not been checked on a GPU").count(), 1, "{log}");
