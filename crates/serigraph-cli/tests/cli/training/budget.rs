@@ -5,7 +5,7 @@
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::{DType, Tensor, TensorInfo};
 
-use super::{assert_near, noise, numbers, tensor};
+use super::{ON_DIGITS, assert_near, noise, numbers, tensor};
 use crate::Folder;
 
 const MIB: u64 = 1 << 20;
@@ -72,4 +72,20 @@ fn the_least_budget_also_serves_a_last_batch_that_needs_more() {
     // Its five rows take two sizes of micro-batch, and so two programs.
     let job = "deep.onnx -i x.npy --loss model --batch 6 --set microBatchSize=3";
     assert_eq!(numbers(&in_the_least_budget(&folder, job).1["losses"]).len(), 2);
+}
+
+#[test]
+fn a_folder_that_cannot_take_off_chip_tensors_is_named_and_no_model_is_written() {
+    let folder = Folder::for_training();
+    let before = folder.names();
+    for kind in ["optimizerState", "accumulator", "weight"] {
+        let off_chip = format!("--set {kind}TensorLocationSettings.location.storage=OffChip");
+        let flags = format!("{ON_DIGITS} {off_chip} --set microBatchSize=8 -o new.onnx");
+        let mut command = folder.command(&format!("train digits.onnx {flags}"));
+        let output = command.env("TMPDIR", "absent").output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(1), "{kind}: {log}");
+        assert!(log.contains("in `absent`") && log.contains("set `TMPDIR`"), "{kind}: {log}");
+        assert_eq!(folder.names(), before, "{kind}");
+    }
 }
