@@ -102,8 +102,8 @@ impl<'a> Batch<'a> {
     }
 
     pub(crate) fn try_plan(&self, trainer: &mut Trainer) -> Result<TrainingPlan, serigraph::Error> {
-        let inputs = self.0.iter().map(|(name, tensor)| ((*name).into(), tensor.info().clone()));
-        trainer.plan(&Vec::from_iter(inputs), self.1.as_ref().map(Tensor::info))
+        let inputs = self.0.iter().map(|(name, tensor)| (name, tensor.info().clone()));
+        trainer.plan(inputs, self.1.as_ref().map(Tensor::info))
     }
 
     /// Two steps of plain gradient descent.

@@ -35,8 +35,8 @@ use self::recipe::Recipe;
 pub use self::state::CheckpointFault;
 use self::state::{Checkpoint, LossScaler, Progress};
 use self::team::Team;
-use crate::Error;
 use crate::builder::Setup;
+use crate::{Error, Input};
 
 /// Enough for a full and a short batch, of training and of validation.
 const PLANS_KEPT: usize = 4;
@@ -46,6 +46,13 @@ fn fingerprint(options: &SessionOptions) -> String {
     let mut options = options.clone();
     let _ = options.set_global_replica_offset(0);
     options.fingerprint().to_string()
+}
+
+fn settled<'a>(
+    inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
+) -> Result<Vec<(TensorId, Input<'a>)>, Error> {
+    let named = inputs.into_iter().map(|(name, data)| (TensorId::from(name.as_ref()), data.into()));
+    named.map(|(name, input)| input.settled(&name).map(|input| (name, input))).collect()
 }
 
 /// Fine-tunes a model, one batch at a time.
@@ -125,13 +132,14 @@ impl Trainer {
         Ok(self.optimizer.set_learning_rate(rate)?)
     }
 
-    /// Tells how a step on inputs and a target of these shapes would run, without taking its memory.
-    pub fn plan(
+    /// Tells how a step on `inputs` and a target of this shape would run, without taking its memory.
+    /// A [`TensorInfo`] will do for an input, unless its values decide a shape.
+    pub fn plan<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
         &mut self,
-        inputs: &[(TensorId, TensorInfo)],
+        inputs: impl IntoIterator<Item = (Name, Data)>,
         target: Option<&TensorInfo>,
     ) -> Result<TrainingPlan, Error> {
-        let planned = self.planned(&self.shapes(inputs, target)?, true)?;
+        let planned = self.planned(&self.outline(&settled(inputs)?, target)?, true)?;
         Ok(TrainingPlan::new(&planned, self))
     }
 
@@ -139,22 +147,23 @@ impl Trainer {
     #[doc(hidden)]
     pub fn check_fit(
         &mut self,
-        inputs: &[(TensorId, TensorInfo)],
+        inputs: Vec<(&str, Input<'_>)>,
         target: Option<&TensorInfo>,
         learns: bool,
     ) -> Result<(), Error> {
         if self.setup.context().memory_limit.is_some() {
-            self.plan_anew(&self.shapes(inputs, target)?, learns)?;
+            self.plan_anew(&self.outline(&settled(inputs)?, target)?, learns)?;
         }
         Ok(())
     }
 
-    fn shapes(
+    /// A batch that is only planned.
+    fn outline<'a>(
         &self,
-        inputs: &[(TensorId, TensorInfo)],
+        inputs: &'a [(TensorId, Input<'_>)],
         target: Option<&TensorInfo>,
-    ) -> Result<Batch<'static>, Error> {
-        let inputs = inputs.iter().map(|(name, info)| (name, Given::Shape(info.clone())));
+    ) -> Result<Batch<'a>, Error> {
+        let inputs = inputs.iter().map(|(name, input)| (name, input.given()));
         Batch::new(inputs, target.cloned().map(Given::Shape), &self.model, &self.setup.options)
     }
 

@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::path::Path;
 
-use serigraph::core::TensorId;
-use serigraph::{DType, Error, SessionOptions, Source, Tensor, TensorInfo, TensorSpec, TensorView};
+use serigraph::onnx::{Given, LARGEST_SHAPE_INPUT};
+use serigraph::{
+    DType, Error, Input, SessionOptions, Source, Tensor, TensorInfo, TensorSpec, TensorView,
+};
 
 use super::error::TrainingError;
 use crate::error::CliError;
@@ -51,6 +53,17 @@ impl Column {
         Ok(())
     }
 
+    /// Its values, if they are the same in each batch and few enough to decide a shape.
+    fn shaping_values(&self) -> Result<Option<Tensor>, CliError> {
+        if self.axis.is_some() || self.data.info().elements() > LARGEST_SHAPE_INPUT {
+            return Ok(None);
+        }
+        self.data.check_conversion()?;
+        let mut values = Tensor::zeros(self.data.info().clone())?;
+        self.read(&[], &mut values)?;
+        Ok(Some(values))
+    }
+
     pub(super) fn path(&self) -> &Path {
         self.data.path().unwrap_or(Path::new(""))
     }
@@ -58,6 +71,8 @@ impl Column {
 
 pub(super) struct Data {
     pub(super) inputs: Vec<Column>,
+    /// For each input, its [`Column::shaping_values`].
+    shaping: Vec<Option<Tensor>>,
     pub(super) target: Option<Column>,
     pub(super) rows: usize,
 }
@@ -100,17 +115,30 @@ impl Data {
             let (first, other) = (first.clone(), other.clone());
             return Err(TrainingError::InputRows { first, rows, other, found }.into());
         }
-        Ok(Self { inputs, target: None, rows })
+        let shaping = inputs.iter().map(Column::shaping_values).collect::<Result<_, _>>()?;
+        Ok(Self { inputs, shaping, target: None, rows })
     }
 
     pub(super) fn columns(&self) -> impl Iterator<Item = &Column> {
         self.inputs.iter().chain(&self.target)
     }
 
-    /// The inputs' types in a batch of `rows`.
-    pub(super) fn infos(&self, rows: usize) -> Result<Vec<(TensorId, TensorInfo)>, CliError> {
-        let info = |input: &Column| Ok((input.data.name.as_str().into(), input.info(rows)?));
-        self.inputs.iter().map(info).collect()
+    /// What an import needs to know of the inputs in a batch of `rows`.
+    pub(super) fn to_import(&self, rows: usize) -> Result<Vec<Given<'_>>, CliError> {
+        let given = self.inputs.iter().zip(&self.shaping).map(|(input, values)| match values {
+            Some(values) => Ok(Given::Values(values.view())),
+            None => input.info(rows).map(Given::Shape),
+        });
+        given.collect()
+    }
+
+    /// The same, as a plan takes it.
+    pub(super) fn to_plan(&self, rows: usize) -> Result<Vec<(&str, Input<'_>)>, CliError> {
+        let inputs = self.to_import(rows)?.into_iter().map(|given| match given {
+            Given::Values(values) => values.into(),
+            other => other.info().clone().into(),
+        });
+        Ok(self.inputs.iter().map(|input| input.data.name.as_str()).zip(inputs).collect())
     }
 
     /// What a batch of `rows` takes of the memory, with the list of its rows.

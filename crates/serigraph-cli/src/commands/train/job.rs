@@ -291,12 +291,9 @@ impl Course<'_> {
     /// The plan for a full batch. If any batch of the run would not fit the memory, the refusal is
     /// for the one that needs the most.
     pub(super) fn plan(&self, trainer: &mut Trainer) -> Result<TrainingPlan, CliError> {
-        let shapes = |data: &Data, rows| -> Result<_, CliError> {
-            Ok((data.infos(rows)?, data.target.as_ref().map(|own| own.info(rows)).transpose()?))
-        };
+        let target = |data: &Data, rows| data.target.as_ref().map(|own| own.info(rows)).transpose();
         let full = self.schedule.batch.min(self.schedule.rows);
-        let (inputs, target) = shapes(&self.data, full)?;
-        let mut plan = trainer.plan(&inputs, target.as_ref());
+        let mut plan = trainer.plan(self.data.to_plan(full)?, target(&self.data, full)?.as_ref());
         // The last batch is both trained on and evaluated.
         let last = (self.schedule.rows - 1) % self.schedule.batch + 1;
         let mut others = vec![(&self.data, last, false)];
@@ -311,8 +308,8 @@ impl Course<'_> {
             _ => u64::MAX,
         };
         for (data, rows, learns) in others {
-            let (inputs, target) = shapes(data, rows)?;
-            if let Err(error) = trainer.check_fit(&inputs, target.as_ref(), learns)
+            let (inputs, target) = (data.to_plan(rows)?, target(data, rows)?);
+            if let Err(error) = trainer.check_fit(inputs, target.as_ref(), learns)
                 && !plan.as_ref().is_err_and(|known| need(known) >= need(&error))
             {
                 plan = Err(error);

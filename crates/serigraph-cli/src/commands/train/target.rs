@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use serigraph::onnx::{Dropout, Given};
+use serigraph::onnx::Dropout;
 use serigraph::{DType, Dim, Model, TensorInfo, class_axis};
 
 use super::data::{Column, Data};
@@ -35,8 +35,7 @@ impl Scored {
             _ => None,
         });
         let rows = fixed.unwrap_or(batch);
-        let inputs =
-            Vec::from_iter(data.infos(rows)?.into_iter().map(|(_, info)| Given::Shape(info)));
+        let inputs = data.to_import(rows)?;
         let graph = model.import_with(&inputs, Dropout::Off).map_err(serigraph::Error::from)?.graph;
         Ok(Self { info: graph.info(graph.outputs()[position].value).clone(), rows })
     }

@@ -71,6 +71,23 @@ fn inputs_are_cut_along_their_row_axes() {
 }
 
 #[test]
+fn an_input_without_rows_may_decide_a_shape() {
+    let folder = Folder::for_training();
+    let model = ModelWriter::new(18).input("x", DType::F32, &["rows", "2"]);
+    let model = model.input("times", DType::I64, &["2"]).weight("b", &floats(&[1, 2], &[0.0]));
+    folder.write("tiled.onnx", model.nodes("p = Add x b\ny = Tile p times").finish(&["y"]));
+    folder.save("times.npy", &tensor(DType::I32, &[2], |at| [1.0, 3.0][at]));
+    folder.save("wide.npy", &floats(&[5, 6], &[0.0]));
+    let data = "tiled.onnx -i x=x.npy -i times=times.npy --target wide.npy --set rowAxes.times=-1";
+    let line = format!("{data} --loss l1 --optimizer sgd --lr 1 --batch 3");
+    for flags in ["", "--set microBatchSize=1", "--memory 1GiB"] {
+        assert_near(&folder.losses(&format!("{line} {flags}")), &[2.0, 4.0]);
+        assert_near(&folder.trained("b"), &[-1.0; 2]);
+    }
+    assert_eq!(folder.json(&format!("plan {line} --json"))["trained_weights"][0], "b");
+}
+
+#[test]
 fn targets_of_any_type_give_the_same_loss() {
     let folder = Folder::for_training();
     folder.save("wide.npy", &tensor(DType::F64, &[5, 2], |at| (at % 2) as f64));
