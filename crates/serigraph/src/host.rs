@@ -1,36 +1,38 @@
-//! The memory of the machine, and of the container that the process may be in.
+//! The memory of the machine, and of the container, service or job that the process may be in.
 
+mod cgroup;
+
+use std::path::Path;
 use std::sync::LazyLock;
 
 use serigraph_core::{DeviceType, TensorInfo};
 use sysinfo::System;
 
+use self::cgroup::Groups;
 use crate::builder::Setup;
 use crate::lanes::Lanes;
 use crate::{Error, Plan};
 
-/// What a container's limit must leave for the kernel, and for the pages of files on their way.
-const HEADROOM: u64 = 16;
-
-fn system() -> System {
-    let mut system = System::new();
-    system.refresh_memory();
-    system
+struct Machine {
+    memory: u64,
+    swap: u64,
 }
 
-/// The memory and swap of the machine, or of the container if that has less.
-static MEMORY: LazyLock<u64> = LazyLock::new(|| {
-    let system = system();
-    let memory = system.cgroup_limits().map_or(system.total_memory(), |cgroup| cgroup.total_memory);
+static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
+    let mut system = System::new();
+    system.refresh_memory();
     // A system that does not say gives 0.
-    if memory == 0 { u64::MAX } else { memory.saturating_add(system.total_swap()) }
+    let memory = Some(system.total_memory()).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
+    Machine { memory, swap: system.total_swap() }
 });
 
-/// What the container has left, if there is one and it has a limit.
+/// The memory and swap of the machine, or of the process's control groups if they allow less.
+static MEMORY: LazyLock<u64> =
+    LazyLock::new(|| Groups::read(Path::new("/")).capacity(MACHINE.memory, MACHINE.swap));
+
+/// What the process's control groups have left, if any has a limit.
 pub(crate) fn container_room() -> Option<u64> {
-    let system = system();
-    let cgroup = system.cgroup_limits().filter(|own| own.total_memory < system.total_memory())?;
-    Some((cgroup.total_memory - cgroup.total_memory / HEADROOM).saturating_sub(cgroup.rss))
+    Groups::read(Path::new("/")).room(MACHINE.memory)
 }
 
 /// Returns the allocator's free pages to the system. Only glibc keeps many.
