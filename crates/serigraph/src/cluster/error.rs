@@ -5,17 +5,32 @@ use std::ops::Range;
 use serigraph_compiler::CompileError;
 use serigraph_onnx::Model;
 
+use super::launcher::ALONE;
 use crate::Error;
+
+const BUILD_WITH_MPI: &str = "install Open MPI and libclang, and build with `cargo build --release -p serigraph-cli --features mpi`";
+
+fn unjoined() -> String {
+    match cfg!(feature = "mpi") {
+        true => {
+            "it gives MPI no way to join them; start them with `mpirun` or `srun --mpi=pmix`".into()
+        }
+        false => format!("this build has no MPI to join them; {BUILD_WITH_MPI}"),
+    }
+}
 
 /// Why ranks could not work together.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message says what its fields are")]
 pub enum ClusterError {
-    #[error(
-        "{cause}, but this build has no MPI; install Open MPI and libclang, and build with `cargo build --release -p serigraph-cli --features mpi`"
-    )]
+    #[error("{cause}, but this build has no MPI; {BUILD_WITH_MPI}")]
     NotBuilt { cause: String },
+    #[error(
+        "{launcher} started several processes that would each do the whole job, since {}. Or start only one, or set {ALONE}=1 if each has work of its own",
+        unjoined()
+    )]
+    Unjoined { launcher: &'static str },
     #[error("cannot start MPI: {0}")]
     Start(String),
     #[error("`{option}` is false, but {ranks} ranks were started; unset it, or start one process")]

@@ -1,10 +1,11 @@
-//! Replicas in several processes, which `mpirun` starts.
+//! Replicas in several processes, which `mpirun` or another launcher starts.
 
 mod cores;
 mod error;
 mod gather;
 mod handshake;
 mod launch;
+mod launcher;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod shares;
@@ -16,14 +17,12 @@ use serigraph_device::{CollectiveError, Collectives, Network, Parcel, in_process
 
 pub use self::error::ClusterError;
 pub(crate) use self::handshake::{digest, tensor_facts};
+use self::launcher::Launch;
 pub use self::shares::RankPlan;
 pub(crate) use self::shares::{
     Exchange, of_inference, of_training, ranks_in_words, ranks_to_json, reserved_bytes,
 };
 use crate::{Error, host};
-
-/// The variables in which launchers say how many processes they started.
-const SIZE_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 
 /// What joins the ranks. Beside the trades, which all ranks make together, the others can stream
 /// messages to rank 0. A trade must follow those.
@@ -73,17 +72,18 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Joins the job that `mpirun` started, or stays alone if it started no other process. Several
-    /// ranks need the cargo feature `mpi`.
+    /// Joins the job that `mpirun` or `srun --mpi=pmix` started, or stays alone if no other process
+    /// was started. Several ranks need the cargo feature `mpi`. One of several processes that cannot
+    /// be joined is refused, unless the variable `SERIGRAPH_ALONE` is 1.
     ///
     /// Call it once, before starting any thread. Where Open MPI's default binds the calling thread
     /// to one core while others stand idle, that binding is lifted.
     pub fn join() -> Result<Self, Error> {
-        let size = |name| std::env::var(name).ok()?.parse::<usize>().ok();
-        let Some(ranks @ 2..) = SIZE_VARIABLES.into_iter().find_map(size) else {
+        let launch = Launch::find(|name| std::env::var(name).ok(), std::process::id());
+        let Some(wire) = launch.as_ref().map(connect).transpose()?.flatten() else {
             return Ok(Self::default());
         };
-        let mut cluster = Self { wire: Some(connect(ranks)?), ..Self::default() };
+        let mut cluster = Self { wire: Some(wire), ..Self::default() };
         cluster.seat = Some(cores::Seat::take(&cluster)?);
         Ok(cluster)
     }
@@ -193,13 +193,19 @@ impl Cluster {
 }
 
 #[cfg(feature = "mpi")]
-fn connect(ranks: usize) -> Result<Arc<dyn Wire>, ClusterError> {
-    Ok(Arc::new(mpi::Mpi::start(ranks)?))
+fn connect(launch: &Launch) -> Result<Option<Arc<dyn Wire>>, ClusterError> {
+    if !launch.can_join {
+        return Err(ClusterError::Unjoined { launcher: launch.launcher });
+    }
+    Ok(Some(Arc::new(mpi::Mpi::start(launch)?)))
 }
 
 #[cfg(not(feature = "mpi"))]
-fn connect(ranks: usize) -> Result<Arc<dyn Wire>, ClusterError> {
-    Err(ClusterError::NotBuilt { cause: format!("this process was started as one of {ranks}") })
+fn connect(launch: &Launch) -> Result<Option<Arc<dyn Wire>>, ClusterError> {
+    match launch.is_several {
+        true => Err(ClusterError::Unjoined { launcher: launch.launcher }),
+        false => Ok(None),
+    }
 }
 
 impl fmt::Debug for Cluster {

@@ -15,7 +15,7 @@ use mpi::{Tag, Threading};
 use serigraph_device::threads::lock;
 use serigraph_device::{CollectiveError, Network, Parcel};
 
-use super::{ClusterError, Wire};
+use super::{ClusterError, Launch, Wire};
 
 const TRADE: Tag = 1;
 const STREAM: Tag = 2;
@@ -107,8 +107,7 @@ enum Direction {
 }
 
 impl Mpi {
-    /// `launched` is how many processes the launcher says that it started.
-    pub(super) fn start(launched: usize) -> Result<Self, ClusterError> {
+    pub(super) fn start(launch: &Launch) -> Result<Self, ClusterError> {
         let refuse = |reason: &str| ClusterError::Start(reason.into());
         let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
             .ok_or_else(|| {
@@ -118,7 +117,9 @@ impl Mpi {
             return Err(refuse("it was built without threads; install Open MPI with them"));
         }
         let (rank, ranks) = (universe.world().rank() as usize, universe.world().size() as usize);
-        if ranks != launched {
+        if launch.ranks.is_some_and(|launched| launched != ranks)
+            || (launch.is_several && ranks == 1)
+        {
             return Err(refuse(
                 "another MPI launched this process; use the `mpirun` that Serigraph was built with",
             ));
