@@ -84,8 +84,8 @@ pub(crate) fn kill_one(folder: &Folder, job: &str, sign: &str, rank: usize) {
     let mut lines = BufReader::new(mpirun.stdout.take().unwrap()).lines();
     assert!(lines.any(|line| line.unwrap().starts_with(sign)), "{job} ended early");
     let threads = fs::read_dir(format!("/proc/{}/task", mpirun.id())).unwrap();
-    let children =
-        threads.map(|it| fs::read_to_string(it.unwrap().path().join("children")).unwrap());
+    // A thread may end while they are listed.
+    let children = threads.flatten().flat_map(|it| fs::read_to_string(it.path().join("children")));
     let (children, mark) =
         (Vec::from_iter(children).join(" "), format!("\0OMPI_COMM_WORLD_RANK={rank}\0"));
     let is_it = |pid: &&str| {

@@ -30,8 +30,9 @@ pub(crate) const TCP: &str = "--mca btl self,tcp";
 /// Starts a daemon for each of two loopback addresses, as `mpirun` does for two hosts through SSH.
 const TWO_HOSTS: &str = "--mca plm rsh --mca btl self,tcp --host 127.0.0.2,127.0.0.3";
 
-/// What stands in for SSH. It runs the command here.
-const AGENT: &str = "shift; exec sh -c \"$*\"";
+/// What stands in for SSH. It runs the command here, with a temporary folder for each host: daemons
+/// that shared one would race to make and to remove their session's folder in it.
+const AGENT: &str = r#"export TMPDIR="$TMPDIR/$1"; mkdir "$TMPDIR"; shift; exec sh -c "$*""#;
 
 /// PopART's options for the second of two processes with two replicas each.
 pub(crate) const TWO_PROCESSES: &str =
@@ -50,7 +51,9 @@ impl Folder {
         let own = tempfile::tempdir_in(&self.1).unwrap().keep();
         fs::write(own.join("agent"), AGENT).unwrap();
         command.env("OMPI_MCA_plm_rsh_agent", format!("sh {}", own.join("agent").display()));
-        command.env("OMPI_MCA_orte_tmpdir_base", own);
+        command.env("OMPI_MCA_btl_vader_backing_directory", &own);
+        // Open MPI's own parameter for this would be passed on to every daemon.
+        command.env("TMPDIR", own);
         for word in line.split_whitespace() {
             command.arg(if word == "serigraph" { SERIGRAPH } else { word });
         }
