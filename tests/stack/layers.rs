@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 /// Each crate, lowest first, and the crates of ours that it may use.
-const LAYERS: [(&str, &str); 13] = [
+const LAYERS: [(&str, &str); 14] = [
     ("serigraph-core", ""),
     ("serigraph-options", "core"),
     ("serigraph-engine-options", "core options"),
@@ -18,7 +18,8 @@ const LAYERS: [(&str, &str); 13] = [
     ("serigraph-cuda", "core options engine-options graph sharding device"),
     ("serigraph-compiler", "core options engine-options graph sharding device train"),
     ("serigraph", "core options engine-options graph sharding device onnx train cpu cuda compiler"),
-    ("serigraph-cli", "serigraph"),
+    ("serigraph-io", "serigraph"),
+    ("serigraph-cli", "serigraph io"),
 ];
 
 /// The five foundation crates, and the graph that two of them use.

@@ -111,7 +111,7 @@ pub(crate) struct BenchArgs {
 
 #[derive(Args)]
 pub(crate) struct InspectArgs {
-    /// An .onnx or .serigraph file, or hf:OWNER/REPO/PATH
+    /// An .onnx or .serigraph file, or `hf:OWNER/REPO[@REVISION]/PATH`
     pub(crate) model: PathBuf,
     /// Print JSON
     #[arg(long)]
@@ -156,12 +156,12 @@ pub(crate) struct DevicesArgs {
 
 #[derive(Args, Clone)]
 pub(crate) struct ModelArgs {
-    /// An .onnx or .serigraph file, or hf:OWNER/REPO/PATH
+    /// An .onnx or .serigraph file, or `hf:OWNER/REPO[@REVISION]/PATH`
     pub(crate) model: PathBuf,
     /// NAME=FILE (.npy or ONNX .pb), or an .npz or .safetensors file of named tensors; with none, the data is synthetic
     #[arg(short, long = "input", value_name = "INPUT")]
     pub(crate) inputs: Vec<String>,
-    /// The size of a named axis of the synthetic data [default: 1]
+    /// The size of a named axis of the synthetic data [default: 1, but `compile` needs it]
     #[arg(long = "dim", value_name = "NAME=N", value_parser = named_size, conflicts_with = "inputs")]
     pub(crate) dims: Vec<(String, usize)>,
     #[command(flatten)]

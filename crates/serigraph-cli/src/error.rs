@@ -1,21 +1,20 @@
 //! Why a command was refused.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 
 use serigraph::DType;
-use serigraph::core::TensorError;
+use serigraph::core::{TensorError, TensorId};
+use serigraph_io::files::FileError;
+use serigraph_io::hub::HubError;
 
 use crate::commands::TrainingError;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CliError {
-    #[error("cannot read `{}`: {error}", path.display())]
-    Read { path: PathBuf, error: io::Error },
     #[error("cannot write `{}`: {error}", path.display())]
     Write { path: PathBuf, error: io::Error },
-    #[error("the outputs would overwrite `{}`, which this run reads; choose another path", .0.display())]
-    Overwrite(PathBuf),
     #[error("`{argument}` names no input; give NAME=FILE, with one of these names: {known}")]
     UnnamedInput { argument: String, known: String },
     #[error("input `{name}` holds {value}, which the model's {wanted} cannot; correct the data")]
@@ -25,11 +24,14 @@ pub(crate) enum CliError {
     #[error("the model gives no shape for input `{0}`, so it cannot be made up; give it with -i")]
     Shapeless(String),
     #[error(
-        "`hf:{0}` names no file; give hf:OWNER/REPO/PATH, with the model's path in its repository"
+        "an executable is compiled for given shapes, but the model leaves sizes open; give {}, or sample inputs with -i",
+        Vec::from_iter(.0.iter().map(|name| format!("--dim {name}=N"))).join(" ")
     )]
-    HubReference(String),
-    #[error("cannot download `hf:{reference}`: {reason}")]
-    Download { reference: String, reason: String },
+    OpenAxes(BTreeSet<String>),
+    #[error(
+        "an executable is compiled for given shapes, but input `{0}` has an open axis with no name for --dim; give sample inputs with -i"
+    )]
+    UnnamedAxis(TensorId),
     #[error("the cache is turned off, or has no folder; name one with --cache")]
     NoCache,
     #[error("cannot write the report: {0}")]
@@ -38,6 +40,10 @@ pub(crate) enum CliError {
         "{count} cases differ from the reference; please report this as a bug, with the list above"
     )]
     SelfTest { count: usize },
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(transparent)]
+    Hub(#[from] HubError),
     #[error(transparent)]
     Training(#[from] TrainingError),
     #[error(transparent)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serigraph::core::Scalar;
 use serigraph::{DType, Dim, Input, Source, Tensor, TensorInfo, TensorSpec};
@@ -14,17 +14,20 @@ use crate::files::{self, Named, Stored};
 /// The elements that are converted at a time.
 const WINDOW: usize = 4096;
 
+/// What `numpy.savez` calls an array that it is given without a name.
+const NUMPYS_NAME: &str = "arr_0";
+
 /// An input, in the type that the model wants. Its values are read or made as a run asks for them.
 pub(crate) struct Supplied {
     pub(crate) name: String,
     info: TensorInfo,
     /// `None` if it is synthetic.
-    file: Option<(PathBuf, Stored)>,
+    file: Option<Stored>,
 }
 
 impl Supplied {
-    fn stored(name: String, path: &Path, stored: Stored) -> Self {
-        Self { name, info: stored.info.clone(), file: Some((path.into(), stored)) }
+    fn stored(name: String, stored: Stored) -> Self {
+        Self { name, info: stored.info().clone(), file: Some(stored) }
     }
 
     pub(crate) fn synthetic(name: &str, info: TensorInfo) -> Self {
@@ -34,10 +37,10 @@ impl Supplied {
     /// The one tensor in the file at `path`, in the type that it has there.
     pub(crate) fn lone(name: &str, path: &Path) -> Result<Self, CliError> {
         if !files::holds_named_tensors(path) {
-            return Ok(Self::stored(name.into(), path, files::read_one(path)?.1));
+            return Ok(Self::stored(name.into(), files::read_one(path)?.1));
         }
         match <[_; 1]>::try_from(files::read_named(path)?) {
-            Ok([(_, stored)]) => Ok(Self::stored(name.into(), path, stored)),
+            Ok([(_, stored)]) => Ok(Self::stored(name.into(), stored)),
             Err(all) => {
                 let reason = format!("it holds {} tensors; save the {name} by itself", all.len());
                 Err(files::cannot_read(path)(io::Error::other(reason)))
@@ -52,10 +55,10 @@ impl Supplied {
 
     /// A value in its file that is `wanted`.
     pub(crate) fn find(&self, wanted: impl Fn(f64) -> bool) -> Result<Option<f64>, CliError> {
-        let (Some((path, stored)), mut found) = (&self.file, None) else { return Ok(None) };
+        let (Some(stored), mut found) = (&self.file, None) else { return Ok(None) };
         let check = |_, x: Scalar| found = found.or(Some(x.to_f64()).filter(|&x| wanted(x)));
-        scan(&stored.unordered(), 0, stored.info.elements(), check)
-            .map_err(files::cannot_read(path))?;
+        scan(&stored.unordered(), 0, stored.info().elements(), check)
+            .map_err(files::cannot_read(stored.path()))?;
         Ok(found)
     }
 
@@ -68,28 +71,31 @@ impl Supplied {
     }
 
     pub(crate) fn path(&self) -> Option<&Path> {
-        self.file.as_ref().map(|(path, _)| &**path)
+        self.file.as_ref().map(Stored::path)
     }
 
     /// The most memory that it takes.
     pub(crate) fn held_bytes(&self) -> u64 {
-        self.file.as_ref().map_or(0, |(_, stored)| stored.held_bytes())
+        self.file.as_ref().map_or(0, Stored::held_bytes)
     }
 
     /// Reads all of it if its file has another type, and refuses a value that would change.
     pub(crate) fn check_conversion(&self) -> Result<(), CliError> {
         let wanted = self.info.dtype();
-        let Some((path, stored)) = self.file.as_ref().filter(|it| it.1.info.dtype() != wanted)
-        else {
+        let Some(stored) = self.file.as_ref().filter(|it| it.info().dtype() != wanted) else {
             return Ok(());
         };
         let (mut lost, mut converted) = (None, [0; size_of::<u64>()]);
         let check =
             |_, value| lost = lost.take().or_else(|| convert(value, wanted, &mut converted, 0));
-        scan(&stored.unordered(), 0, stored.info.elements(), check)
-            .map_err(files::cannot_read(path))?;
+        scan(&stored.unordered(), 0, stored.info().elements(), check)
+            .map_err(files::cannot_read(stored.path()))?;
         lost.map_or(Ok(()), |value| Err(self.cannot_hold(value)))?;
-        tracing::info!("converted input `{}` from {} to {wanted}", self.name, stored.info.dtype());
+        tracing::info!(
+            "converted input `{}` from {} to {wanted}",
+            self.name,
+            stored.info().dtype()
+        );
         Ok(())
     }
 
@@ -120,8 +126,8 @@ impl Source for Supplied {
             false => Scalar::Int(1),
         };
         match &self.file {
-            Some((_, stored)) if stored.info.dtype() == dtype => stored.read_at(offset, bytes)?,
-            Some((_, stored)) => {
+            Some(stored) if stored.info().dtype() == dtype => stored.read_at(offset, bytes)?,
+            Some(stored) => {
                 let mut lost = None;
                 scan(stored, first, count, |i, x| {
                     lost = lost.take().or_else(|| convert(x, dtype, bytes, i))
@@ -143,7 +149,7 @@ fn scan(
     count: usize,
     mut visit: impl FnMut(usize, Scalar),
 ) -> io::Result<()> {
-    let (dtype, mut window) = (stored.info.dtype(), [0; WINDOW * size_of::<u64>()]);
+    let (dtype, mut window) = (stored.info().dtype(), [0; WINDOW * size_of::<u64>()]);
     for start in (0..count).step_by(WINDOW) {
         let len = WINDOW.min(count - start);
         stored
@@ -170,17 +176,16 @@ pub(crate) fn from_files(
 ) -> Result<Vec<Supplied>, CliError> {
     let mut inputs = Vec::new();
     for argument in arguments {
-        let (tensors, path) = read(argument, specs)?;
-        for (name, stored) in tensors {
+        for (name, stored) in read(argument, specs)? {
             let spec = specs.iter().find(|spec| spec.name().as_str() == name);
-            let dtype = spec.map_or(stored.info.dtype(), TensorSpec::dtype);
-            inputs.push(Supplied::stored(name, &path, stored).converted(dtype)?);
+            let dtype = spec.map_or(stored.info().dtype(), TensorSpec::dtype);
+            inputs.push(Supplied::stored(name, stored).converted(dtype)?);
         }
     }
     Ok(inputs)
 }
 
-fn read(argument: &str, specs: &[TensorSpec]) -> Result<(Named, PathBuf), CliError> {
+fn read(argument: &str, specs: &[TensorSpec]) -> Result<Named, CliError> {
     // Both a name and a path may hold an `=`, so the model's own names are tried first.
     let by_spec = specs.iter().find_map(|spec| {
         let name = spec.name().as_str();
@@ -191,10 +196,25 @@ fn read(argument: &str, specs: &[TensorSpec]) -> Result<(Named, PathBuf), CliErr
     let unknown_name = || argument.split_once('=').filter(|_| !is_archive && !whole.exists());
     let (name, path) = match by_spec.or_else(unknown_name) {
         Some((name, path)) => (Some(name), path),
-        None if is_archive => return Ok((files::read_named(whole)?, whole.into())),
         None => (None, argument),
     };
-    let (own_name, tensor) = files::read_one(Path::new(path))?;
+    let path = Path::new(path);
+    let (own_name, tensor) = if files::holds_named_tensors(path) {
+        let mut tensors = files::read_named(path)?;
+        let is_input = |name: &str| specs.iter().any(|spec| spec.name().as_str() == name);
+        match (&tensors[..], name) {
+            ([(own, _)], _) if own == NUMPYS_NAME && (name.is_some() || !is_input(own)) => {
+                (None, tensors.remove(0).1)
+            }
+            (_, None) => return Ok(tensors),
+            (_, Some(_)) => {
+                let reason = io::Error::other("it names its own tensors; give it without NAME=");
+                return Err(files::cannot_read(path)(reason));
+            }
+        }
+    } else {
+        files::read_one(path)?
+    };
     let name = match (name, specs) {
         (Some(name), _) => name.into(),
         (None, [only]) => only.name().to_string(),
@@ -203,7 +223,7 @@ fn read(argument: &str, specs: &[TensorSpec]) -> Result<(Named, PathBuf), CliErr
             known: Vec::from_iter(specs.iter().map(|spec| spec.name().as_str())).join(", "),
         })?,
     };
-    Ok((vec![(name, tensor)], path.into()))
+    Ok(vec![(name, tensor)])
 }
 
 /// Writes `value` as element `index` of `bytes`, and gives it in words if that changed it. NumPy makes

@@ -6,6 +6,7 @@ mod error;
 mod files;
 mod hub;
 mod inputs;
+mod privacy;
 mod process;
 mod progress;
 mod ranks;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
         .with_target(false)
         .without_time()
         .init();
+    privacy::inherit(&cli.command);
     let out = &mut ranks::reports(cluster);
     let outcome = match cli.command {
         Command::Run(args) => commands::run(&args, cluster, out),

@@ -48,6 +48,7 @@ mod dtype;
 mod info;
 mod name;
 mod scalar;
+pub mod scratch;
 mod target;
 mod tensor;
 mod vocabulary;

@@ -38,6 +38,8 @@ struct Opened {
     session: Session,
     inputs: Vec<Supplied>,
     model: PathBuf,
+    /// The sizes of named axes that the command line or an executable gave.
+    dims: Vec<(String, usize)>,
     options_file: Option<PathBuf>,
     /// The time taken to open the model.
     open_ms: f64,
@@ -83,7 +85,8 @@ impl Opened {
         let held = inputs.iter().map(Supplied::held_bytes).fold(0, u64::saturating_add);
         tracing::debug!(bytes = held, "inputs held in memory");
         session.count_beside(baseline.saturating_add(held));
-        Ok(Self { session, inputs, model, options_file: args.settings.options, open_ms })
+        let (dims, options_file) = (args.dims, args.settings.options);
+        Ok(Self { session, inputs, model, dims, options_file, open_ms })
     }
 
     /// The files that no output may replace: the inputs, the options, the model and its external data.

@@ -35,7 +35,7 @@ impl<'a> Profiling<'a> {
 
     pub(super) fn save_trace(&self) -> Result<(), CliError> {
         let Some(path) = &self.args.trace else { return Ok(()) };
-        files::write_with(path, &[], |file| self.profile.write_trace(file))
+        Ok(files::write_with(path, &[], |file| self.profile.write_trace(file))?)
     }
 
     pub(super) fn json(&self) -> Option<serde_json::Value> {

@@ -72,3 +72,17 @@ fn a_plan_of_training_shows_the_gradients_that_leave_each_rank() {
             .contains("rank 0 has 2 replicas and 4 rows")
     );
 }
+
+#[test]
+fn a_task_of_srun_does_not_do_the_whole_job_by_itself() {
+    let (folder, job) = (Folder::new(), "SLURM_NTASKS=2 run digits.onnx -o out");
+    let task = format!("SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 {job}");
+    let fix = if cfg!(feature = "mpi") { "`srun --mpi=pmix`" } else { "--features mpi" };
+    for rank in 0..2 {
+        folder.refuses(&format!("{task} SLURM_PROCID={rank}"), fix);
+        assert!(!folder.path("out").exists());
+    }
+    folder.exits(0, &format!("{job} SLURM_PROCID=0"));
+    folder.exits(0, &format!("{task} SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0"));
+    folder.exits(0, &format!("{task} SLURM_PROCID=1 SERIGRAPH_ALONE=1"));
+}

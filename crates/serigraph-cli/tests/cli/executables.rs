@@ -39,11 +39,11 @@ fn what_cannot_be_written_or_read_is_refused_by_name() {
     folder.exits(2, "compile digits.onnx -o digits.onnx");
     folder.exits(2, "run digits.onnx --memory 64M");
     folder.refuses(
-        "compile digits.onnx -o digits.onnx/d.serigraph",
+        "compile digits.onnx --dim rows=1 -o digits.onnx/d.serigraph",
         "cannot write `digits.onnx/d.serigraph`",
     );
     folder.refuses(
-        "compile digits.onnx -o d.serigraph --device offline-ipu --memory 1kB",
+        "compile digits.onnx --dim rows=1 -o d.serigraph --device offline-ipu --memory 1kB",
         "the least that would do",
     );
     assert!(!folder.path("d.serigraph").exists());
@@ -63,4 +63,19 @@ fn what_cannot_be_written_or_read_is_refused_by_name() {
             "`empty.serigraph` is not a Serigraph executable",
         );
     }
+}
+
+#[test]
+fn no_size_is_made_up_for_an_executable() {
+    let folder = Folder::new();
+    folder.copier(serigraph::DType::F32, 2, &["y"]);
+    let compile = "compile copy.onnx -o c.serigraph";
+    folder.refuses(compile, "give --dim a=N --dim b=N, or sample inputs with -i");
+    folder.refuses(&format!("{compile} --dim a=4"), "give --dim b=N,");
+    assert!(!folder.path("c.serigraph").exists());
+    folder.exits(0, &format!("{compile} --dim a=4 --dim b=1"));
+    // An executable brings its own sizes.
+    folder.exits(0, "compile c.serigraph -o again.serigraph");
+    let listing = folder.json("inspect again.serigraph --json");
+    assert_eq!(listing["executable"]["inputs"][0]["shape"], json!([4, 1]));
 }

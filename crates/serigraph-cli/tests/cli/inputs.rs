@@ -146,7 +146,7 @@ fn a_bad_file_is_refused_with_its_cause() {
         ("array.npz", &good, "not an .npz file"),
         ("cut.npz", &archive[..200], "not an .npz file"),
         ("damaged.npz", &damaged, "tensor `x`"),
-        ("unnamed.npz", &npz(stored, &[("arr_0.npy", &good)]), "no input `arr_0`; it wants `x`"),
+        ("other.npz", &npz(stored, &[("z.npy", &good)]), "no input `z`; it wants `x`"),
         ("none.npz", &npz(stored, &[]), "`x` is missing"),
         ("cut.safetensors", &safetensors(&[0; 20]), "not a .safetensors file"),
         ("cut.pb", &pb("x", true)[..20], "cut.pb`: it is cut short"),
@@ -160,4 +160,44 @@ fn a_bad_file_is_refused_with_its_cause() {
     folder.refuses("run copy.onnx -i day=1/absent.npz", "cannot read `day=1/absent.npz`");
     folder.refuses("run digits.onnx -i image=held_out.npz", "give it without NAME=");
     folder.refuses("run digits.onnx -i held_out.npz -i held_out.npz", "given twice");
+}
+
+#[test]
+fn an_array_that_numpy_saved_without_a_name_is_the_one_input() {
+    let (folder, stored) = (Folder::new(), CompressionMethod::Stored);
+    folder.copier(DType::F32, 2, &["y"]);
+    folder.write("one.npz", npz(stored, &[("arr_0.npy", &matrix(1))]));
+    folder.exits(0, "run copy.onnx -i one.npz -o out");
+    assert_eq!(array::<f32>(&folder.read("out/y.npy")).1, [1., 2., 3., 4., 5., 6.]);
+
+    // Among several, nothing tells which input an array is meant for.
+    let input = |model: ModelWriter, name| model.input(name, DType::F32, &["2", "3"]);
+    let model = ["a", "b"].into_iter().fold(ModelWriter::new(18), input);
+    folder.write("add.onnx", model.nodes("y = Add a b").finish(&["y"]));
+    folder.refuses("run add.onnx -i one.npz", "NAME=FILE, with one of these names: a, b");
+    folder.exits(0, "run add.onnx -i a=one.npz -i b=one.npz -o out");
+    assert_eq!(array::<f32>(&folder.read("out/y.npy")).1, [2., 4., 6., 8., 10., 12.]);
+    folder.write("two.npz", npz(stored, &[("arr_0.npy", &matrix(1)), ("arr_1.npy", &matrix(1))]));
+    folder.refuses("run copy.onnx -i two.npz", "no input `arr_0`; it wants `x`");
+}
+
+#[test]
+#[cfg(unix)]
+fn a_temporary_file_that_fails_is_not_blamed_on_the_input() {
+    let folder = Folder::new();
+    folder.copier(DType::U8, 1, &["y"]);
+    let zeros = npy(1, "|u1", "False", "(300000,)", &vec![0; 300_000]);
+    let names = Vec::from_iter((0..40).map(|number| format!("x{number}.npy")));
+    let entries = Vec::from_iter(names.iter().map(|name| (&name[..], &zeros[..])));
+    folder.write("x.npz", npz(CompressionMethod::Deflated, &entries));
+    for (limit, fix) in [
+        ("export TMPDIR=absent", "set `TMPDIR` to a folder that can be written"),
+        ("trap '' XFSZ; ulimit -f 20", "raise `ulimit -f`"),
+        ("ulimit -n 32", "raise the limit on open files"),
+    ] {
+        let output = folder.after(limit, "run copy.onnx -i x.npz --no-cache").output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(log.starts_with("error: cannot unpack `x.npz` into a temporary file in"), "{log}");
+        assert!(output.status.code() == Some(1) && log.contains(fix), "{log}");
+    }
 }

@@ -13,6 +13,7 @@ mod inputs;
 mod inspect;
 mod outputs;
 mod plans;
+mod privacy;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod streaming;
@@ -28,18 +29,26 @@ use tempfile::TempDir;
 
 const DIGITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/digits");
 
-const VARIABLES: [&str; 10] = [
+/// How the variables that steer the program begin. A test gets none but its own.
+const VARIABLES: [&str; 13] = [
     "CUDA_VISIBLE_DEVICES",
-    "HF_ENDPOINT",
-    "HF_HOME",
-    "HF_TOKEN",
-    "OMPI_COMM_WORLD_SIZE",
-    "POPLAR_IPUMODEL",
+    "HF_",
+    "HUGGING",
+    "TRANSFORMERS_OFFLINE",
+    "SSL_CERT_",
+    "OMPI_COMM_",
+    "PMI",
+    "SLURM_",
+    "SERIGRAPH_ALONE",
+    "POPLAR_",
     "IPU_COMPILE_ONLY",
-    "POPLAR_ENGINE_OPTIONS",
     "POPART_CACHE_DIR",
     "POPXL_CACHE_DIR",
 ];
+
+fn steers(variable: &str) -> bool {
+    VARIABLES.iter().any(|start| variable.starts_with(start))
+}
 
 /// The working folder, and the user's cache folder.
 struct Folder(TempDir, TempDir);
@@ -81,14 +90,23 @@ impl Folder {
         self.set_up(Command::new(env!("CARGO_BIN_EXE_serigraph")), line)
     }
 
+    /// The same, once a shell has run the `script`.
+    #[cfg(unix)]
+    fn after(&self, script: &str, line: &str) -> Command {
+        let mut shell = Command::new("sh");
+        let script = format!("{script}; exec \"$0\" \"$@\"");
+        shell.args(["-c", &script, env!("CARGO_BIN_EXE_serigraph")]);
+        self.set_up(shell, line)
+    }
+
     fn set_up(&self, mut command: Command, line: &str) -> Command {
-        for variable in VARIABLES {
-            command.env_remove(variable);
+        for (name, _) in std::env::vars_os().filter(|(name, _)| steers(&name.to_string_lossy())) {
+            command.env_remove(name);
         }
         command.env("XDG_CACHE_HOME", self.1.path());
         for word in line.split_whitespace() {
             match word.split_once('=') {
-                Some((name, value)) if VARIABLES.contains(&name) => command.env(name, value),
+                Some((name, value)) if steers(name) => command.env(name, value),
                 _ => command.arg(word),
             };
         }

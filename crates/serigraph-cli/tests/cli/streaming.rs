@@ -150,3 +150,33 @@ fn a_tensor_proto_of_floats_stays_in_its_file() {
         assert_eq!(array::<f32>(&folder.read("out/y.npy")).1, values);
     }
 }
+
+#[test]
+#[cfg(unix)]
+fn an_input_that_is_written_after_it_was_opened_is_named_and_nothing_is_saved() {
+    let folder = Folder::new();
+    let input = |model: ModelWriter, name| model.input(name, DType::F32, &["rows", "2"]);
+    let model = ["a", "b"].into_iter().fold(ModelWriter::new(18), input);
+    let model = model.weight("w", &serigraph::Tensor::new([2], vec![1f32, 2.0]).unwrap());
+    folder.write("add.onnx", model.nodes("s = Add a b\ny = Mul s w").finish(&["y"]));
+    let rows = |value| npy(1, "<f4", "False", "(100, 2)", &[value; 800]);
+    folder.write("target.npy", rows(0));
+    let pipe = std::process::Command::new("mkfifo").arg(folder.path("b.npy")).status();
+    assert!(pipe.unwrap().success());
+    for job in ["run -o out", "bench", "train --target target.npy --loss mse -o out"] {
+        for new in [rows(1), Vec::new()] {
+            folder.write("a.npy", rows(0));
+            let mut run = folder.command(&format!("{job} add.onnx -i a=a.npy -i b=b.npy"));
+            let child = run.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+            // This waits until the process opens the pipe, by when it has opened the file.
+            let mut pipe = fs::File::create(folder.path("b.npy")).unwrap();
+            folder.write("a.npy", new);
+            pipe.write_all(&rows(0)).unwrap();
+            drop(pipe);
+            let output = child.wait_with_output().unwrap();
+            let log = String::from_utf8_lossy(&output.stderr);
+            assert!(output.status.code() == Some(1) && log.contains("`a.npy` changed"), "{log}");
+            assert!(!folder.path("out").exists());
+        }
+    }
+}

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::ABOUT;
+use super::private::{PASSING, restrict};
 use crate::Error;
 use crate::container::Container;
 
@@ -94,6 +95,23 @@ impl CacheFolder {
             entry.remove().map_err(|error| Error::Cache { path: entry.path.clone(), error })?;
         }
         Ok(entries)
+    }
+
+    /// Takes from other users the entries that they can read, and the folder too unless it holds
+    /// anything else.
+    pub(super) fn make_private(&self) {
+        let Ok(files) = fs::read_dir(&self.0) else { return };
+        let mut is_own = true;
+        for file in files.flatten() {
+            let name = file.file_name().into_string().unwrap_or_default();
+            match EntryKind::of(&name) {
+                Some(_) if file.file_type().is_ok_and(|it| it.is_file()) => restrict(&file.path()),
+                _ => is_own &= name.starts_with(PASSING),
+            }
+        }
+        if is_own {
+            restrict(&self.0);
+        }
     }
 
     /// The entries whose names begin with `prefix`, in no order.

@@ -5,6 +5,7 @@
 //! would without a cache.
 
 mod folder;
+mod private;
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, BufWriter};
@@ -21,7 +22,7 @@ use serigraph_options::SessionOptions;
 use twox_hash::XxHash3_128;
 
 pub use self::folder::{CacheEntry, CacheFolder, EntryKind};
-use crate::Draft;
+use self::private::PrivateDraft;
 use crate::builder::Setup;
 use crate::checksum::checksums;
 use crate::container::{self, Container, Section, Shelf, section};
@@ -92,8 +93,10 @@ impl Cache {
         backend: &dyn Backend,
         (model, label): (&Model, String),
     ) -> Self {
+        let folder = CacheFolder(folder);
+        folder.make_private();
         Self {
-            folder: CacheFolder(folder),
+            folder,
             limit: options.cache_limit().bytes(),
             keeps_weights: options.enable_variables_caching(),
             source: model.source().clone(),
@@ -161,16 +164,16 @@ impl Cache {
     }
 
     /// Makes room for an entry, and starts it.
-    fn draft(&self, name: &str, bytes: usize) -> io::Result<Draft> {
+    fn draft(&self, name: &str, bytes: usize) -> io::Result<PrivateDraft> {
         let Some(rest) = self.limit.checked_sub(bytes as u64) else {
             return Err(io::Error::other(format!("{bytes} bytes are over `cacheLimit`; raise it")));
         };
         self.folder.trim(rest)?;
-        Draft::new(&self.folder.0.join(name))
+        PrivateDraft::new(&self.folder.0, name)
     }
 
-    fn publish(&self, draft: Draft, name: &str) -> io::Result<()> {
-        draft.close()?()?;
+    fn publish(&self, draft: PrivateDraft, name: &str) -> io::Result<()> {
+        draft.publish()?;
         // The clock that stamps a write is too coarse to order entries by.
         folder::touch(&self.folder.0.join(name));
         // Other processes may have filled the room meanwhile.

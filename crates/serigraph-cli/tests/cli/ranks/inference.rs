@@ -40,7 +40,7 @@ fn write_varied(folder: &Folder) {
     let model = model.weight("one", &Tensor::new([], vec![1i64]).unwrap());
     let nodes = "y = Add x bias\nturned = Transpose y\nshape = Shape x\nrows = Gather shape zero\n\
                  numbers = Range zero rows one\ncount = Cast rows to=1\nshare = Div x count\n\
-                 noise = RandomUniformLike x\nrowless = Neg bias";
+                 noise = RandomUniformLike x seed=1.0\nrowless = Neg bias";
     let outputs = ["y", "turned", "numbers", "share", "noise", "rowless"];
     folder.write("varied.onnx", model.nodes(nodes).finish(&outputs));
     folder.write("whole.toml", "rowAxes = { bias = -1 }");
@@ -143,4 +143,14 @@ fn every_rank_stays_within_the_least_budget_whatever_the_output() {
     assert!(least < 1000 << 17, "the output must not fit");
     let peaks = peaks(&agrees(&folder, "-n 3", &format!("{job} --memory {least}")));
     assert!(peaks.len() == 3 && peaks.iter().all(|&peak| peak <= least), "{peaks:?} of {least}");
+}
+
+#[test]
+fn a_launcher_that_only_speaks_pmix_is_joined() {
+    let folder = Folder::new();
+    for (ranks, said) in [(2, "SLURM_STEP_NUM_TASKS=2"), (2, ""), (1, "")] {
+        let launcher = format!("env -u OMPI_COMM_WORLD_SIZE -u OMPI_COMM_WORLD_RANK {said}");
+        let report = agrees(&folder, &format!("-n {ranks} {launcher}"), "digits.onnx --dim rows=9");
+        assert_eq!(report.matches("saved ").count(), 1, "{report}");
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::io::{self, BufReader, Read};
+use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo as Entry};
@@ -26,20 +27,21 @@ const TYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
 ];
 
-/// Takes the header off the front of `file`.
-fn read_header(file: &mut Region) -> io::Result<Metadata> {
+/// The header of `file`, and the data that follows it.
+fn read_header(mut file: Region) -> io::Result<(Metadata, Region)> {
     let mut len = [0; 8];
     file.read_exact(&mut len)?;
     let len = u64::from_le_bytes(len);
     let header: Metadata = serde_json::from_reader(BufReader::new(file.by_ref().take(len)))?;
-    match header.data_len() as u64 == file.len {
-        true => Ok(header),
+    let data = file.rest();
+    match header.data_len() as u64 == data.len {
+        true => Ok((header, data)),
         false => Err(io::Error::other("its length is not what its header says")),
     }
 }
 
-pub(super) fn read(mut file: Region) -> io::Result<Named> {
-    let header = read_header(&mut file).map_err(|error| {
+pub(super) fn read(file: Region, path: &Path) -> io::Result<Named> {
+    let (header, file) = read_header(file).map_err(|error| {
         io::Error::other(format!("it is not a .safetensors file ({error}); save it again"))
     })?;
     let mut entries = Vec::from_iter(header.tensors());
@@ -54,7 +56,7 @@ pub(super) fn read(mut file: Region) -> io::Result<Named> {
             })?;
         let info = TensorInfo::new(*dtype, &entry.shape[..]).map_err(io::Error::other)?;
         let data = file.part(entry.data_offsets.0 as u64, info.bytes() as u64);
-        Ok((name, Stored::new(info, data)))
+        Ok((name, Stored::new(info, data, path)))
     };
     entries.into_iter().map(tensor).collect()
 }

@@ -1,6 +1,7 @@
 //! NumPy's `.npy` format.
 
 use std::io::{self, ErrorKind};
+use std::path::Path;
 
 use npyz::{Endianness, NpyHeader, Order, TypeChar, WriteOptions, WriterBuilder};
 use serigraph::graph::{Op, reference};
@@ -26,8 +27,8 @@ fn element_type(header: &NpyHeader) -> Option<(DType, Endianness)> {
     Some((*dtype, plain.endianness()))
 }
 
-pub(super) fn read(mut data: Region) -> io::Result<Stored> {
-    let header = NpyHeader::from_reader(&mut data).map_err(|error| {
+pub(super) fn read(mut file: Region, path: &Path) -> io::Result<Stored> {
+    let header = NpyHeader::from_reader(&mut file).map_err(|error| {
         // A syntax error goes on to draw the header over several lines.
         let error = error.to_string();
         let error = error.lines().next().unwrap_or_default();
@@ -42,6 +43,7 @@ pub(super) fn read(mut data: Region) -> io::Result<Stored> {
     let shape: Result<Vec<usize>, _> = header.shape().iter().map(|&len| len.try_into()).collect();
     let shape = shape.map_err(io::Error::other)?;
     let info = TensorInfo::new(dtype, &shape[..]).map_err(io::Error::other)?;
+    let data = file.rest();
     if data.len < info.bytes() as u64 {
         return Err(io::Error::new(
             ErrorKind::UnexpectedEof,
@@ -49,7 +51,11 @@ pub(super) fn read(mut data: Region) -> io::Result<Stored> {
         ));
     }
     let by_rows = (header.order() == Order::Fortran).then(Default::default);
-    Ok(Stored { big_endian: endianness == Endianness::Big, by_rows, ..Stored::new(info, data) })
+    Ok(Stored {
+        big_endian: endianness == Endianness::Big,
+        by_rows,
+        ..Stored::new(info, data, path)
+    })
 }
 
 /// A row of a tensor in Fortran's order is spread all over its file, so it is reordered in memory.

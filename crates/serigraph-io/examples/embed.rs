@@ -1,7 +1,7 @@
 //! Embeds the lines of a text file with MiniLM, and prints those nearest in meaning to a query.
 //!
 //! ```sh
-//! cargo run --release -p serigraph --features embed-example --example embed -- \
+//! cargo run --release -p serigraph-io --features embed-example --example embed -- \
 //!     tests/peers/sentences.txt "baking a loaf" --memory 48MiB
 //! ```
 
@@ -11,11 +11,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use hf_hub::api::sync::ApiBuilder;
 use serigraph::{CallbackError, Outputs, Session, SessionOptions, Tensor};
+use serigraph_io::hub::Hub;
 use tokenizers::{Encoding, PaddingParams, Tokenizer, TruncationParams};
 
 const REPOSITORY: &str = "Xenova/all-MiniLM-L6-v2";
+const MODEL: &str = "onnx/model.onnx";
+const TOKENIZER: &str = "tokenizer.json";
 
 /// The model was trained to embed no more than this.
 const MOST_TOKENS: usize = 256;
@@ -41,12 +43,11 @@ struct Args {
 }
 
 impl Args {
-    fn model_file(&self, name: &str) -> Result<PathBuf, CallbackError> {
+    fn model_folder(&self) -> Result<PathBuf, CallbackError> {
         if let Some(folder) = &self.model {
-            return Ok(folder.join(name));
+            return Ok(folder.clone());
         }
-        let file = ApiBuilder::from_env().build()?.model(REPOSITORY.into()).get(name);
-        Ok(file.map_err(|error| format!("cannot download `{name}`: {error}; give --model"))?)
+        Ok(Hub::from_env()?.files(&REPOSITORY.parse()?, &[MODEL, TOKENIZER])?)
     }
 }
 
@@ -109,7 +110,8 @@ fn cannot_read(path: &Path, error: impl Display) -> String {
 fn search(args: &Args) -> Result<(), CallbackError> {
     let text =
         std::fs::read_to_string(&args.file).map_err(|error| cannot_read(&args.file, error))?;
-    let tokenizer = open_tokenizer(&args.model_file("tokenizer.json")?)?;
+    let folder = args.model_folder()?;
+    let tokenizer = open_tokenizer(&folder.join(TOKENIZER))?;
     let mut options = SessionOptions::default();
     if let Some(size) = &args.memory {
         options.set("memory", size)?;
@@ -118,7 +120,7 @@ fn search(args: &Args) -> Result<(), CallbackError> {
     let builder = Session::builder().options(options);
     let builder =
         builder.largest("batch_size", LINES_PER_BATCH).largest("sequence_length", MOST_TOKENS);
-    let session = builder.open(args.model_file("onnx/model.onnx")?)?;
+    let session = builder.open(folder.join(MODEL))?;
 
     let query = tokenize(&tokenizer, vec![&args.query])?;
     let query = pool(&query[1].1, &session.run(query.clone())?)?.concat();

@@ -7,19 +7,20 @@ use std::path::{Path, PathBuf};
 use serigraph::core::TensorId;
 use serigraph::{Draft, Sink, TensorInfo};
 
-use super::{Region, has_extension, holds_named_tensors, npy, npz, safetensors};
-use crate::error::CliError;
+use super::{FileError, Region, has_extension, holds_named_tensors, npy, npz, safetensors};
 
 /// A process may have only so many files open.
 const MOST_OPEN_DRAFTS: usize = 64;
 
-pub(super) type Output<'a> = (&'a TensorId, &'a TensorInfo);
+/// An output's name and type.
+pub type Output<'a> = (&'a TensorId, &'a TensorInfo);
 
-pub(crate) struct Destination {
+/// Where a run's outputs go: an `.npz` or `.safetensors` file, or a folder of `.npy` files.
+pub struct Destination {
     /// One file of named tensors, or an `.npy` file for each output in the model's order.
     files: Vec<PathBuf>,
     /// Where the run writes each output.
-    data: Vec<Region>,
+    places: Vec<Place>,
     pending: Pending,
 }
 
@@ -33,24 +34,30 @@ enum Pending {
     Archive(Vec<String>, Vec<Region>),
 }
 
-impl Sink for Region {
+/// One output's data, and the file that it ends up in.
+struct Place {
+    data: Region,
+    file: PathBuf,
+}
+
+impl Sink for Place {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.write_at(offset, bytes)
+        Ok(self.data.write_at(offset, bytes).map_err(cannot_write(&self.file))?)
     }
 }
 
 impl Destination {
-    /// Refuses, before any time goes into a run, a path that cannot be written or is a `source`,
+    /// Refuses, before any time goes into a run, a path that cannot be written or is among the `sources`,
     /// and outputs that its format cannot hold.
-    pub(crate) fn new(
+    pub fn new(
         path: &Path,
         outputs: &[Output<'_>],
         sources: &[PathBuf],
-    ) -> Result<Self, CliError> {
+    ) -> Result<Self, FileError> {
         let sources: Vec<_> = sources.iter().map(|source| Draft::target(source)).collect();
         let check = |path: &Path, condition: io::Result<()>| {
             if sources.contains(&Draft::target(path)) {
-                return Err(CliError::Overwrite(path.into()));
+                return Err(FileError::Overwrite(path.into()));
             }
             condition.map_err(cannot_write(path))
         };
@@ -64,16 +71,18 @@ impl Destination {
         };
         files.iter().try_for_each(|file| check(file, Draft::new(file).map(drop)))?;
         let (data, pending) = lay_out(path, &files, outputs).map_err(cannot_write(path))?;
-        Ok(Self { files, data, pending })
+        let places = data.into_iter().zip(files.iter().cycle().cloned());
+        let places = places.map(|(data, file)| Place { data, file }).collect();
+        Ok(Self { files, places, pending })
     }
 
     /// What takes the output at `position`.
-    pub(crate) fn sink(&self, position: usize) -> &impl Sink {
-        &self.data[position]
+    pub fn sink(&self, position: usize) -> &impl Sink {
+        &self.places[position]
     }
 
     /// Puts the files in place, once all of them are whole, and lists them.
-    pub(crate) fn finish(self) -> Result<Vec<PathBuf>, CliError> {
+    pub fn finish(self) -> Result<Vec<PathBuf>, FileError> {
         let Self { files, pending, .. } = self;
         let buffered = |npy| BufReader::with_capacity(1 << 16, npy);
         let drafts: Box<dyn Iterator<Item = io::Result<Draft>>> = match pending {
@@ -101,19 +110,19 @@ impl Destination {
 }
 
 /// A draft of `path`, unless that cannot be written or is a `source`.
-pub(crate) fn draft(path: &Path, sources: &[PathBuf]) -> Result<Draft, CliError> {
+pub fn draft(path: &Path, sources: &[PathBuf]) -> Result<Draft, FileError> {
     if sources.iter().any(|source| Draft::target(source) == Draft::target(path)) {
-        return Err(CliError::Overwrite(path.into()));
+        return Err(FileError::Overwrite(path.into()));
     }
     Draft::new(path).map_err(cannot_write(path))
 }
 
 /// Writes a file whole or not at all, and never over a `source`.
-pub(crate) fn write_with(
+pub fn write_with(
     path: &Path,
     sources: &[PathBuf],
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> Result<(), CliError> {
+) -> Result<(), FileError> {
     let draft = draft(path, sources)?;
     write(&mut draft.file()).and_then(|()| draft.close()?()).map_err(cannot_write(path))
 }
@@ -126,7 +135,7 @@ fn lay_out(
 ) -> io::Result<(Vec<Region>, Pending)> {
     let open = |path| {
         let draft = Draft::new(path)?;
-        io::Result::Ok((Region::of_file(draft.file().try_clone()?, i64::MAX as u64), draft))
+        io::Result::Ok((Region::of_own_file(draft.file().try_clone()?, i64::MAX as u64), draft))
     };
     if has_extension(path, "safetensors") {
         let ((file, draft), (header, starts)) = (open(path)?, safetensors::layout(outputs)?);
@@ -161,8 +170,8 @@ fn lay_out(
     Ok((data, pending))
 }
 
-fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> CliError {
-    move |error| CliError::Write { path: path.into(), error }
+fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> FileError {
+    move |error| FileError::Write { path: path.into(), error }
 }
 
 /// Names that stay inside the folder, and differ even where case does not count.

@@ -1,19 +1,19 @@
 //! NumPy's `.npz` format: a zip archive of `.npy` files.
 
-use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::Path;
 
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+use super::error::reworded;
 use super::{Named, Region, npy};
 
-pub(super) fn read(path: &Path) -> io::Result<Named> {
-    let mut archive = ZipArchive::new(BufReader::new(File::open(path)?)).map_err(|error| {
+pub(super) fn read(whole: Region, path: &Path) -> io::Result<Named> {
+    let mut archive = ZipArchive::new(BufReader::new(whole.clone())).map_err(|error| {
         io::Error::other(format!("it is not an .npz file ({error}); save it with `numpy.savez`"))
     })?;
-    let (whole, mut tensors) = (Region::open(path)?, Named::new());
+    let mut tensors = Named::new();
     for index in 0..archive.len() {
         let mut entry = archive.by_index(index)?;
         let name = entry.name()?.into_owned();
@@ -21,13 +21,14 @@ pub(super) fn read(path: &Path) -> io::Result<Named> {
         // Either way the entry is read to its end, where the archive checks its checksum.
         let file = match (entry.compression(), entry.data_start()) {
             (CompressionMethod::Stored, Some(start)) => {
-                io::copy(&mut entry, &mut io::sink()).map(|len| whole.part(start, len))
+                io::copy(&mut BufReader::with_capacity(1 << 16, &mut entry), &mut io::sink())
+                    .map(|len| whole.part(start, len))
             }
-            _ => Region::copy_of(&mut entry),
+            _ => Region::copy_of(&mut entry, path),
         };
-        let tensor = file.and_then(npy::read);
+        let tensor = file.and_then(|file| npy::read(file, path));
         let tensor =
-            tensor.map_err(|error| io::Error::other(format!("tensor `{name}`: {error}")))?;
+            tensor.map_err(|error| reworded(error, |error| format!("tensor `{name}`: {error}")))?;
         tensors.push((name, tensor));
     }
     Ok(tensors)
