@@ -51,6 +51,20 @@ pub(crate) enum Command {
     Selftest(Settings),
 }
 
+impl Command {
+    /// The model that it makes a plan for.
+    pub(crate) fn model(&self) -> Option<&ModelArgs> {
+        match self {
+            Self::Run(args) => Some(&args.model),
+            Self::Train(args) => Some(&args.model),
+            Self::Plan(args) => Some(&args.model),
+            Self::Compile(args) => Some(&args.model),
+            Self::Bench(args) => Some(&args.model),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Args)]
 pub(crate) struct RunArgs {
     #[command(flatten)]

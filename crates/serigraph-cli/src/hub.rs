@@ -7,11 +7,14 @@ use serigraph_io::hub::Hub;
 use crate::error::CliError;
 use crate::progress;
 
+/// What follows `hf:`, if `model` is on the hub.
+pub(crate) fn reference(model: &Path) -> Option<&str> {
+    model.to_str()?.strip_prefix("hf:")
+}
+
 /// The file of `model`, with any external data beside it.
 pub(crate) fn resolve(model: &Path) -> Result<PathBuf, CliError> {
-    let Some(reference) = model.to_str().and_then(|text| text.strip_prefix("hf:")) else {
-        return Ok(model.into());
-    };
+    let Some(reference) = reference(model) else { return Ok(model.into()) };
     let bar = progress::bar("downloading");
     let hub = Hub::from_env()?.progress(move |done, total| bar(done as usize, total as usize));
     Ok(hub.model(&reference.parse()?)?)

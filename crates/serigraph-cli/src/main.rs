@@ -35,6 +35,9 @@ fn main() -> ExitCode {
         .with_target(false)
         .without_time()
         .init();
+    if cli.command.model().is_some_and(|args| hub::reference(&args.model).is_some()) {
+        process::count_hub();
+    }
     privacy::inherit(&cli.command);
     let out = &mut ranks::reports(cluster);
     let outcome = match cli.command {

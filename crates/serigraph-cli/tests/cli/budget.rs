@@ -18,7 +18,7 @@ fn write_model(folder: &Folder) {
     folder.write("large.onnx", model.nodes(nodes).finish(&["y"]));
 }
 
-fn least(folder: &Folder, job: &str) -> u64 {
+pub(crate) fn least(folder: &Folder, job: &str) -> u64 {
     let refusal = folder.exits(1, &format!("run {job} --memory 1MiB")).1;
     let least = refusal.split("would do is ").nth(1).and_then(|rest| rest.split(' ').next());
     least.unwrap().parse().unwrap()

@@ -142,6 +142,18 @@ fn a_certificate_is_trusted_only_once_its_authority_is_named() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_download_stays_within_the_least_budget() {
+    let (folder, (hub, authority)) = (Folder::new(), StandIn::secure(model(1)));
+    folder.write("own.pem", authority);
+    let job = hub.line("repo/m.onnx SSL_CERT_FILE=own.pem").replace("run -o out", "");
+    let least = crate::budget::least(&folder, &job);
+    let report = folder.exits(0, &format!("run {job} HF_HOME=empty --memory {least}")).0;
+    let measured = report.lines().find_map(|line| line.strip_prefix("measured peak ")).unwrap();
+    assert!(measured.parse::<serigraph::options::ByteSize>().unwrap().bytes() <= least, "{report}");
+}
+
+#[test]
 fn processes_that_start_together_download_each_file_once() {
     let (folder, hub) = (Folder::new(), StandIn::new(model(1)));
     let start = |number: u8| {
