@@ -18,6 +18,9 @@ use crate::{Model, OnnxError, Source};
 /// Before this version of the format, each initializer had to be listed as an input.
 const FIRST_WITH_UNLISTED_WEIGHTS: i64 = 4;
 
+/// The tag of a model's `metadata_props`.
+const METADATA: u32 = 14;
+
 /// A node, with all but its operands and results left as it was written.
 #[derive(Clone, Default)]
 pub(crate) struct Step {
@@ -141,6 +144,17 @@ fn outline(model: &Model) -> Result<(Vec<u8>, Source), OnnxError> {
     Ok((bytes, source))
 }
 
+impl Model {
+    /// What an edit has [noted](Edit::mark) under `key`.
+    pub(crate) fn mark(&self, key: &str) -> Option<String> {
+        let mut entries = fields(&self.source.model).filter(|field| field.tag == METADATA);
+        let entry = entries.find(|entry| text(entry.body, 1) == key);
+        let value = entry.map(|entry| text(entry.body, 2).into());
+        self.source.model.release();
+        value
+    }
+}
+
 /// Messages of one kind, with their names.
 type Named = Vec<(String, Vec<u8>)>;
 
@@ -207,6 +221,15 @@ impl<'m> Edit<'m> {
             declared: named(13, 1),
             released: Vec::new(),
         })
+    }
+
+    /// Sets or removes an entry of the model's metadata, for what its graph cannot show.
+    pub(crate) fn mark(&mut self, key: &str, value: Option<&str>) {
+        let others = fields(&self.rest[0]).filter(|f| f.tag != METADATA || text(f.body, 1) != key);
+        let entry =
+            value.map(|value| nested(METADATA, [nested(1, key), nested(2, value)].concat()));
+        let others = others.flat_map(|field| field.whole).copied();
+        self.rest[0] = others.chain(entry.into_iter().flatten()).collect();
     }
 
     /// `wanted`, or that with a number if it is taken.

@@ -12,6 +12,7 @@ mod decode;
 mod draft;
 mod edit;
 mod error;
+mod evidence;
 mod fold;
 mod formula;
 mod head;
@@ -29,20 +30,25 @@ mod placed;
 #[doc(hidden)]
 pub mod proto;
 mod quantized;
+mod reason;
 mod relocate;
 mod role;
 mod rope;
 mod save;
 mod signature;
 mod source;
+mod statistics;
 mod survey;
 mod tensor;
 mod tensor_wire;
+mod ties;
 mod trail;
 mod trainable;
 mod untie;
 mod uses;
+mod values;
 mod wire;
+mod wiring;
 mod work;
 #[doc(hidden)]
 pub mod writer;
@@ -64,9 +70,13 @@ pub use limits::LARGEST_SHAPE_INPUT;
 #[doc(hidden)]
 pub use mapped::{LARGE_PAGE, map_open_file};
 pub use model::Model;
+pub use reason::Reason;
 pub use signature::{Dim, TensorSpec};
 #[doc(hidden)]
 pub use source::{Source, map_file};
+#[doc(hidden)]
+pub use statistics::{Normalizers, Statistic};
+pub use ties::Tie;
 #[doc(hidden)]
 pub use trainable::TrainableWeight;
 

@@ -1,6 +1,6 @@
 //! What an operator takes each of its inputs as.
 
-use crate::proto::NodeProto;
+use crate::Reason;
 
 /// What a node takes a tensor as. Of several, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,11 +21,16 @@ pub(crate) enum Role {
     Fixed,
 }
 
-/// Whether the node's result is its first input, at most converted or rearranged.
-pub(crate) fn passes_on(node: &NodeProto) -> bool {
-    let rearranges = ["Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand"];
-    let mut operators = ["Identity", "Cast", "CastLike"].iter().chain(&rearranges);
-    operators.any(|&operator| node.op_type == operator) && node.output.len() == 1
+/// Whether the operator's result is its first input, at most converted or rearranged.
+pub(crate) fn rearranges(operator: &str) -> bool {
+    let shapes = ["Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand"];
+    ["Identity", "Cast", "CastLike"].contains(&operator) || shapes.contains(&operator)
+}
+
+/// Whether the operator is a matrix product or a convolution, of floats or of integers.
+pub(crate) fn is_product(operator: &str) -> bool {
+    let is_named = ["MatMul", "Gemm", "Conv", "Einsum"].iter().any(|part| operator.contains(part));
+    is_named || operator == "QAttention"
 }
 
 /// Whether the values of an input get into the operator's result.
@@ -62,5 +67,31 @@ pub(crate) fn role_of(operator: &str, position: usize) -> Role {
         | ("PRelu" | "RNN" | "GRU" | "LSTM", 1..) => Role::Parameter,
         (_, 1..) if operator.ends_with("Normalization") => Role::Parameter,
         _ => Role::Operand,
+    }
+}
+
+/// Whether an operand, which may also be computed, is a fused layer's bias, or its queries, keys or
+/// values.
+pub(crate) fn is_fused_parameter(operator: &str, position: usize) -> bool {
+    matches!(
+        (operator, position),
+        ("BiasGelu" | "FastGelu", 1)
+            | ("Attention", 0 | 2)
+            | ("QAttention", 2)
+            | ("MultiHeadAttention", 0..=3)
+            | ("DynamicQuantizeMatMul", 4)
+            | ("MatMulNBits", 5)
+            | ("MatMulIntegerToFloat", 6)
+    )
+}
+
+/// What an operator's [`Role::Fixed`] inputs are.
+pub(crate) fn why_fixed(operator: &str) -> Reason {
+    match operator {
+        "BatchNormalization" => Reason::Statistic,
+        "RNN" | "GRU" | "LSTM" => Reason::InitialState,
+        _ if is_product(operator) || operator.starts_with('Q') => Reason::Quantization,
+        "DequantizeLinear" => Reason::Quantization,
+        _ => Reason::Setting,
     }
 }

@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use serigraph_core::{DType, Tensor, TensorId, TensorInfo};
-use serigraph_graph::{Origin, Weight};
+use serigraph_core::TensorId;
+use serigraph_graph::Weight;
 
 use crate::error::Refusal;
-use crate::node::origin;
+use crate::evidence::Form;
+use crate::proto::NodeProto;
 use crate::role::Role;
 use crate::uses::Use;
-use crate::{Model, OnnxError};
+use crate::values::Values;
+use crate::{Model, OnnxError, Reason, tensor};
 
-/// A weight's values are read this many at a time, so that no budget notices.
-const PIECE: usize = 4096;
-
-/// A weight that trains unless it is frozen.
+/// A stored float tensor that can be trained.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TrainableWeight {
@@ -24,45 +23,68 @@ pub struct TrainableWeight {
     pub users: Vec<Arc<str>>,
     /// How many of their inputs it is. A weight with more than one is shared.
     pub uses: usize,
+    /// Why it does not train unless a user asks for that.
+    pub left_alone: Option<Reason>,
+    /// The greatest of its roles.
+    pub(crate) role: Role,
 }
 
-/// Whether `test` holds for each element.
-fn holds_only(weight: &Weight, test: impl Fn(f64) -> bool) -> Result<bool, Refusal> {
-    let (dtype, elements) = (weight.info().dtype(), weight.info().elements());
-    for start in (0..elements).step_by(PIECE) {
-        let mut piece = Tensor::zeros(TensorInfo::new(dtype, [PIECE.min(elements - start)])?)?;
-        let read = weight.bytes().read_at(start * dtype.size(), piece.bytes_mut());
-        read.map_err(|error| Refusal(format!("its data cannot be read: {error}")))?;
-        if !piece.scalars().all(|x| test(x.to_f64())) {
-            return Ok(false);
+/// A float initializer, or a `Constant` that is a weight.
+pub(crate) struct Stored<'a> {
+    pub(crate) name: &'a TensorId,
+    pub(crate) weight: &'a Weight,
+    pub(crate) uses: Vec<Use<'a>>,
+}
+
+impl Stored<'_> {
+    fn fix(&mut self, reason: Reason, which: impl Fn(Role) -> bool) {
+        for used in self.uses.iter_mut().filter(|used| which(used.role)) {
+            (used.role, used.doubt) = (Role::Fixed, Some(reason));
         }
     }
-    Ok(true)
-}
 
-/// Fixes the uses in which the weight's values show it to be a constant.
-fn fix_by_values(weight: &Weight, uses: &mut [Use<'_>]) -> Result<(), Refusal> {
-    // The end of float16's range, or else where a square no longer fits float32.
-    let mask = match weight.info().dtype() {
-        DType::F16 => 65504.0,
-        _ => f64::from(f32::MAX).sqrt(),
-    };
-    let may_mask = |used: &Use<'_>| !matches!(used.role, Role::Matrix | Role::Table | Role::Fixed);
-    let is_mask = uses.iter().any(may_mask) && !holds_only(weight, |x| x.abs() < mask)?;
-    let may_stand_in = |used: &Use<'_>| used.role == Role::MaybeStandIn;
-    let stands_in = uses.iter().any(may_stand_in)
-        && (holds_only(weight, |x| x == 1.0)? || holds_only(weight, |x| x == 0.0)?);
-    for used in uses.iter_mut().filter(|used| is_mask || stands_in && may_stand_in(used)) {
-        used.role = Role::Fixed;
+    /// Fixes the uses in which its values could not train at all.
+    fn fix_by_values(&mut self) -> Result<(), Refusal> {
+        let (values, roles) = (Values(self.weight), || self.uses.iter().map(|used| used.role));
+        let may_mask = |role| !matches!(role, Role::Matrix | Role::Table | Role::Fixed);
+        let may_stand_in = |role| role == Role::MaybeStandIn;
+        if roles().any(may_mask) && values.is_out_of_range()? {
+            self.fix(Reason::Mask, |_| true);
+        } else if roles().any(may_stand_in)
+            && (values.all(|x| x == 1.0)? || values.all(|x| x == 0.0)?)
+        {
+            self.fix(Reason::StandIn, may_stand_in);
+        }
+        Ok(())
     }
-    Ok(())
-}
 
-type Uses<'a> = (&'a TensorId, &'a TensorInfo, Vec<Use<'a>>);
+    /// Why it is not shown to be a layer's own parameter.
+    fn left_alone(&self) -> Result<Option<Reason>, Refusal> {
+        let (info, values) = (self.weight.info(), Values(self.weight));
+        if let Some(fixed) = self.uses.iter().find(|used| used.role == Role::Fixed) {
+            return Ok(fixed.doubt.or(Some(Reason::Unproven)));
+        }
+        if !self.uses.iter().all(|used| used.trains(info)) {
+            return Ok(Some(Reason::Scalar));
+        }
+        let forms = Vec::from_iter(self.uses.iter().flat_map(|used| &used.forms).copied());
+        let doubt =
+            self.uses.iter().filter(|used| used.forms.is_empty()).find_map(|used| used.doubt);
+        match doubt {
+            Some(doubt) if forms.is_empty() => {
+                // Its values may say more.
+                let as_scale = values.constant(&[Form::Scale])?;
+                Ok(as_scale.or(Some(doubt)))
+            }
+            // Exporters merge a statistic of all zeros or ones with a parameter that starts so.
+            Some(doubt) if values.variety()? == 1 && doubt != Reason::Unproven => Ok(Some(doubt)),
+            _ => values.constant(&forms),
+        }
+    }
+}
 
 impl Model {
-    /// Each float initializer and each `Constant` that is a weight, with its uses.
-    pub(crate) fn uses(&self) -> Result<Vec<Uses<'_>>, OnnxError> {
+    pub(crate) fn uses(&self) -> Result<Vec<Stored<'_>>, OnnxError> {
         let initializers = self.initializers.iter().map(|name| (name, false));
         let floats = initializers.chain(self.constants.iter().map(|name| (name, true)));
         let floats = Vec::from_iter(floats.filter_map(|(name, is_constant)| {
@@ -71,39 +93,56 @@ impl Model {
         }));
         let uses = self.uses_of(floats.iter().map(|(name, ..)| *name));
         let mut all = Vec::with_capacity(floats.len());
-        for ((name, weight, is_constant), mut uses) in floats.into_iter().zip(uses) {
-            for used in uses.iter_mut().filter(|used| is_constant && used.role == Role::Operand) {
-                used.role = Role::Fixed;
-            }
-            fix_by_values(weight, &mut uses).map_err(|why| why.of_tensor(name.as_str()))?;
-            all.push((name, weight.info(), uses));
+        for ((name, weight, is_constant), uses) in floats.into_iter().zip(uses) {
+            let mut stored = Stored { name, weight, uses };
+            stored.fix(Reason::Unproven, |role| is_constant && role == Role::Operand);
+            stored.fix_by_values().map_err(|why| why.of_tensor(name.as_str()))?;
+            all.push(stored);
         }
         Ok(all)
     }
 
-    /// The weights that train by default, in the file's order. Left out is one that any node takes
-    /// as a statistic, a scalar constant, a scale of quantisation, a setting or a mask.
+    /// Every stored float tensor that is used, in the file's order.
     #[doc(hidden)]
-    pub fn trainable(&self) -> Result<Vec<TrainableWeight>, OnnxError> {
-        let trainable = self.uses()?.into_iter().filter(|(_, info, uses)| {
-            !uses.is_empty() && uses.iter().all(|used| used.trains(info))
-        });
-        let describe = |(name, _, uses): Uses<'_>| {
+    pub fn candidates(&self) -> Result<Vec<TrainableWeight>, OnnxError> {
+        let describe = |stored: Stored<'_>| {
+            let Stored { name, uses, .. } = &stored;
             let mut users: Vec<_> = uses.iter().map(|used| used.user.clone()).collect();
             users.dedup();
-            TrainableWeight { name: name.clone(), users, uses: uses.len() }
+            Ok(TrainableWeight {
+                name: (*name).clone(),
+                users,
+                uses: uses.len(),
+                left_alone: stored.left_alone().map_err(|why| why.of_tensor(name.as_str()))?,
+                role: uses.iter().map(|used| used.role).max().unwrap_or(Role::Operand),
+            })
         };
-        Ok(trainable.map(describe).collect())
+        let is_used = |own: &Stored<'_>| !own.uses.is_empty() && own.weight.info().elements() > 0;
+        self.uses()?.into_iter().filter(is_used).map(describe).collect()
     }
 
-    /// The name of a `BatchNormalization` that takes its statistics from each batch.
+    /// Those of them that train by default: what the graph shows to be a layer's own parameters.
     #[doc(hidden)]
-    pub fn normalizer_in_training_mode(&self) -> Option<Arc<str>> {
-        let nodes = self.library.reachable(&self.nodes).into_iter();
-        let mut normalizers = nodes.filter(|node| node.op_type == "BatchNormalization");
-        let node = normalizers.find(|node| {
-            node.attribute.iter().any(|own| own.name == "training_mode" && own.i != 0)
-        })?;
-        Some(origin(node, &Origin::default()).name)
+    pub fn trainable(&self) -> Result<Vec<TrainableWeight>, OnnxError> {
+        Ok(self.candidates()?.into_iter().filter(|own| own.left_alone.is_none()).collect())
+    }
+
+    /// What each node does, without its names or its device, in no order.
+    #[doc(hidden)]
+    pub fn operations(&self) -> impl Iterator<Item = Vec<u8>> {
+        let describe = |node: &NodeProto| {
+            let own = node.attribute.iter().filter(|own| !own.name.starts_with("__"));
+            let mut settings = Vec::from_iter(own.map(|own| {
+                let tensor = own.t.as_deref().and_then(|t| tensor::inline(t).ok());
+                let floats = own.floats.iter().chain([&own.f]).flat_map(|x| x.to_le_bytes());
+                let ints = own.ints.iter().chain([&own.i]).flat_map(|x| x.to_le_bytes());
+                let texts = own.strings.iter().chain([&own.s]).flatten().copied();
+                let data = tensor.iter().flat_map(|tensor| tensor.bytes()).copied();
+                Vec::from_iter(own.name.bytes().chain(floats).chain(ints).chain(texts).chain(data))
+            }));
+            settings.sort();
+            [node.op_type.as_bytes(), &settings.concat()].concat()
+        };
+        self.library.reachable(&self.nodes).into_iter().map(describe)
     }
 }

@@ -2,6 +2,8 @@
 
 use crate::edit::Edit;
 use crate::proto::NodeProto;
+use crate::ties::UNTIED;
+use crate::trainable::Stored;
 use crate::uses::Use;
 use crate::{Model, OnnxError};
 
@@ -16,10 +18,12 @@ impl Model {
     /// first. No data is copied until the model is trained or saved.
     ///
     /// This also parts weights that were tied on purpose, such as a language model's embedding
-    /// and its last layer.
+    /// and its last layer. Where two weights are then copies of each other, the model's metadata
+    /// says that they are not [tied](crate::Tie).
     pub fn untied(self) -> Result<Self, OnnxError> {
         let mut edit = None;
-        for (name, info, uses) in self.uses()? {
+        for Stored { name, weight, uses } in self.uses()? {
+            let info = weight.info();
             let can_part = |used: &&Use<'_>| used.site.is_some() && used.trains(info);
             let first_keeps_it = uses.iter().all(|used| can_part(&used));
             for used in uses.iter().filter(can_part).skip(first_keeps_it.into()) {
@@ -41,9 +45,15 @@ impl Model {
                 edit.rewire(user, position, &own);
             }
         }
-        match edit {
-            Some(edit) => edit.finish(),
-            None => Ok(self),
+        let parted = match edit {
+            Some(edit) => edit.finish()?,
+            None => self,
+        };
+        if parted.ties(&parted.candidates()?)?.is_empty() {
+            return Ok(parted);
         }
+        let mut edit = Edit::new(&parted)?;
+        edit.mark(UNTIED, Some("true"));
+        edit.finish()
     }
 }

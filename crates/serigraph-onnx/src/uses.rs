@@ -1,34 +1,42 @@
 //! Which nodes use each stored float tensor, and as what.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serigraph_core::{TensorId, TensorInfo};
 use serigraph_graph::Origin;
 
-use crate::Model;
-use crate::library::{Callee, subgraphs};
-use crate::limits::DEEPEST_NESTING;
+use crate::evidence::{Evidence, Form, Way, is_vector};
 use crate::node::origin;
-use crate::proto::{FunctionProto, NodeProto};
-use crate::role::{Role, passes_on, reads_values, role_of};
+use crate::proto::NodeProto;
+use crate::role::{Role, reads_values, rearranges};
+use crate::wiring::{LONGEST_DETOUR, Port, Step, WireId, Wiring};
+use crate::{Model, Reason};
 
-/// No exporter puts more nodes between a weight and its layer. Past that, a node is a user.
-pub(crate) const LONGEST_DETOUR: usize = 16;
+/// The most inputs that a weight is followed to from one use, through work on stored tensors.
+const MOST_PORTS: usize = 512;
 
 /// One input of one node that a weight arrives at.
 #[derive(Clone)]
 pub(crate) struct Use<'a> {
     pub(crate) user: Arc<str>,
     pub(crate) role: Role,
+    /// The kinds of parameter that it is there, or in the layers that its result goes on to.
+    pub(crate) forms: Vec<Form>,
+    /// What else it is. With neither, it only becomes an output.
+    pub(crate) doubt: Option<Reason>,
     /// The node and the position among its inputs, if it is in the main graph.
     pub(crate) site: Option<(&'a NodeProto, usize)>,
     /// The nodes that pass the weight on to there, in order.
     pub(crate) detour: Vec<&'a NodeProto>,
 }
 
-impl Use<'_> {
-    /// Whether a weight of type `info` would train if this were its only use.
+impl<'a> Use<'a> {
+    fn new(user: Arc<str>, detour: Vec<&'a NodeProto>) -> Self {
+        Self { user, role: Role::Operand, forms: Vec::new(), doubt: None, site: None, detour }
+    }
+
+    /// Whether its role lets a weight of type `info` train.
     pub(crate) fn trains(&self, info: &TensorInfo) -> bool {
         match self.role {
             Role::Matrix | Role::Parameter | Role::MaybeStandIn => {
@@ -40,182 +48,96 @@ impl Use<'_> {
     }
 }
 
-/// Whether PyTorch's dynamo exporter made `name` up. A module's parameter keeps its own.
-fn is_made_up(name: &str) -> bool {
-    name.strip_prefix("val_").is_some_and(|number| number.parse::<usize>().is_ok())
-}
-
-/// The tensors that are a weight, with its position in the list of uses and the way from it.
-type Aliases<'a> = HashMap<&'a str, (usize, Vec<&'a NodeProto>)>;
-
-struct Walk<'a> {
-    model: &'a Model,
-    makers: HashMap<&'a str, &'a NodeProto>,
-    /// The tensors that a `Reshape` takes.
-    reshaped: HashSet<&'a str>,
-    /// The role of each input of the functions seen so far.
-    functions: HashMap<*const FunctionProto, Vec<Option<Role>>>,
-}
-
-impl<'a> Walk<'a> {
-    fn maker(&self, name: Option<&String>) -> Option<&'a NodeProto> {
-        self.makers.get(name?.as_str()).copied()
-    }
-
-    /// What made the tensor `name`, behind the nodes that only pass it on.
-    fn source(&self, mut name: &'a String) -> (&'a str, Option<&'a NodeProto>) {
-        for _ in 0..LONGEST_DETOUR {
-            match self
-                .maker(Some(name))
-                .filter(|node| passes_on(node))
-                .and_then(|n| n.input.first())
-            {
-                Some(input) => name = input,
-                None => break,
-            }
+impl<'a> Wiring<'a> {
+    /// Why a tensor is no parameter of the layers that get what `step` makes of it.
+    fn dead_end(&self, step: &Step<'a>, position: usize) -> Option<Reason> {
+        let is_summed = || self.readers(step).iter().all(|own| own.operator.starts_with("Reduce"));
+        match (step.operator, position) {
+            ("Sub" | "Div", 1) | ("Sqrt" | "Reciprocal", _) => Some(Reason::Statistic),
+            ("Pow", 0) if !is_summed() => Some(Reason::Statistic),
+            ("Sin" | "Cos", _) => Some(Reason::Formula),
+            ("Where", 0) => Some(Reason::Mask),
+            (operator, _) if operator.starts_with("Reduce") => Some(Reason::Unproven),
+            _ => None,
         }
-        (name, self.maker(Some(name)))
     }
 
-    /// Whether `name` is the result of a normalisation that is spelled out, before its scale.
-    fn is_normalized(&self, name: &'a String) -> bool {
-        let is_root = |name| self.source(name).1.is_some_and(|maker| maker.op_type == "Sqrt");
-        self.source(name).1.is_some_and(|maker| match (maker.op_type.as_str(), &maker.input[..]) {
-            ("Div", [_, divisor]) => is_root(divisor),
-            (operator, _) => operator == "InstanceNormalization",
-        })
-    }
-
-    /// Whether `node` is the middle of a group normalisation, as exporters write that.
-    fn normalizes_groups(&self, node: &NodeProto) -> bool {
-        node.op_type == "InstanceNormalization"
-            && self.maker(node.input.first()).is_some_and(|maker| maker.op_type == "Reshape")
-            && node.output.iter().any(|name| self.reshaped.contains(name.as_str()))
-    }
-
-    /// The role in a sum or a product, which goes by what made the `other` operand.
-    fn role_beside(&self, operator: &str, other: &'a String) -> Role {
-        let Some(maker) = self.source(other).1 else { return Role::Operand };
-        let has_weights = || {
-            let weights = maker.input.get(1).map(|name| self.source(name));
-            weights.is_some_and(|(name, maker)| {
-                self.model.weights().get(name).is_some()
-                    || maker.is_some_and(|maker| maker.op_type == "Constant")
-            })
+    /// Whether the product `step` gives angles, as that of positions and frequencies does.
+    fn gives_angles(&self, step: &Step<'a>) -> bool {
+        let is_wave = |own: &Step<'_>| matches!(own.operator, "Sin" | "Cos");
+        let leads_to_wave = |own: &Step<'a>| {
+            is_wave(own) || own.operator == "Concat" && self.readers(own).into_iter().any(is_wave)
         };
-        match (operator, maker.op_type.as_str()) {
-            ("Add", "MatMul" | "Gemm" | "Conv" | "ConvTranspose") if has_weights() => {
-                Role::Parameter
-            }
-            ("Add", "Mul") if maker.input.iter().any(|x| self.is_normalized(x)) => Role::Affine,
-            ("Mul", _) if self.is_normalized(other) => Role::Affine,
-            ("Mul", "DynamicQuantizeLinear" | "MatMulInteger" | "ConvInteger") => Role::Fixed,
-            _ => Role::Operand,
-        }
+        matches!(step.operator, "MatMul" | "Einsum")
+            && self.readers(step).into_iter().any(leads_to_wave)
     }
 
-    fn role(&mut self, node: &'a NodeProto, position: usize, depth: usize) -> Option<Role> {
-        match (self.model.library.find(node), node.op_type.as_str(), &node.input[..]) {
-            (Some(Callee::Function(function)), ..) => self.role_within(function, position, depth),
-            (_, operator @ ("Add" | "Mul"), operands @ [_, _]) => {
-                Some(self.role_beside(operator, &operands[1 - position]))
+    /// Follows a weight from `start` until it meets layers or data, and adds what those show.
+    fn follow(&self, start: Port, info: &TensorInfo, used: &mut Use<'_>) {
+        let is_repeated = used.detour.iter().any(|node| node.op_type == "Expand");
+        let mut pending = vec![(start, Way { is_repeated, ..Way::default() })];
+        let (mut seen, mut greatest) = (HashSet::new(), None);
+        for _ in 0..MOST_PORTS {
+            let Some((port, mut way)) = pending.pop() else { break };
+            let step = &self.steps[port.step];
+            if !reads_values(step.operator, port.position) {
+                continue;
             }
-            (_, operator, inputs)
-                if operator.ends_with("Normalization")
-                    && role_of(operator, position) == Role::Parameter
-                    && (is_made_up(&inputs[position]) || self.normalizes_groups(node)) =>
-            {
-                Some(Role::MaybeStandIn)
-            }
-            (_, operator, _) => {
-                reads_values(operator, position).then(|| role_of(operator, position))
+            let doubt = |reason| Evidence::operand(Err(reason));
+            let passes = port.position == 0 && step.passes_on();
+            let evidence = match passes {
+                true => None,
+                false if is_vector(info) && self.gives_angles(step) => Some(doubt(Reason::Formula)),
+                false => self.evidence(port, info, way),
+            };
+            let Some(evidence) = evidence.or_else(|| self.dead_end(step, port.position).map(doubt))
+            else {
+                way.is_computed |= !passes;
+                way.is_multiplied |= step.operator == "Mul";
+                way.is_repeated |= matches!(step.operator, "Expand" | "Tile");
+                let results = step.outputs.iter().filter(|&&wire| seen.insert(wire));
+                let readers = results.flat_map(|&wire| &self.wires[wire].readers);
+                pending.extend(readers.take(MOST_PORTS).map(|&port| (port, way)));
+                continue;
+            };
+            greatest =
+                greatest.max(Some(if way.is_computed { Role::Operand } else { evidence.role }));
+            match evidence.form {
+                Ok(form) => used
+                    .forms
+                    .extend([form].into_iter().chain(way.is_multiplied.then_some(Form::Factor))),
+                Err(reason) if evidence.role == Role::Fixed => used.doubt = Some(reason),
+                Err(reason) => _ = used.doubt.get_or_insert(reason),
             }
         }
+        used.role = greatest.unwrap_or(Role::Operand);
     }
 
-    fn role_within(
-        &mut self,
-        function: &'a FunctionProto,
-        position: usize,
-        depth: usize,
-    ) -> Option<Role> {
-        let key = std::ptr::from_ref(function);
-        if !self.functions.contains_key(&key) && depth < DEEPEST_NESTING {
-            // An empty entry ends the walk of a function that calls itself.
-            self.functions.insert(key, Vec::new());
-            let outer = (std::mem::take(&mut self.makers), std::mem::take(&mut self.reshaped));
-            let (inputs, outputs) = (function.input.iter(), function.output.iter());
-            let (inputs, outputs) = (inputs.map(String::as_str), outputs.map(String::as_str));
-            let uses = self.graph(inputs, &function.node, outputs, depth + 1);
-            (self.makers, self.reshaped) = outer;
-            let greatest = |uses: Vec<Use<'_>>| uses.iter().map(|used| used.role).max();
-            self.functions.insert(key, uses.into_iter().map(greatest).collect());
-        }
-        *self.functions.get(&key)?.get(position)?
-    }
-
-    /// The uses of each of `weights` by `nodes` and as one of `outputs`.
-    fn graph(
-        &mut self,
-        weights: impl Iterator<Item = &'a str>,
-        nodes: &'a [NodeProto],
-        outputs: impl Iterator<Item = &'a str>,
-        depth: usize,
-    ) -> Vec<Vec<Use<'a>>> {
-        let (mut aliases, mut uses) = (Aliases::new(), Vec::new());
-        for name in weights {
-            aliases.insert(name, (uses.len(), Vec::new()));
-            uses.push(Vec::new());
-        }
-        self.nodes(nodes, &mut aliases, &mut uses, depth);
-        add_outputs(outputs, &aliases, &mut uses);
-        uses
-    }
-
-    fn nodes(
-        &mut self,
-        nodes: &'a [NodeProto],
-        aliases: &mut Aliases<'a>,
-        uses: &mut [Vec<Use<'a>>],
-        depth: usize,
-    ) {
-        let reshapes = nodes.iter().filter(|node| node.op_type == "Reshape");
-        self.reshaped.extend(reshapes.filter_map(|node| Some(node.input.first()?.as_str())));
-        for node in nodes {
-            for (position, input) in node.input.iter().enumerate() {
-                let Some((weight, mut detour)) = aliases.get(input.as_str()).cloned() else {
-                    continue;
-                };
-                if position == 0 && passes_on(node) && detour.len() < LONGEST_DETOUR {
-                    detour.push(node);
-                    aliases.insert(&node.output[0], (weight, detour));
-                } else if let Some(role) = self.role(node, position, depth) {
-                    let user = origin(node, &Origin::default()).name;
-                    let site = (depth == 0).then_some((node, position));
-                    uses[weight].push(Use { user, role, site, detour });
+    /// The uses of `weight`, in the order of their nodes.
+    fn uses(&self, weight: WireId, info: &TensorInfo) -> Vec<Use<'a>> {
+        let (mut found, mut pending) = (Vec::new(), vec![(weight, Vec::new())]);
+        while let Some((wire, detour)) = pending.pop() {
+            let wire = &self.wires[wire];
+            for &port in &wire.readers {
+                let (step, position) = (&self.steps[port.step], port.position);
+                let passes = position == 0 && step.passes_on() && rearranges(step.operator);
+                if passes && detour.len() < LONGEST_DETOUR {
+                    pending.push((step.outputs[0], [&detour[..], &[step.node]].concat()));
+                } else if reads_values(step.operator, position) {
+                    let user = origin(step.place.caller.unwrap_or(step.node), &Origin::default());
+                    let mut used = Use::new(user.name, detour.clone());
+                    let is_at_top = step.place.depth == 0 && position < step.node.input.len();
+                    used.site = is_at_top.then_some((step.node, step.first + position));
+                    self.follow(port, info, &mut used);
+                    found.push(((port.step, position), used));
                 }
             }
-            for graph in subgraphs(node) {
-                self.nodes(&graph.node, aliases, uses, depth + 1);
-                add_outputs(graph.output.iter().map(|output| output.name.as_str()), aliases, uses);
-                // A sibling may define the same names.
-                for name in graph.node.iter().flat_map(|node| &node.output) {
-                    aliases.remove(name.as_str());
-                }
+            if wire.is_output {
+                found.push(((usize::MAX, 0), Use::new(wire.name.into(), detour)));
             }
-            self.makers.extend(node.output.iter().map(|name| (name.as_str(), node)));
         }
-    }
-}
-
-fn add_outputs<'a>(
-    outputs: impl Iterator<Item = &'a str>,
-    aliases: &Aliases<'a>,
-    uses: &mut [Vec<Use<'a>>],
-) {
-    for (name, (weight, detour)) in outputs.filter_map(|name| Some((name, aliases.get(name)?))) {
-        let (user, detour) = (name.into(), detour.clone());
-        uses[*weight].push(Use { user, role: Role::Operand, site: None, detour });
+        found.sort_by_key(|(order, _)| *order);
+        found.into_iter().map(|(_, used)| used).collect()
     }
 }
 
@@ -225,9 +147,18 @@ impl Model {
         &'a self,
         names: impl Iterator<Item = &'a TensorId>,
     ) -> Vec<Vec<Use<'a>>> {
-        let (makers, reshaped, functions) = Default::default();
-        let mut walk = Walk { model: self, makers, reshaped, functions };
-        let outputs = self.outputs.iter().map(TensorId::as_str);
-        walk.graph(names.map(TensorId::as_str), &self.nodes, outputs, 0)
+        let wiring = Wiring::new(self);
+        let uses = |name: &TensorId| {
+            let wire = *wiring.names.get(name.as_str())?;
+            let info = match self.weights().get(name.as_str()) {
+                Some(weight) => weight.info().clone(),
+                None => {
+                    let value = wiring.maker(wire)?.node.attribute.first()?.t.as_deref()?;
+                    crate::tensor::info(value).ok()?
+                }
+            };
+            Some(wiring.uses(wire, &info))
+        };
+        names.map(|name| uses(name).unwrap_or_default()).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! Finds the classes in a model's output.
 
-use serigraph_graph::{Graph, Op, Value};
+use serigraph_graph::{Builder, Graph, GraphError, Op, UnaryOp, Value};
 
 /// Whether the shapes differ only in axes of size 1, or in leading axes that `wanted` has merged.
 pub(crate) fn lines_up(given: &[usize], wanted: &[usize]) -> bool {
@@ -42,6 +42,40 @@ pub(crate) fn before_softmax(graph: &Graph, output: Value, axis: usize) -> Value
             _ => return output,
         }
     }
+}
+
+/// A sigmoid whose results are an output.
+pub(crate) struct Sigmoid<'g> {
+    scores: Value,
+    /// What rearranges or picks from its results, the last first.
+    moves: Vec<&'g Op>,
+}
+
+impl<'g> Sigmoid<'g> {
+    pub(crate) fn behind(graph: &'g Graph, output: Value) -> Option<Self> {
+        let (mut value, mut moves) = (output, Vec::new());
+        loop {
+            let node = graph.producer(value);
+            let &[operand] = node.inputs() else { return None };
+            match node.op() {
+                Op::Unary(UnaryOp::Sigmoid) => return Some(Self { scores: operand, moves }),
+                Op::Cast(_) if graph.info(operand).dtype().is_float() => {}
+                op @ (Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_)) => moves.push(op),
+                _ => return None,
+            }
+            value = operand;
+        }
+    }
+
+    /// Its operand, arranged as the output is.
+    pub(crate) fn scores(&self, builder: &mut Builder) -> Result<Value, GraphError> {
+        self.moves.iter().rev().try_fold(self.scores, |x, &op| builder.push(op.clone(), &[x]))
+    }
+}
+
+/// Whether `output` holds the results of a sigmoid.
+pub fn ends_in_sigmoid(graph: &Graph, output: Value) -> bool {
+    Sigmoid::behind(graph, output).is_some()
 }
 
 #[cfg(test)]

@@ -29,9 +29,15 @@ pub enum TrainError {
     TargetShape { given: TensorInfo, output: TensorInfo },
     #[error(
         "cross-entropy needs 2 to 16,777,216 classes, but the output is {output}; \
-         name another output, give the model a new head, or choose another loss"
+         name another output, give the model a new head, or choose another loss, such as binary \
+         cross-entropy for one score"
     )]
     NoClasses { output: TensorInfo },
+    #[error(
+        "binary cross-entropy needs scores or their sigmoids, but the output is a softmax; choose \
+         cross-entropy"
+    )]
+    BinarySoftmax,
     #[error(
         "the target is {given}, but the output is {output}; give integer classes in the shape of \
          all its axes but that of the classes, or probabilities in its own shape"

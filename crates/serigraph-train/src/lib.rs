@@ -13,7 +13,7 @@ mod totals;
 mod variable;
 
 #[doc(hidden)]
-pub use classes::class_axis;
+pub use classes::{class_axis, ends_in_sigmoid};
 pub use error::TrainError;
 #[doc(hidden)]
 pub use footprint::{BLOCK, MESSAGE, update_bytes, work_type};
@@ -21,7 +21,7 @@ pub use footprint::{BLOCK, MESSAGE, update_bytes, work_type};
 pub use gradient::{Backward, Gradients, Part, Watch, differentiate, reached};
 pub use loss::Loss;
 #[doc(hidden)]
-pub use loss::{Classes, LOSS, Objective, TARGET};
+pub use loss::{Aim, Classes, IGNORED, LOSS, Objective, STATISTICS, TARGET};
 pub use optimizer::Optimizer;
 #[doc(hidden)]
 pub use rule::Rule;

@@ -4,7 +4,7 @@ use serigraph_core::{DType, Scalar, TensorId, TensorInfo};
 use serigraph_graph::passes::simplify;
 use serigraph_graph::{BinaryOp, Builder, Graph, GraphError, Op, Origin, ReduceOp, UnaryOp, Value};
 
-use crate::classes::{before_softmax, lines_up};
+use crate::classes::{Sigmoid, before_softmax, lines_up};
 use crate::{TrainError, class_axis, reached};
 
 /// The input that holds the targets.
@@ -17,6 +17,12 @@ pub const LOSS: &str = "serigraph::loss";
 /// or the terms of a divisor.
 pub(crate) const COUNT: &str = "serigraph::count";
 
+/// The output that holds the next values of the model's running statistics, one after another.
+pub const STATISTICS: &str = "serigraph::statistics";
+
+/// The target that counts for nothing, as in PyTorch.
+pub const IGNORED: i128 = -100;
+
 /// Classes are compared as `float32`, which counts exactly up to here.
 const MOST_CLASSES: usize = 1 << 24;
 
@@ -27,6 +33,9 @@ pub enum Loss {
     /// The output has a score for each class, on its last axis or in images on its second. The
     /// target has the right classes as integers, of which -100 is ignored, or else a probability for
     /// each class. If the model ends in a softmax, the scores before it are used.
+    ///
+    /// So they are if it ends in a sigmoid and the target names classes. A target in the shape of
+    /// a sigmoid's output gets [`BinaryCrossEntropy`](Self::BinaryCrossEntropy).
     CrossEntropy,
     /// The square of the output's difference from the target.
     MeanSquaredError,
@@ -34,6 +43,22 @@ pub enum Loss {
     L1,
     /// The output itself, which the model computes from its inputs. There is no target.
     Model,
+    /// Each element of the output is a score for a label of its own, or the sigmoid of one. The
+    /// target has the output's shape, and holds probabilities, or -100 where it is ignored.
+    BinaryCrossEntropy,
+}
+
+/// What is asked of a model.
+#[derive(Clone, Copy, Debug)]
+pub struct Aim<'a> {
+    /// What to make smaller.
+    pub loss: Loss,
+    /// The output that it is on.
+    pub output: &'a TensorId,
+    /// Whether probabilities are of classes that exclude each other, even behind a sigmoid.
+    pub exclusive: bool,
+    /// The outputs that make up [`STATISTICS`].
+    pub statistics: &'a [TensorId],
 }
 
 /// What a target says of classes.
@@ -43,12 +68,15 @@ pub enum Classes {
     Named(usize),
     /// It has a probability for each of so many, which lie so far apart.
     Chances(usize, usize),
+    /// Each of its elements is the probability of a label of its own.
+    Binary,
 }
 
 /// A model with its loss.
 #[derive(Clone, Debug)]
 pub struct Objective {
-    /// Its outputs are the terms of the loss, and then any hits or the terms of its divisor.
+    /// Its outputs are the terms of the loss, and then any hits or the terms of its divisor, and
+    /// any [`STATISTICS`].
     pub graph: Graph,
     /// What the sum of the terms is multiplied by, if no target is ignored.
     pub scale: f64,
@@ -58,16 +86,18 @@ pub struct Objective {
     pub classes: Option<Classes>,
     /// How many losses are averaged, if no target is ignored.
     pub count: usize,
+    /// The output's axis of classes, or -1 for its last, if a softmax stands in for its sigmoid.
+    pub softmax_axis: Option<i64>,
 }
 
 impl Objective {
-    /// Puts `loss` on the output called `output`, and drops the others.
+    /// Puts the loss on its output, and drops the others.
     pub fn new(
         forward: &Graph,
-        loss: Loss,
-        output: &TensorId,
+        aim: Aim<'_>,
         target: Option<&TensorInfo>,
     ) -> Result<Self, TrainError> {
+        let Aim { loss, output, exclusive, statistics } = aim;
         let found = forward.outputs().iter().find(|known| known.name == *output);
         let found = found.map(|output| output.value).filter(|&value| {
             forward.info(value).dtype().is_float() && forward.info(value).elements() > 0
@@ -79,23 +109,47 @@ impl Objective {
             builder.push(node.op().clone(), node.inputs())?;
         }
         builder.set_origin(Origin::new(LOSS, forward.producer(value).origin().placement));
-        let mut head = Head { builder, classes: None, count: 1, scale: None, divides: false };
+        let mut head = Head {
+            builder,
+            classes: None,
+            count: 1,
+            scale: None,
+            divides: false,
+            softmax_axis: None,
+        };
+        let is_binary = |target: &TensorInfo| {
+            !exclusive
+                && Sigmoid::behind(forward, value).is_some()
+                && lines_up(target.shape(), forward.shape(value))
+        };
         match (loss, target) {
             (Loss::Model, None) => head.own(forward, value)?,
             (Loss::Model, Some(_)) => return Err(TrainError::NeedlessTarget),
             (_, None) => return Err(TrainError::NoTarget),
+            (Loss::BinaryCrossEntropy, Some(target)) => head.binary(forward, value, target)?,
+            (Loss::CrossEntropy, Some(target)) if is_binary(target) => {
+                head.binary(forward, value, target)?
+            }
             (Loss::CrossEntropy, Some(target)) => head.cross_entropy(forward, value, target)?,
             (_, Some(target)) => head.distance(loss, unrounded(forward, value), target)?,
         }
-        let Head { builder, classes, count, scale, divides } = head;
+        head.statistics(forward, statistics)?;
+        let Head { builder, classes, count, scale, divides, softmax_axis } = head;
         let scale = scale.unwrap_or(1.0 / count as f64);
-        Ok(Self { graph: simplify(&builder.finish())?, scale, divides, classes, count })
+        Ok(Self {
+            graph: simplify(&builder.finish())?,
+            scale,
+            divides,
+            classes,
+            count,
+            softmax_axis,
+        })
     }
 
     /// The terms of the loss.
     pub fn terms(&self) -> Vec<Value> {
-        let terms =
-            self.graph.outputs().iter().filter(|output| !output.name.as_str().starts_with(COUNT));
+        let is_term = |name: &str| !name.starts_with(COUNT) && name != STATISTICS;
+        let terms = self.graph.outputs().iter().filter(|output| is_term(output.name.as_str()));
         terms.map(|output| output.value).collect()
     }
 }
@@ -147,9 +201,25 @@ struct Head {
     count: usize,
     scale: Option<f64>,
     divides: bool,
+    softmax_axis: Option<i64>,
 }
 
 impl Head {
+    fn statistics(&mut self, forward: &Graph, names: &[TensorId]) -> Result<(), GraphError> {
+        let mut parts = Vec::new();
+        for name in names {
+            for output in forward.outputs().iter().filter(|output| output.name == *name) {
+                let part = self.builder.cast(output.value, DType::F32)?;
+                parts.push(self.builder.reshape(part, &[forward.info(output.value).elements()])?);
+            }
+        }
+        if parts.is_empty() {
+            return Ok(());
+        }
+        let all = self.builder.push(Op::Concat { axis: 0 }, &parts)?;
+        self.builder.output(STATISTICS, all)
+    }
+
     fn own(&mut self, forward: &Graph, value: Value) -> Result<(), TrainError> {
         let (mut terms, mut divisor) = (addends(forward, value), Vec::new());
         // Ratios of the factors mostly do not depend on the row count, so programs can be shared.
@@ -210,6 +280,55 @@ impl Head {
         Ok(self.builder.output("serigraph::term", term)?)
     }
 
+    fn binary(
+        &mut self,
+        forward: &Graph,
+        output: Value,
+        given: &TensorInfo,
+    ) -> Result<(), TrainError> {
+        let info = forward.info(output);
+        if !lines_up(given.shape(), info.shape()) {
+            return Err(TrainError::TargetShape { given: given.clone(), output: info.clone() });
+        }
+        if (0..info.rank()).any(|axis| before_softmax(forward, output, axis) != output) {
+            return Err(TrainError::BinarySoftmax);
+        }
+        let scores = match Sigmoid::behind(forward, output) {
+            Some(sigmoid) => sigmoid.scores(&mut self.builder)?,
+            None => unrounded(forward, output),
+        };
+        let scores = self.builder.widened(scores)?;
+        let target = self.target(given, scores, info.shape())?;
+        let b = &mut self.builder;
+        let dtype = b.graph().info(scores).dtype();
+        let zero = b.scalar(dtype, Scalar::Float(0.0))?;
+
+        // log(1 + e^s) − s·t, with no power that overflows. One comparison picks both of its
+        // branches, since a maximum and an absolute value would have the wrong slope at 0.
+        let (is_low, negated) =
+            (b.binary(BinaryOp::Less, scores, zero)?, b.unary(UnaryOp::Neg, scores)?);
+        let exponent = b.elementwise(Op::Select, &[is_low, scores, negated])?;
+        let power = b.unary(UnaryOp::Exp, exponent)?;
+        let sum = b.with_scalar(BinaryOp::Add, power, 1.0)?;
+        let bend = b.unary(UnaryOp::Log, sum)?;
+        let lack = b.with_scalar(BinaryOp::Sub, target, 1.0)?;
+        let share = b.elementwise(Op::Select, &[is_low, target, lack])?;
+        let line = b.binary(BinaryOp::Mul, scores, share)?;
+        let term = b.binary(BinaryOp::Sub, bend, line)?;
+        let is_ignored = b.with_scalar(BinaryOp::Equal, target, IGNORED as f64)?;
+        let term = b.elementwise(Op::Select, &[is_ignored, zero, term])?;
+        b.output("serigraph::term", term)?;
+
+        let says_no = b.binary(BinaryOp::LessOrEqual, scores, zero)?;
+        let is_no = b.with_scalar(BinaryOp::LessOrEqual, target, 0.5)?;
+        let is_wrong = b.binary(BinaryOp::Xor, says_no, is_no)?;
+        let is_missed = b.binary(BinaryOp::Or, is_wrong, is_ignored)?;
+        let hits = b.unary(UnaryOp::Not, is_missed)?;
+        let hits = b.cast(hits, dtype)?;
+        (self.classes, self.count) = (Some(Classes::Binary), info.elements());
+        Ok(b.output(COUNT, hits)?)
+    }
+
     fn cross_entropy(
         &mut self,
         forward: &Graph,
@@ -222,7 +341,13 @@ impl Head {
         let axis = axis.ok_or_else(|| TrainError::NoClasses { output: info.clone() })?;
         let (classes, mut each) = (shape[axis], shape.to_vec());
         each[axis] = 1;
-        let scores = before_softmax(forward, unrounded(forward, output), axis);
+        let scores = match Sigmoid::behind(forward, output) {
+            Some(sigmoid) => {
+                self.softmax_axis = Some(if axis + 1 == shape.len() { -1 } else { axis as i64 });
+                sigmoid.scores(&mut self.builder)?
+            }
+            None => before_softmax(forward, unrounded(forward, output), axis),
+        };
         let scores = self.builder.widened(scores)?;
         let scores = self.builder.reshape(scores, shape)?;
         let dtype = self.builder.graph().info(scores).dtype();

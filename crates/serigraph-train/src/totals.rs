@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serigraph_core::{DType, TensorId, TensorInfo};
 use serigraph_graph::{BinaryOp, Builder, Graph, GraphError, Op, ReduceOp, Value};
 
-use crate::loss::COUNT;
+use crate::loss::{COUNT, STATISTICS};
 
 /// The `float64` input by which the gradients are multiplied.
 pub const SEED: &str = "serigraph::seed";
@@ -14,6 +14,7 @@ pub const SEED: &str = "serigraph::seed";
 pub const DRAWS: &str = "serigraph::draws";
 
 /// A micro-batch whose first output is the sum of its losses. A second is its hits, or its divisor.
+/// Any [`STATISTICS`] come last.
 #[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Totals {
@@ -40,7 +41,9 @@ impl Totals {
         let last = last.max_by_key(|origin| (origin.placement.stage, origin.placement.phase));
         builder.set_origin(last.cloned().unwrap_or_default());
         let (mut loss, mut hits) = (None, None);
-        for output in graph.outputs() {
+        let (statistics, summed): (Vec<_>, Vec<_>) =
+            graph.outputs().iter().partition(|output| output.name.as_str() == STATISTICS);
+        for output in summed {
             let terms = builder.cast(copies[output.value.index()], dtype)?;
             let axes = Vec::from_iter(0..graph.info(output.value).rank());
             let sum = if axes.is_empty() {
@@ -56,6 +59,9 @@ impl Totals {
         let loss = loss.expect("an objective has a term");
         builder.output("serigraph::loss", loss)?;
         hits.map(|hits| builder.output(COUNT, hits)).transpose()?;
+        statistics
+            .iter()
+            .try_for_each(|own| builder.output(STATISTICS, copies[own.value.index()]))?;
         let seed = builder.input(SEED, TensorInfo::scalar(DType::F64))?;
         let seed = builder.cast(seed, dtype)?;
         Ok(Self { graph: builder.finish(), loss, seed })

@@ -116,16 +116,17 @@ pub enum Error {
     Collective(#[from] CollectiveError),
     #[error("training does not run on `{0}`; choose the device `cpu` or `ipu-model`")]
     CannotTrain(DeviceType),
-    #[error(
-        "`{pattern}` matches no weight that would train, and no node that uses one; correct the pattern"
-    )]
+    #[error("`{pattern}` matches no float weight, and no node that uses one; correct the pattern")]
     NothingFrozen { pattern: String },
-    #[error("the loss depends on no weight that may train; freeze less, or name another output")]
+    #[error(
+        "the loss depends on no weight that may train; freeze less, name another output, or add a \
+         tensor that is left alone with `--also-train`"
+    )]
     NothingToTrain,
     #[error(
         "the model has no weight that can train: its stored tensors are all integers, constants, \
          or within subgraphs and functions; export it unquantised, with its parameters as \
-         initializers of the main graph"
+         initializers of the main graph, or add a constant with `--also-train`"
     )]
     NoWeights,
     #[error(
@@ -148,9 +149,13 @@ pub enum Error {
     )]
     NoSuchClass { class: i128, row: usize, classes: usize },
     #[error(
-        "in row {row} of the target, the probabilities of the {classes} classes add up to {sum}; make that 1, or give the classes as integers"
+        "in row {row} of the target, the probabilities of the {classes} classes add up to {sum}; make that 1, give the classes as integers, or choose binary cross-entropy if a row may have several"
     )]
     Chances { sum: f64, row: usize, classes: usize },
+    #[error(
+        "row {row} of the target holds {value}, but binary cross-entropy needs a probability; give 0 to 1, or -100 to ignore it"
+    )]
+    NoProbability { value: f64, row: usize },
     #[error(
         "the model takes {size} rows at a time, and the batch has {rows}; give a multiple of that, and no other `microBatchSize`"
     )]

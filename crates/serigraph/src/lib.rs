@@ -80,14 +80,14 @@ pub use serigraph_compiler::{CompileError, Shortfall, SplitReason};
 pub use serigraph_core::{DType, DeviceType, Tensor, TensorInfo, TensorView};
 #[doc(hidden)]
 pub use serigraph_onnx::Draft;
-pub use serigraph_onnx::{Dim, Model, TensorSpec};
+pub use serigraph_onnx::{Dim, Model, Reason, TensorSpec, Tie};
 pub use serigraph_options::SessionOptions;
-#[doc(hidden)]
-pub use serigraph_train::class_axis;
 pub use serigraph_train::{Loss, Optimizer, TrainError};
+#[doc(hidden)]
+pub use serigraph_train::{class_axis, ends_in_sigmoid};
 pub use session::Session;
 pub use stream::Stream;
-pub use train::{CheckpointFault, Outcome, Trainer, TrainerBuilder, TrainingPlan};
+pub use train::{CheckpointFault, LeftAlone, Outcome, Trainer, TrainerBuilder, TrainingPlan};
 pub use {
     serigraph_core as core, serigraph_cpu as cpu, serigraph_cuda as cuda,
     serigraph_device as device, serigraph_engine_options as engine_options,

@@ -78,6 +78,51 @@ fn cross_entropy_takes_classes_or_probabilities_and_looks_behind_a_softmax() {
 }
 
 #[test]
+fn behind_a_sigmoid_classes_get_cross_entropy_and_labels_a_binary_one() {
+    let labels = [1., 0., 1., 0., 0., 0.25, -100., 1., 1., 0., 0., 0.];
+    let binary = || {
+        let (mut value, mut gradient) = (0.0, Vec::new());
+        for (y, label) in outputs(4).into_iter().zip(labels) {
+            let (p, share) = (1.0 / (1.0 + (-y).exp()), f64::from(label >= 0.0) / 11.0);
+            value -= share * (label * p.ln() + (1.0 - label) * (1.0 - p).ln());
+            gradient.push(share * (p - label));
+        }
+        (value, gradient)
+    };
+    let target = || Tensor::new([4, 3], labels.to_vec()).ok();
+    check(&shifted("", "y"), Loss::BinaryCrossEntropy, target(), binary());
+    for bytes in [shifted("p = Sigmoid y", "p"), shifted("s = Sigmoid y\np = Reshape s tall", "p")]
+    {
+        check(&bytes, Loss::BinaryCrossEntropy, target(), binary());
+        check(&bytes, Loss::CrossEntropy, target(), binary());
+        let one_hot = [0., 0., 1., 1., 0., 0., 0., 0., 0., 0., 1., 0.];
+        let classes = ints(&[4], &[2, 0, -100, 1]);
+        check(&bytes, Loss::CrossEntropy, Some(classes), cross_entropy(&one_hot, 3.0));
+    }
+}
+
+#[test]
+fn binary_cross_entropy_is_right_at_zero_and_where_the_sigmoid_saturates() {
+    let row = |values: [f32; 3]| Tensor::new([1, 3], values.to_vec()).unwrap();
+    let writer =
+        ModelWriter::new(18).input("x", DType::F32, &["rows", "3"]).weight("b", &row([0.0; 3]));
+    let start = |last: &str| {
+        let bytes = writer.clone().nodes(&format!("s = Add x b\ny = {last} s")).finish(&["y"]);
+        builder(Loss::BinaryCrossEntropy, Optimizer::sgd(3.0), "").build(model(&bytes)).unwrap()
+    };
+    let batch = |target| Batch::new(&[("x", row([0.0, 200.0, -200.0]))], row(target));
+    let mut trainer = start("Sigmoid");
+    let refused = batch([1.0, 2.0, 0.0]).try_step(&mut trainer);
+    assert!(matches!(refused, Err(Error::NoProbability { value: 2.0, row: 0 })));
+    let outcome = batch([1.0, 0.0, 0.0]).step(&mut trainer);
+    assert_close(&[outcome.loss()], &[(2f64.ln() + 200.0) / 3.0], "the loss");
+    assert_close(&changes(&trainer), &[0.5, -1.0, 0.0], "the step");
+    assert_eq!(outcome.accuracy(), Some(1.0 / 3.0));
+    let refused = batch([1.0, 0.0, 0.0]).try_step(&mut start("Softmax")).unwrap_err();
+    assert!(refused.to_string().contains("the output is a softmax"), "{refused}");
+}
+
+#[test]
 fn the_classes_of_an_image_are_its_channels() {
     let expected = || cross_entropy(&[0., 0., 1., 1., 0., 0., 0., 1., 0., 0., 1., 0.], 4.0);
     let tall = shifted("r = Reshape y tall", "r");

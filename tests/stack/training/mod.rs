@@ -10,6 +10,9 @@ mod optimizers;
 mod precision;
 mod real_sets;
 mod splits;
+mod statistics;
+mod tied;
+mod versions;
 mod weights;
 
 use serigraph::device::Environment;

@@ -23,8 +23,11 @@ pub(crate) struct TrainArgs {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum LossName {
-    /// The output's last axis scores the classes
+    /// The output's last axis scores the classes; it turns binary for a sigmoid and a target of its shape
     CrossEntropy,
+    /// Each element of the output scores a label of its own
+    #[value(alias = "bce")]
+    BinaryCrossEntropy,
     /// The mean squared difference from the target
     Mse,
     /// The mean absolute difference from the target
@@ -95,13 +98,16 @@ pub(crate) struct Training {
     /// Scale the gradients down whenever their norm is above this
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     pub(crate) clip_norm: Option<f64>,
-    /// Do not train the weights whose name, or the name of a node that uses them, matches; !PATTERN trains only those
+    /// Do not train the weights whose name, or the name of a node that uses them, matches
     #[arg(long, value_name = "PATTERN")]
     pub(crate) freeze: Vec<String>,
     /// Train only the weights that match, as for --freeze, such as 'head.*' with --new-head
     #[arg(long, value_name = "PATTERN")]
     pub(crate) train_only: Vec<String>,
-    /// Give each use of a shared weight a copy of its own
+    /// Also train the tensors that match, as for --freeze, although the plan lists them as left alone
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) also_train: Vec<String>,
+    /// Give each use of a shared weight a copy of its own, and let tied copies part
     #[arg(long)]
     pub(crate) untie: bool,
     /// Replace a classifier's last layer, or add one to an encoder, for this many classes
@@ -125,9 +131,15 @@ pub(crate) struct Training {
     /// Also write it after every so many steps
     #[arg(long, value_name = "STEPS", value_parser = count, requires = "checkpoint")]
     pub(crate) checkpoint_every: Option<NonZeroUsize>,
+    /// Replace the --checkpoint file although this run does not resume from it
+    #[arg(long, requires = "checkpoint")]
+    pub(crate) overwrite_checkpoint: bool,
     /// Go on from a checkpoint; if it is the --checkpoint file, it need not exist yet
     #[arg(long, value_name = "FILE")]
     pub(crate) resume: Option<PathBuf>,
+    /// Go on from it although the data, the batches, the loss or the frozen weights differ
+    #[arg(long, requires = "resume")]
+    pub(crate) resume_anyway: bool,
 }
 
 fn two_numbers(text: &str) -> Result<(f64, f64), &'static str> {

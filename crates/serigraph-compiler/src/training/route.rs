@@ -9,7 +9,7 @@ use serigraph_graph::Graph;
 use serigraph_graph::passes::prune;
 use serigraph_options::{AutodiffStitchStrategy, RecomputationType};
 use serigraph_sharding::{Port, Stages};
-use serigraph_train::{Backward, Gradients, Part, Totals, Watch, differentiate};
+use serigraph_train::{Backward, Gradients, Part, STATISTICS, Totals, Watch, differentiate};
 
 use super::send::send;
 use super::slices::Slices;
@@ -44,6 +44,8 @@ pub struct TrainingRoute {
     pub results: Vec<Option<TensorInfo>>,
     /// The result that counts right predictions, or is the loss's divisor.
     pub hits: Option<usize>,
+    /// The result that holds the next values of the running statistics.
+    pub statistics: Option<usize>,
     /// The result that counts large gradients, and how many are watched.
     pub watched: Option<(usize, u64)>,
     /// The gradients among the results, in the order of their variables.
@@ -105,7 +107,9 @@ impl RouteDraft {
     ) -> Result<Self, CompileError> {
         let (options, devices) = (slices.options, slices.topology.devices);
         let (totals, scale) = slices.of_size(rows)?;
-        let hits = (totals.graph.outputs().len() > 1).then_some(1);
+        let outputs = totals.graph.outputs();
+        let statistics = outputs.iter().position(|output| output.name.as_str() == STATISTICS);
+        let hits = (statistics.unwrap_or(outputs.len()) > 1).then_some(1);
         let mut places = totals.graph.nodes().iter().map(|node| node.origin().placement);
         let is_staged = slices.topology.placer != Placer::Nobody
             && places.any(|place| place.stage > Some(0) || place.device > Some(0));
@@ -139,7 +143,17 @@ impl RouteDraft {
             lowered.push(arrange(steps, backend, context)?);
         }
         let (inputs, stages) = (split.inputs.clone(), Vec::new());
-        let route = TrainingRoute { rows, scale, inputs, results, hits, watched, parts, stages };
+        let route = TrainingRoute {
+            rows,
+            scale,
+            inputs,
+            results,
+            hits,
+            statistics,
+            watched,
+            parts,
+            stages,
+        };
         Ok(Self { route, split, lowered, drawn })
     }
 

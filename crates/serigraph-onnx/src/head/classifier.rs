@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serigraph_core::{Tensor, TensorInfo};
 
-use super::Head;
+use super::{Head, NEW_SIGMOID};
 use crate::Model;
 use crate::edit::Edit;
 use crate::error::{Refusal, refuse};
@@ -12,8 +12,8 @@ use crate::library::is_standard;
 use crate::order::reads;
 use crate::proto::{AttributeProto, NodeProto};
 use crate::tensor;
-use crate::uses::LONGEST_DETOUR;
 use crate::wire::{changed, number};
+use crate::wiring::LONGEST_DETOUR;
 
 /// What may stand between the layer and the output.
 const RESHAPES: [&str; 7] =
@@ -129,6 +129,7 @@ pub(super) struct Classifier<'m> {
     /// The `Add` of a bias, and the bias's position in it.
     sum: Option<(&'m NodeProto, usize)>,
     reshapes: Vec<&'m NodeProto>,
+    sigmoid: Option<&'m NodeProto>,
 }
 
 impl<'m> Classifier<'m> {
@@ -140,8 +141,19 @@ impl<'m> Classifier<'m> {
         let (mut next, mut passed, mut sum) = (makers.of(output), Vec::new(), None);
         while let Some(node) = next {
             if let Some((weight, axis)) = makers.layer(node) {
-                passed.retain(|node: &&NodeProto| node.op_type == "Reshape");
-                return Ok(Some(Self { makers, layer: node, weight, axis, sum, reshapes: passed }));
+                let is = |node: &&NodeProto, operator: &str| node.op_type == operator;
+                let sigmoid = passed.iter().copied().find(|node| is(node, "Sigmoid"));
+                passed.retain(|node| is(node, "Reshape"));
+                let reshapes = passed;
+                return Ok(Some(Self {
+                    makers,
+                    layer: node,
+                    weight,
+                    axis,
+                    sum,
+                    reshapes,
+                    sigmoid,
+                }));
             }
             passed.push(node);
             let operand = match node.op_type.as_str() {
@@ -260,6 +272,7 @@ impl<'m> Classifier<'m> {
         let old = edit.model;
         let (size, before) = old.trials()?.swap_remove(0);
         self.rewire(&mut edit, head)?;
+        edit.mark(NEW_SIGMOID, self.sigmoid.map(|node| node.output[0].as_str()));
         let mut later = HashSet::from([&self.layer.output[0]]);
         for node in &old.nodes {
             if reads(node).iter().any(|name| later.contains(name)) {

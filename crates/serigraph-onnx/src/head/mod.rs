@@ -2,6 +2,7 @@
 
 mod classifier;
 mod encoder;
+mod softmax;
 
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 
@@ -16,6 +17,9 @@ const MOST_ELEMENTS: usize = 1 << 28;
 
 /// Sizes to try for open axes: two for tokens, and two for the sides of an image.
 const TRIAL_SIZES: [usize; 4] = [16, 24, 224, 256];
+
+/// The mark that names the result of a `Sigmoid` which has a new layer before it.
+const NEW_SIGMOID: &str = "serigraph.new_sigmoid";
 
 /// A layer to be made.
 #[derive(Clone, Copy)]
@@ -60,7 +64,7 @@ impl Model {
     /// `output` says where it goes, and is the first output by default.
     ///
     /// If a `Gemm`, a `MatMul` with or without a bias, or a 1×1 `Conv` makes that output, perhaps
-    /// through reshapes and a softmax, the layer is replaced. Any other output of
+    /// through reshapes and a softmax or sigmoid, the layer is replaced. Any other output of
     /// `[rows, width]`, `[rows, tokens, width]` or `[rows, channels, height, width]` is averaged
     /// over its tokens or pixels, and a layer that gives `logits` is added. The tokens are weighted
     /// by an input called `attention_mask`, if there is one.

@@ -11,6 +11,7 @@ mod nesting;
 mod operators;
 mod ordering;
 mod other_domains;
+mod parameters;
 mod saving;
 #[path = "../../../serigraph-graph/tests/graph/table.rs"]
 mod table;

@@ -5,13 +5,10 @@ use std::ops::Range;
 use serigraph_core::{Scalar, Tensor, TensorId, TensorInfo, TensorView};
 use serigraph_onnx::{Given, Model};
 use serigraph_options::SessionOptions;
-use serigraph_train::{Classes, TARGET};
+use serigraph_train::{Classes, IGNORED, TARGET};
 
 use crate::Error;
 use crate::input::{by_position, missing};
-
-/// The class of a target that counts for nothing, as in PyTorch.
-const IGNORED: i128 = -100;
 
 /// How far from 1 the sum of probabilities may be that were written with few digits.
 const ROUNDED_CHANCES: f64 = 0.05;
@@ -78,6 +75,16 @@ impl<'a> Batch<'a> {
         let (read, row) = (|at| Scalar::read(info.dtype(), bytes, at), info.elements() / self.rows);
         let classes = match classes {
             Classes::Named(classes) => classes,
+            Classes::Binary => {
+                let values = (0..info.elements()).map(|at| (at, read(at).to_f64()));
+                for (at, value) in values.filter(|(_, value)| *value != IGNORED as f64) {
+                    if !(0.0..=1.0).contains(&value) {
+                        return Err(Error::NoProbability { value, row: at / row });
+                    }
+                    count += 1;
+                }
+                return Ok(Some(count));
+            }
             Classes::Chances(classes, apart) => {
                 for line in 0..info.elements() / classes {
                     let first = line / apart * apart * classes + line % apart;

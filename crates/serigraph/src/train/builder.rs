@@ -10,7 +10,8 @@ use serigraph_onnx::{Dropout, Model};
 use serigraph_options::{ReductionType, SessionOptions};
 use serigraph_train::{Loss, Optimizer};
 
-use super::recipe::{Patterns, Recipe, leave_out_quantized, warn_of_batch_statistics};
+use super::choice::{Catalog, Patterns};
+use super::recipe::{Recipe, warn_of_batch_statistics};
 use super::{PLANS_KEPT, Trainer};
 use crate::{Cluster, Error, SessionBuilder};
 
@@ -25,13 +26,24 @@ pub struct TrainerBuilder {
     patterns: Patterns,
     seed: Option<u64>,
     dropout: bool,
+    exclusive: bool,
     beside: Option<u64>,
 }
 
 impl TrainerBuilder {
     pub(super) fn new(loss: Loss, optimizer: Optimizer) -> Self {
         let (session, output, patterns, seed, beside) = Default::default();
-        Self { session, loss, optimizer, output, patterns, seed, dropout: true, beside }
+        Self {
+            session,
+            loss,
+            optimizer,
+            output,
+            patterns,
+            seed,
+            dropout: true,
+            exclusive: false,
+            beside,
+        }
     }
 
     /// Sets the options. They are validated when the trainer is built.
@@ -75,6 +87,19 @@ impl TrainerBuilder {
         self
     }
 
+    /// Also trains the stored tensors that `pattern` matches, as for [`freeze`](Self::freeze), which
+    /// still applies. It is for those that the plan has [left alone](super::TrainingPlan::left_alone).
+    pub fn also_train(mut self, pattern: impl Into<String>) -> Self {
+        self.patterns.added.push(pattern.into());
+        self
+    }
+
+    /// Says that a target in the shape of a sigmoid's output holds the probabilities of classes that
+    /// exclude each other. [`Loss::CrossEntropy`] then stays what it is, and does not turn binary.
+    pub fn exclusive_classes(self, exclusive: bool) -> Self {
+        Self { exclusive, ..self }
+    }
+
     /// Seeds dropout and stochastic rounding. The default is `paddleSettings.randomSeed`, or 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
@@ -93,7 +118,8 @@ impl TrainerBuilder {
 
     /// Builds a trainer for `model`. It plans, and takes its memory, at the first step.
     pub fn build(self, model: Model) -> Result<Trainer, Error> {
-        let Self { session, loss, optimizer, output, patterns, seed, dropout, beside } = self;
+        let Self { session, loss, optimizer, output, patterns, seed, dropout, exclusive, beside } =
+            self;
         optimizer.check()?;
         model.check_operators()?;
         let output =
@@ -118,17 +144,16 @@ impl TrainerBuilder {
             options.automatic_loss_scaling_settings().to_track_tensors().unwrap_or_default();
         let node =
             |name: &TensorId| makers.get(name.as_str()).cloned().unwrap_or(name.as_str().into());
-        let trainable = model.trainable()?;
-        let mut weights = patterns.unfrozen(&trainable)?;
-        let before_quantizers = leave_out_quantized(&mut weights, &model, &output);
+        let catalog = Catalog::new(&model, &patterns, &output)?;
         warn_of_batch_statistics(&model);
         let recipe = Recipe {
             loss,
             output,
             dropout: if dropout { Dropout::On } else { Dropout::Off },
-            weights,
-            before_quantizers,
-            trainable,
+            exclusive,
+            choice: catalog.choose(&model, None),
+            normalizers: model.normalizers(|name| catalog.is_frozen(name))?,
+            catalog,
             tracked: tracked.iter().map(node).collect(),
             replica_factor,
         };

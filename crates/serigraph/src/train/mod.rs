@@ -2,6 +2,7 @@
 
 mod batch;
 mod builder;
+mod choice;
 mod outcome;
 mod pass;
 mod plan;
@@ -10,9 +11,12 @@ mod queue;
 mod ranks;
 mod recipe;
 mod replica;
+mod resume;
 mod state;
+mod statistics;
 mod step;
 mod team;
+mod tied;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
@@ -20,6 +24,7 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 pub use builder::TrainerBuilder;
+pub use choice::LeftAlone;
 pub use outcome::Outcome;
 pub use plan::TrainingPlan;
 use serigraph_core::{Tensor, TensorId, TensorInfo, TensorView};
@@ -33,7 +38,7 @@ use self::batch::Batch;
 use self::planning::Planned;
 use self::recipe::Recipe;
 pub use self::state::CheckpointFault;
-use self::state::{Checkpoint, LossScaler, Progress};
+use self::state::{Basis, Checkpoint, LossScaler, Progress};
 use self::team::Team;
 use crate::builder::Setup;
 use crate::{Error, Input};
@@ -107,6 +112,9 @@ impl Trainer {
             micro_batch: 1,
             recomputation: RecomputationType::None,
             notes: BTreeMap::new(),
+            statistics: Default::default(),
+            softmax_axis: None,
+            basis: None,
         };
         let (checkpoint, team, plans, current) = Default::default();
         Ok(Self { model, setup, recipe, optimizer, progress, checkpoint, team, plans, current })
@@ -198,7 +206,7 @@ impl Trainer {
         Batch::new(inputs, target.map(Given::Values), &self.model, &self.setup.options)
     }
 
-    /// The weights that are no longer the model's own.
+    /// The weights that are no longer the model's own, but for tied copies.
     fn trained(&self) -> Result<Weights, Error> {
         let mut trained = Weights::new();
         if let Some(state) = self.team.as_ref().map(|team| &team.replicas[0].state) {
@@ -206,16 +214,19 @@ impl Trainer {
                 trained.insert(variable.name.clone(), state.weight(at)?);
             }
         }
-        for name in &self.recipe.weights {
+        for name in &self.recipe.choice.weights {
             let stored = self.checkpoint.as_ref().and_then(|own| own.weight(name.as_str()));
             stored.into_iter().for_each(|weight| _ = trained.insert(name.clone(), weight));
         }
+        self.progress.statistics.insert_into(&mut trained, self.model.weights())?;
         Ok(trained)
     }
 
     /// A copy of a weight as it is now, in the type in which it is stored.
     pub fn weight(&self, name: &str) -> Result<Tensor, Error> {
-        let trained = self.trained()?;
+        let mut trained = self.trained()?;
+        let ties = self.recipe.choice.ties.iter().filter(|tie| tie.copy.as_str() == name);
+        tied::add_copies(&mut trained, ties, self.model.weights())?;
         let weight = trained.get(name).or(self.model.weights().get(name));
         Ok(weight.map(Weight::to_tensor).ok_or(Error::NoSuchWeight { name: name.into() })??)
     }
@@ -223,10 +234,18 @@ impl Trainer {
     /// Writes the ONNX model with its new weights, to a file that appears whole or not at all.
     /// Of several ranks, only the first writes.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        if self.setup.cluster.rank() == 0 {
-            self.model.save(path, &self.trained()?)?;
+        if self.setup.cluster.rank() > 0 {
+            return Ok(());
         }
-        Ok(())
+        let (recipe, mut trained) = (&self.recipe, self.trained()?);
+        tied::add_copies(&mut trained, recipe.choice.ties.iter(), self.model.weights())?;
+        // Stored statistics that no step has updated do not fit the weights.
+        let are_stale = self.progress.statistics.is_empty() && !recipe.statistics().is_empty();
+        let model = if are_stale { &self.model } else { recipe.mode(&self.model, false) };
+        let axis = self.progress.softmax_axis.filter(|_| model.has_new_sigmoid());
+        let ended =
+            axis.map(|axis| model.with_softmax(recipe.output.as_str(), axis)).transpose()?;
+        Ok(ended.as_ref().unwrap_or(model).save(path, &trained)?)
     }
 
     /// Writes all that is needed to [`resume`](Self::resume), with the caller's `notes`, to a
@@ -238,6 +257,13 @@ impl Trainer {
     ) -> Result<(), Error> {
         let (path, team) = (path.as_ref(), self.team.as_mut().ok_or(Error::NotStarted)?);
         self.progress.notes.clone_from(notes);
+        if self.progress.basis.is_none() {
+            let variables = team.homes.variables.iter().map(|own| &own.name);
+            let statistics = self.recipe.statistics().iter().map(|own| &own.weight);
+            let changing = variables.chain(statistics).map(TensorId::as_str).collect();
+            let basis = Basis::new(&self.model, &changing, &self.recipe.choice.ties);
+            self.progress.basis = Some(self.setup.cluster.agree(basis)?);
+        }
         match replica::together(&mut team.replicas, |replica| {
             replica.state.save(path, &self.progress)
         }) {
@@ -249,26 +275,6 @@ impl Trainer {
             }
             outcome => outcome,
         }
-    }
-
-    /// Goes back to a checkpoint of this model and kind of optimizer, and returns its notes. It may
-    /// have been written with other replicas, devices or memory.
-    pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, String>, Error> {
-        let checkpoint = Checkpoint::open(path.as_ref())?;
-        let names = &self.recipe.weights;
-        match self.plans.front() {
-            Some(known) => checkpoint.check(&known.schedule.homes.variables, &self.optimizer)?,
-            None => checkpoint.check_among(names, self.model.weights(), &self.optimizer)?,
-        }
-        let mut progress = checkpoint.progress().clone();
-        progress.scaler = progress.scaler.resumed(&self.setup.options)?;
-        // Under other options, such as another budget, the earlier plan has no claim to be kept.
-        if progress.options != self.progress.options {
-            (progress.options, progress.rows) = (self.progress.options.clone(), 0);
-        }
-        (self.progress, self.checkpoint) = (progress, Some(checkpoint));
-        (self.team, self.plans, self.current) = Default::default();
-        Ok(self.progress.notes.clone())
     }
 }
 

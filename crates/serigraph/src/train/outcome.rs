@@ -16,7 +16,8 @@ impl Outcome {
         self.loss
     }
 
-    /// Under cross-entropy, the share of targets whose class had the highest score.
+    /// Under cross-entropy, the share of targets whose class had the highest score. Under binary
+    /// cross-entropy, that of the labels which were on the right side of a half.
     pub fn accuracy(&self) -> Option<f64> {
         self.accuracy
     }

@@ -1,5 +1,6 @@
 //! Runs one replica's micro-batches, and adds their gradients to its accumulators.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -51,6 +52,8 @@ pub(super) struct Benches {
     workers: Vec<Mutex<Worker>>,
     /// For each lane, the results of its stages.
     results: Vec<Mutex<Vec<Option<Tensor>>>>,
+    /// The next running statistics: the sum of each micro-batch's, times its share of the rows.
+    pub(super) statistics: Vec<f64>,
 }
 
 pub(super) fn mix(a: u64, b: u64) -> u64 {
@@ -102,13 +105,19 @@ impl<'a> Pass<'a> {
         }
         let (next, failure) = (AtomicUsize::new(0), Mutex::new(None));
         let tallies = Mutex::new(vec![Tally::default(); self.share.len()]);
+        let statistics = Mutex::new(BTreeMap::new());
         let ran = side_by_side(lanes, |lane| {
             let _guard = OnPanic(|| self.queue.close());
             let results = &mut *lock(&benches.results[lane]);
             let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             for number in numbers.take_while(|&n| n < self.share.len() && !self.queue.is_closed()) {
                 match self.micro_batch(number, (&benches.workers, lane), results) {
-                    Ok(tally) => lock(&tallies)[number] = tally,
+                    Ok(tally) => {
+                        lock(&tallies)[number] = tally;
+                        let own = schedule.routes[self.route_of(number)].statistics;
+                        lock(&statistics)
+                            .extend(own.and_then(|at| Some((number, results[at].clone()?))));
+                    }
                     Err(error) => {
                         lock(&failure).get_or_insert(error);
                         self.queue.close();
@@ -120,6 +129,11 @@ impl<'a> Pass<'a> {
         // The others wait for this replica's gradients, even if it has failed or has no rows.
         let caught_up = self.catch_up(schedule.cut.rounds(), 0);
         lock(&failure).take().map_or(ran, Err).and(caught_up)?;
+        for (&number, own) in lock(&statistics).iter() {
+            let share = self.share[number].len() as f64 / self.orders.batch.rows as f64;
+            let sums = benches.statistics.iter_mut().zip(own.scalars());
+            sums.for_each(|(sum, value)| *sum += share * value.to_f64());
+        }
         Ok(lock(&tallies).iter().fold(Tally::default(), |sum, own| Tally {
             loss: sum.loss + own.loss,
             hits: sum.hits + own.hits,
@@ -144,6 +158,12 @@ impl<'a> Pass<'a> {
         }
     }
 
+    fn route_of(&self, number: usize) -> usize {
+        let mut routes = self.orders.planned.schedule.routes.iter();
+        let at = routes.position(|route| route.rows == self.share[number].len());
+        at.expect("each size of micro-batch has a route")
+    }
+
     fn micro_batch(
         &self,
         number: usize,
@@ -151,8 +171,7 @@ impl<'a> Pass<'a> {
         results: &mut Vec<Option<Tensor>>,
     ) -> Result<Tally, Error> {
         let (rows, routes) = (&self.share[number], &self.orders.planned.schedule.routes);
-        let at = routes.iter().position(|route| route.rows == rows.len());
-        let at = at.expect("each size of micro-batch has a route");
+        let at = self.route_of(number);
         let (route, scale) = (&routes[at], self.orders.scale.unwrap_or(routes[at].scale));
         let feeds = route.inputs.iter().map(|name| self.feed(name, rows, scale));
         let feeds = feeds.collect::<Result<Vec<_>, _>>()?;

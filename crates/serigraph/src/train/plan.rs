@@ -1,23 +1,30 @@
 //! How a training step runs, for people and for scripts.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use serde_json::json;
 use serigraph_compiler::{arena_lower_bound, spilled_bytes};
 use serigraph_core::TensorId;
+use serigraph_onnx::{Reason, Tie};
 use serigraph_options::{ByteSize, RecomputationType};
-use serigraph_train::{Home, Variable, work_type};
+use serigraph_train::{Classes, Home, Loss, Variable, work_type};
 
-use super::Trainer;
 use super::planning::Planned;
 use super::state::State;
 use super::step::reduction;
+use super::{LeftAlone, Trainer};
 use crate::cluster::{self, RankPlan};
 use crate::words::{self, counted};
 
-/// The shared weights that are named in the text.
+/// The weights that are named in a line of the text.
 const MOST_LISTED: usize = 12;
+
+fn listed(names: impl ExactSizeIterator<Item = String>) -> String {
+    let more =
+        names.len().checked_sub(MOST_LISTED + 1).map(|more| format!("and {} more", more + 1));
+    Vec::from_iter(names.take(MOST_LISTED).chain(more)).join(", ")
+}
 
 /// How a step on a batch of given shapes runs. It displays as a short report.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,6 +52,14 @@ pub struct TrainingPlan {
     pub trained: Vec<TensorId>,
     /// Those of them that several nodes use, each with its number of uses.
     pub shared: Vec<(TensorId, usize)>,
+    /// The copies of those, which are kept equal to them.
+    pub tied: Vec<Tie>,
+    /// The running statistics that each step updates.
+    pub statistics: Vec<TensorId>,
+    /// Every other stored float tensor that the model uses, with why it does not train.
+    pub left_alone: Vec<LeftAlone>,
+    /// The loss, which is binary where cross-entropy meets a sigmoid and a target of its shape.
+    pub loss: Loss,
     /// How many weights are left out because their gradient would have to pass a quantiser.
     pub before_quantizers: usize,
     /// What one replica keeps off chip of the weights, the accumulators and the optimizer's state.
@@ -63,6 +78,8 @@ pub struct TrainingPlan {
     optimizer: String,
     elements: usize,
     frozen: usize,
+    /// What becomes of a final sigmoid that the loss looks behind.
+    sigmoid: Option<&'static str>,
     sharded: [usize; 2],
     /// The device, its memory and the operations of each stage of the largest micro-batch.
     stages: Vec<(usize, u64, u64)>,
@@ -106,8 +123,18 @@ impl TrainingPlan {
         let sent =
             exchanges.iter().map(|(group, bytes)| bytes.saturating_mul(group.size as u64 - 1));
         let names = HashSet::<_>::from_iter(variables.iter().map(|own| &own.name));
-        let shared =
-            recipe.trainable.iter().filter(|own| own.uses > 1 && names.contains(&own.name));
+        let shared = recipe.catalog.weights.iter();
+        let shared = shared.filter(|own| own.uses > 1 && names.contains(&own.name));
+        let statistics = Vec::from_iter(recipe.statistics().iter().map(|own| own.weight.clone()));
+        let (tied, unreached): (Vec<_>, Vec<_>) =
+            recipe.choice.ties.iter().cloned().partition(|tie| names.contains(&tie.original));
+        let unreached = unreached.iter().map(|tie| &tie.copy);
+        let unreached =
+            recipe.choice.weights.iter().filter(|own| !names.contains(own)).chain(unreached);
+        let unreached =
+            unreached.map(|name| LeftAlone { name: name.clone(), reason: Reason::Unreached });
+        let left_alone = recipe.choice.left_alone.iter().cloned().chain(unreached);
+        let left_alone = left_alone.filter(|own| !statistics.contains(&own.name)).collect();
         let (each, last) = reduction(planned.factor, options);
         let footprint =
             |device: usize| schedule.footprints[device % schedule.footprints.len()].total();
@@ -123,7 +150,18 @@ impl TrainingPlan {
             arena_bytes: programs().map(|program| program.arena_bytes()).max().unwrap_or(0),
             trained: variables.iter().rev().map(|own| own.name.clone()).collect(),
             shared: shared.map(|own| (own.name.clone(), own.uses)).collect(),
-            before_quantizers: recipe.before_quantizers,
+            tied,
+            statistics,
+            left_alone,
+            loss: match planned.classes {
+                Some(Classes::Binary) => Loss::BinaryCrossEntropy,
+                _ => recipe.loss,
+            },
+            sigmoid: planned.softmax_axis.map(|_| match model.has_new_sigmoid() {
+                true => "which the new head gives up for a softmax",
+                false => "which stays",
+            }),
+            before_quantizers: recipe.choice.count(Reason::BeforeQuantizer),
             off_chip_bytes: [
                 weights.map(|info| info.bytes() as u64).sum(),
                 away(|own| own.accumulator, work.size()),
@@ -144,7 +182,7 @@ impl TrainingPlan {
                 .unwrap_or(0),
             optimizer: optimizer.to_string(),
             elements: variables.iter().map(|own| own.info.elements()).sum(),
-            frozen: recipe.trainable.len() - recipe.weights.len() - recipe.before_quantizers,
+            frozen: recipe.choice.count(Reason::Frozen),
             sharded: [sharded(|own| own.accumulator), sharded(|own| own.state)],
             stages: stages()
                 .map(|stage| {
@@ -159,6 +197,31 @@ impl TrainingPlan {
         }
     }
 
+    fn loss_name(&self) -> &'static str {
+        match self.loss {
+            Loss::CrossEntropy => "cross-entropy",
+            Loss::BinaryCrossEntropy => "binary-cross-entropy",
+            Loss::MeanSquaredError => "mse",
+            Loss::L1 => "l1",
+            _ => "model",
+        }
+    }
+
+    /// A line for each reason why tensors are left alone, but for those that other lines count.
+    fn left_alone_in_words(&self) -> Vec<String> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for LeftAlone { name, reason } in &self.left_alone {
+            if !matches!(reason, Reason::Frozen | Reason::BeforeQuantizer) {
+                groups.entry(reason).or_default().push(name.as_str());
+            }
+        }
+        let can_add = groups.keys().any(|reason| **reason != Reason::Unreached);
+        let lines = groups.into_iter().map(|(reason, names)| {
+            format!("{}: {reason}", listed(names.into_iter().map(words::name)))
+        });
+        lines.chain(can_add.then(|| "`--also-train NAME` adds one".into())).collect()
+    }
+
     /// The plan as an indented JSON object. `docs/training-plans.md` lists the keys.
     pub fn to_json(&self) -> String {
         let stages = self.stages.iter();
@@ -166,6 +229,12 @@ impl TrainingPlan {
             |(device, bytes, flops)| json!({ "device": device, "bytes": bytes, "flops": flops }),
         );
         let shared = self.shared.iter().map(|(name, uses)| json!({ "name": name, "uses": uses }));
+        let tied = self.tied.iter().map(
+            |tie| json!({ "name": tie.original, "copy": tie.copy, "transposed": tie.transposed }),
+        );
+        let left_alone = self.left_alone.iter().map(|LeftAlone { name, reason }| {
+            json!({ "name": name, "reason": reason.key(), "why": reason.to_string() })
+        });
         let [weights, accumulators, state] = self.off_chip_bytes;
         let plan = json!({
             "rows": self.rows,
@@ -182,6 +251,10 @@ impl TrainingPlan {
             "trained_weights": self.trained,
             "trained_elements": self.elements,
             "shared_weights": Vec::from_iter(shared),
+            "tied_weights": Vec::from_iter(tied),
+            "updated_statistics": self.statistics,
+            "left_alone": Vec::from_iter(left_alone),
+            "loss": self.loss_name(),
             "weights_before_quantizers": self.before_quantizers,
             "off_chip_bytes": { "weights": weights, "accumulators": accumulators, "optimizer_state": state },
             "spilled_bytes": self.spilled_bytes,
@@ -208,15 +281,34 @@ impl fmt::Display for TrainingPlan {
             let why = "before a quantiser, which no true gradient passes; train the float model";
             line("Left out", format!("{weights} {why}"));
         }
+        for (at, text) in self.left_alone_in_words().into_iter().enumerate() {
+            line(if at == 0 { "Left alone" } else { "" }, text);
+        }
+        if !self.statistics.is_empty() {
+            let count = self.statistics.len();
+            line(
+                "Statistics",
+                format!("{count} follow the batches', and the trained model uses them"),
+            );
+        }
+        let behind = self.sigmoid.map(|fate| format!(" of the scores before the sigmoid, {fate}"));
+        line("Loss", format!("{}{}", self.loss_name(), behind.unwrap_or_default()));
         line("Optimizer", self.optimizer.clone());
         if !self.shared.is_empty() {
-            let named = self.shared.iter().take(MOST_LISTED);
+            let named = self.shared.iter();
             let named =
                 named.map(|(name, uses)| format!("{} ({uses} uses)", words::name(name.as_str())));
-            let more = self.shared.len().checked_sub(MOST_LISTED + 1);
-            let all =
-                Vec::from_iter(named.chain(more.map(|more| format!("and {} more", more + 1))));
-            line("Shared", format!("{}; each trains as one weight, unless untied", all.join(", ")));
+            line("Shared", format!("{}; each trains as one weight, unless untied", listed(named)));
+        }
+        if !self.tied.is_empty() {
+            let named = self.tied.iter().map(|Tie { original, copy, transposed, .. }| {
+                let [original, copy] = [original, copy].map(|name| words::name(name.as_str()));
+                format!("{copy} is {original}{}", if *transposed { " transposed" } else { "" })
+            });
+            line(
+                "Tied",
+                format!("{}; each pair trains as one weight, unless untied", listed(named)),
+            );
         }
         line(
             "Batch",

@@ -10,10 +10,11 @@ use serigraph_core::{TensorId, TensorInfo};
 use serigraph_graph::Graph;
 use serigraph_onnx::{Dim, Dropout, Given, Model};
 use serigraph_sharding::RowsMix;
-use serigraph_train::{Classes, LOSS, Loss, Objective, Optimizer, TrainError};
+use serigraph_train::{Aim, Classes, LOSS, Loss, Objective, Optimizer, TrainError};
 
 use super::batch::Batch;
 use super::recipe::Recipe;
+use super::tied;
 use crate::builder::Setup;
 use crate::{Error, drawing};
 
@@ -26,6 +27,8 @@ pub(super) struct Planned {
     pub(super) schedule: TrainingSchedule,
     pub(super) rows: usize,
     pub(super) classes: Option<Classes>,
+    /// The output's axis of classes, if a softmax stands in for its sigmoid.
+    pub(super) softmax_axis: Option<i64>,
     /// Whether the second total of its micro-batches divides the first.
     pub(super) divides: bool,
     /// How many losses are averaged, if no target is ignored.
@@ -78,19 +81,30 @@ impl Planner<'_> {
         let given = batch.resized(rows)?;
         let (inputs, target) = given.split_at(batch.inputs);
         let dropout = if self.learns { recipe.dropout } else { Dropout::Off };
-        let imported = model.import_with(inputs, dropout)?;
+        let mut imported = recipe.mode(model, self.learns).import_with(inputs, dropout)?;
+        imported.graph = tied::join(imported.graph, &recipe.choice.ties, model.weights())?;
         shaping.inputs.extend(imported.shape_inputs);
         shaping.weights.extend(imported.shape_weights);
         shaping.nodes = shaping.nodes.max(imported.graph.nodes().len());
         // Any weight of one element that does not train becomes a constant.
         let mut options = setup.options.clone();
-        options.set_constant_weights(true).set_updatable_named_buffers(recipe.weights.clone());
+        let running = recipe.statistics().iter().map(|own| &own.weight);
+        let changing = Vec::from_iter(recipe.choice.weights.iter().chain(running).cloned());
+        options.set_constant_weights(true).set_updatable_named_buffers(changing);
         let mut context = setup.context_for(&Graph::default());
         context.options = &options;
         let graph = optimize(&imported.graph, model.weights(), &*setup.backend, context)?;
         drawing::draw_forward(&imported.graph, &graph, &setup.options)?;
         drop(imported.graph);
-        Ok(Objective::new(&graph, recipe.loss, &recipe.output, target.first().map(Given::info))?)
+        let updated = recipe.statistics().iter().filter(|_| self.learns);
+        let statistics = &Vec::from_iter(updated.map(|own| own.next.clone()));
+        let aim = Aim {
+            loss: recipe.loss,
+            output: &recipe.output,
+            exclusive: recipe.exclusive,
+            statistics,
+        };
+        Ok(Objective::new(&graph, aim, target.first().map(Given::info))?)
     }
 
     /// The rows that the model declares, if the batch has another number.
@@ -194,6 +208,7 @@ impl Planner<'_> {
             schedule,
             rows: batch.rows,
             classes: objective.classes,
+            softmax_axis: objective.softmax_axis,
             divides: objective.divides,
             count: match recipe.loss {
                 Loss::Model => batch.rows,

@@ -20,8 +20,8 @@ impl Trainer {
     pub(super) fn confirm_recipe(&self) -> Result<(), Error> {
         let recipe = &self.recipe;
         self.confirm(|| {
-            let weights =
-                format!("{} that hash to {}", recipe.weights.len(), digest(&recipe.weights));
+            let names = &recipe.choice.weights;
+            let weights = format!("{} that hash to {}", names.len(), digest(names));
             [
                 ("the loss", format!("{:?} on `{}`", recipe.loss, recipe.output)),
                 ("dropout", format!("{:?}", recipe.dropout)),

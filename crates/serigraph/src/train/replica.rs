@@ -116,6 +116,9 @@ impl Replica {
     ) -> Result<Tally, Error> {
         let schedule = &orders.planned.schedule;
         let share = &schedule.cut.shares[self.link.replica()];
+        let route = &schedule.routes[0];
+        let statistics = route.statistics.and_then(|at| route.results[at].as_ref());
+        self.benches.statistics = vec![0.0; statistics.map_or(0, TensorInfo::elements)];
         // The programs are dropped before the update, which must have the weights to itself.
         let load = |route: &TrainingRoute| match share.iter().any(|rows| rows.len() == route.rows) {
             true => self.load(route, others, setup),
@@ -136,6 +139,13 @@ impl Replica {
             bytemuck::bytes_of_mut(&mut all),
         );
         own.and(Ok(shared?))?;
-        if all.failures > 0.0 { Err(CollectiveError::Abandoned.into()) } else { Ok(all) }
+        if all.failures > 0.0 {
+            return Err(CollectiveError::Abandoned.into());
+        }
+        if statistics.is_some() {
+            let sums = bytemuck::cast_slice_mut(&mut self.benches.statistics);
+            self.link.all_reduce(everyone, ReduceOp::Sum, DType::F64, sums)?;
+        }
+        Ok(all)
     }
 }

@@ -112,8 +112,9 @@ impl Trainer {
         let ready = self.ready(batch, learns);
         let planned = &*self.setup.cluster.agree(ready)?;
         self.confirm_plan(planned)?;
-        let Self { setup, optimizer, progress, team, .. } = self;
+        let Self { model, setup, recipe, optimizer, progress, team, .. } = self;
         let Team { replicas, others, .. } = team.as_mut().expect("the replicas are ready");
+        progress.statistics.insert_into(others, model.weights())?;
         let counted =
             planned.classes.map(|classes| batch.count_classes(classes)).transpose()?.flatten();
         let (loss_scale, (each, last)) =
@@ -151,6 +152,12 @@ impl Trainer {
         }
         progress.scaler.observe(&setup.options, tally.upper, tally.watched, !outcome.skipped());
         progress.steps += 1;
+        progress.softmax_axis = planned.softmax_axis;
+        progress.statistics.update(
+            recipe.statistics(),
+            model.weights(),
+            &replicas[0].benches.statistics,
+        );
         progress.updates += u64::from(!outcome.skipped());
         if batch.rows >= progress.rows {
             let Method { micro_batch, recomputation } = planned.schedule.method;

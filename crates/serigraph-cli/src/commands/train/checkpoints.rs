@@ -3,30 +3,17 @@
 //! Weights can be finite and still give no finite loss. So a new checkpoint waits beside the old
 //! one, and takes its place only when its weights have been seen to work.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use serigraph::{Draft, Trainer};
 
 use super::error::TrainingError;
-use super::schedule::Schedule;
+use super::job::Course;
+use super::notes::Notes;
 use crate::args::Training;
 use crate::error::CliError;
 use crate::files;
-
-/// What decides the rows and the draws of a step: a note's key, its name in a refusal, its value.
-type Note = (&'static str, &'static str, String);
-
-fn notes(schedule: Schedule<'_>) -> [Note; 4] {
-    let shuffle = schedule.flags.shuffle;
-    [
-        ("rows", "the number of rows to train on", schedule.rows.to_string()),
-        ("batch", "--batch", schedule.batch.to_string()),
-        ("shuffle", "--shuffle", shuffle.map_or("not given".into(), |seed| seed.to_string())),
-        ("seed", "--seed", schedule.seed.to_string()),
-    ]
-}
 
 fn is_same(path: &Path, other: &Path) -> bool {
     let whole = |path| std::path::absolute(Draft::target(path)).ok();
@@ -37,6 +24,8 @@ pub(super) struct Checkpoints<'a> {
     flags: &'a Training,
     /// The file of `--checkpoint`, behind any link, and the one in which the next waits.
     files: Option<(PathBuf, PathBuf)>,
+    /// What they say of this run.
+    notes: Notes,
     /// After how many steps each of the two was written.
     kept: Option<u64>,
     waiting: Option<u64>,
@@ -45,7 +34,8 @@ pub(super) struct Checkpoints<'a> {
 }
 
 impl<'a> Checkpoints<'a> {
-    /// Refuses a file that cannot be written, or that is the `output` or one of the `sources`.
+    /// Refuses a file that cannot be written, that is the `output` or one of the `sources`, or that
+    /// holds another run's work.
     pub(super) fn new(
         flags: &'a Training,
         output: &Path,
@@ -62,28 +52,50 @@ impl<'a> Checkpoints<'a> {
             return Err(TrainingError::SamePath(output.into()).into());
         }
         written.filter(|_| writes).try_for_each(|path| files::draft(path, sources).map(drop))?;
-        Ok(Self { flags, files, kept: None, waiting: None, writes })
+        if let Some(path) = flags.checkpoint.as_ref().filter(|_| writes && flags.epochs > 0)
+            && path.metadata().is_ok_and(|file| file.len() > 0)
+            && !flags.resume.as_ref().is_some_and(|resumed| is_same(resumed, path))
+            && !flags.overwrite_checkpoint
+        {
+            return Err(TrainingError::CheckpointExists(path.clone()).into());
+        }
+        Ok(Self { flags, files, notes: Notes::default(), kept: None, waiting: None, writes })
     }
 
-    /// Takes `trainer` to where `--resume` left off. Without data there is no `schedule` to hold
-    /// the checkpoint against.
+    /// Takes `trainer` to where `--resume` left off. Without data there is no `course` to hold the
+    /// checkpoint against.
     pub(super) fn resume(
         &mut self,
         trainer: &mut Trainer,
-        schedule: Option<Schedule<'_>>,
+        course: Option<&Course<'_>>,
     ) -> Result<(), CliError> {
-        let Some(path) = &self.flags.resume else { return Ok(()) };
+        let Training { resume, resume_anyway, checkpoint, .. } = self.flags;
+        if let Some(course) = course.filter(|_| resume.is_some() || checkpoint.is_some()) {
+            self.notes = Notes::new(course)?;
+        }
+        let Some(path) = resume else { return Ok(()) };
         let is_own = self.files.as_ref().is_some_and(|(own, _)| is_same(own, path));
-        if is_own && !path.exists() {
+        // Only a run that takes steps can start from the beginning.
+        if is_own && !path.exists() && course.is_some() {
             return Ok(());
         }
-        let found = trainer.resume(path)?;
-        for (key, what, now) in schedule.into_iter().flat_map(notes) {
-            if let Some(then) = found.get(key).filter(|then| **then != now).cloned() {
-                return Err(TrainingError::Changed { path: path.clone(), what, then, now }.into());
+        let found =
+            if *resume_anyway { trainer.resume_anyway(path) } else { trainer.resume(path) }?;
+        self.notes.check(&found, path, *resume_anyway)?;
+        let taken = trainer.steps();
+        // The command that wrote the checkpoint may be run again, since it may have been killed
+        // before it wrote its model. Any other would pass off old work as its own.
+        if let Some(wanted) = course.map(|own| own.schedule.steps()).filter(|&own| own <= taken) {
+            let doubt = self.notes.difference(&found);
+            let is_other_model = *resume_anyway && trainer.resume(path).is_err();
+            let doubt = doubt.or(is_other_model.then(|| "it is of another backbone".into()));
+            if wanted < taken || doubt.is_some() {
+                return Err(
+                    TrainingError::Finished { path: path.clone(), taken, wanted, doubt }.into()
+                );
             }
         }
-        self.kept = is_own.then(|| trainer.steps());
+        self.kept = is_own.then_some(taken);
         Ok(())
     }
 
@@ -96,14 +108,9 @@ impl<'a> Checkpoints<'a> {
     }
 
     /// Writes a checkpoint, which then waits for [`approve`](Self::approve).
-    pub(super) fn write(
-        &mut self,
-        trainer: &mut Trainer,
-        schedule: Schedule<'_>,
-    ) -> Result<(), serigraph::Error> {
+    pub(super) fn write(&mut self, trainer: &mut Trainer) -> Result<(), serigraph::Error> {
         let Some((_, waiting)) = &self.files else { return Ok(()) };
-        let notes = BTreeMap::from(notes(schedule).map(|(key, _, value)| (key.into(), value)));
-        trainer.checkpoint(waiting, &notes)?;
+        trainer.checkpoint(waiting, &self.notes.to_map())?;
         self.waiting = Some(trainer.steps());
         Ok(())
     }

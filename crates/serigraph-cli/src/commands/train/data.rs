@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
+use serigraph::core::Scalar;
 use serigraph::onnx::{Given, LARGEST_SHAPE_INPUT};
 use serigraph::{
     DType, Error, Input, SessionOptions, Source, Tensor, TensorInfo, TensorSpec, TensorView,
@@ -12,6 +13,9 @@ use super::error::TrainingError;
 use crate::error::CliError;
 use crate::files::cannot_read;
 use crate::inputs::Supplied;
+
+/// A whole tensor is read this many bytes at a time.
+const CHUNK: usize = 64 << 10;
 
 /// One tensor of a data set.
 pub(super) struct Column {
@@ -53,6 +57,26 @@ impl Column {
         Ok(())
     }
 
+    /// Visits all its bytes in order, in pieces of whole elements.
+    pub(super) fn scan(&self, mut visit: impl FnMut(&[u8])) -> Result<(), CliError> {
+        let (len, mut chunk) = (self.data.info().bytes(), vec![0; CHUNK]);
+        for start in (0..len).step_by(CHUNK) {
+            let piece = &mut chunk[..CHUNK.min(len - start)];
+            self.data.read_at(start as u64, piece).map_err(cannot_read(self.path()))?;
+            visit(piece);
+        }
+        Ok(())
+    }
+
+    /// Visits all its values in order.
+    pub(super) fn values(&self, mut visit: impl FnMut(f64)) -> Result<(), CliError> {
+        let dtype = self.data.info().dtype();
+        self.scan(|bytes| {
+            (0..bytes.len() / dtype.size())
+                .for_each(|at| visit(Scalar::read(dtype, bytes, at).to_f64()))
+        })
+    }
+
     /// Its values, if they are the same in each batch and few enough to decide a shape.
     fn shaping_values(&self) -> Result<Option<Tensor>, CliError> {
         if self.axis.is_some() || self.data.info().elements() > LARGEST_SHAPE_INPUT {
@@ -74,6 +98,8 @@ pub(super) struct Data {
     /// For each input, its [`Column::shaping_values`].
     shaping: Vec<Option<Tensor>>,
     pub(super) target: Option<Column>,
+    /// Whether the target gives a new head before a sigmoid one class in all for each line.
+    pub(super) exclusive: bool,
     pub(super) rows: usize,
 }
 
@@ -116,7 +142,7 @@ impl Data {
             return Err(TrainingError::InputRows { first, rows, other, found }.into());
         }
         let shaping = inputs.iter().map(Column::shaping_values).collect::<Result<_, _>>()?;
-        Ok(Self { inputs, shaping, target: None, rows })
+        Ok(Self { inputs, shaping, target: None, exclusive: false, rows })
     }
 
     pub(super) fn columns(&self) -> impl Iterator<Item = &Column> {

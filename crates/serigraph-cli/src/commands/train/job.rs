@@ -11,14 +11,14 @@ use super::data::{Data, Part};
 use super::error::TrainingError;
 use super::report::BYTES_PER_STEP;
 use super::schedule::Schedule;
-use super::target::Scored;
+use super::target::{Scored, class_only_held_out};
 use crate::args::{LossName, ModelArgs, OptimizerName, Training};
 use crate::error::CliError;
 use crate::{hub, inputs, process};
 
 const DEFAULT_BATCH: usize = 32;
 
-fn optimizer(flags: &Training) -> Optimizer {
+pub(super) fn optimizer(flags: &Training) -> Optimizer {
     let own = match flags.optimizer {
         OptimizerName::Sgd => Optimizer::sgd(flags.lr),
         OptimizerName::Adamw => Optimizer::adamw(flags.lr),
@@ -34,6 +34,7 @@ fn optimizer(flags: &Training) -> Optimizer {
 fn loss(name: LossName) -> Loss {
     match name {
         LossName::CrossEntropy => Loss::CrossEntropy,
+        LossName::BinaryCrossEntropy => Loss::BinaryCrossEntropy,
         LossName::Mse => Loss::MeanSquaredError,
         LossName::L1 => Loss::L1,
         LossName::Model => Loss::Model,
@@ -104,15 +105,23 @@ impl<'a> Opened<'a> {
             && self.options.device_type().is_none_or(|own| own == DeviceType::Cpu)
     }
 
-    /// A trainer whose process holds `held` bytes beside it.
-    pub(super) fn into_trainer(self, held: u64, cluster: &Cluster) -> Result<Trainer, CliError> {
+    /// A trainer for any `course`, whose process also holds that and, if `json`, its report.
+    pub(super) fn into_trainer(
+        self,
+        course: Option<&Course<'_>>,
+        json: bool,
+        cluster: &Cluster,
+    ) -> Result<Trainer, CliError> {
+        let held = course.map_or(Ok(0), |course| course.held_bytes(json))?;
+        let exclusive = course.is_some_and(|own| own.parts().all(|part| part.data.exclusive));
         let Self { flags, model, options, output, seed, baseline, .. } = self;
         let builder = Trainer::builder(loss(flags.loss), optimizer(flags)).options(options);
         let builder = builder.output(model.outputs()[output].as_str()).seed(seed).cluster(cluster);
         let builder = builder.dropout(!flags.no_dropout).beside(baseline.saturating_add(held));
         let builder = flags.freeze.iter().fold(builder, |builder, pattern| builder.freeze(pattern));
         let builder = flags.train_only.iter().fold(builder, |builder, own| builder.train_only(own));
-        Ok(builder.build(model)?)
+        let builder = flags.also_train.iter().fold(builder, |builder, own| builder.also_train(own));
+        Ok(builder.exclusive_classes(exclusive).build(model)?)
     }
 
     fn data(
@@ -131,10 +140,14 @@ impl<'a> Opened<'a> {
             (self.flags.loss, if arguments.is_empty() { data.rows } else { batch.min(data.rows) });
         if loss != LossName::Model {
             let scored = Scored::new(&self.model, self.output, &data, batch)?;
-            data.target = Some(match target {
+            let target = match target {
                 Some(path) => scored.read(path, loss, data.rows)?,
                 None => scored.synthetic(loss, batch)?,
-            });
+            };
+            data.exclusive = loss == LossName::CrossEntropy
+                && self.model.has_new_sigmoid()
+                && scored.is_exclusive(&target)?;
+            data.target = Some(target);
         }
         data.columns().try_for_each(|column| column.data.check_conversion())?;
         Ok(data)
@@ -222,6 +235,11 @@ impl<'a> Opened<'a> {
                 return Err(TrainingError::Fraction { fraction, rows }.into());
             }
             rows -= held;
+            if let Some(target) = &data.target
+                && let Some(class) = class_only_held_out(target, rows)?
+            {
+                return Err(TrainingError::SortedClasses { fraction, class }.into());
+            }
         }
         let other =
             has_files.then(|| self.data(&flags.validate, flags.validate_target.as_deref(), batch));
@@ -229,6 +247,7 @@ impl<'a> Opened<'a> {
             schedule: Schedule { flags, rows, batch, seed: self.seed },
             data,
             other: other.transpose()?,
+            output: self.model.outputs()[self.output].to_string(),
         };
         course.parts().try_for_each(|part| self.check_batches(&part, batch))?;
         Ok(course)
@@ -241,6 +260,8 @@ pub(super) struct Course<'a> {
     pub(super) data: Data,
     /// Held-out data from files of its own.
     pub(super) other: Option<Data>,
+    /// The output that the loss is on.
+    pub(super) output: String,
 }
 
 impl Course<'_> {
@@ -278,7 +299,7 @@ impl Course<'_> {
     }
 
     /// The memory that the data takes, with its largest batch, and with `--json`'s lists if it has them.
-    pub(super) fn held_bytes(&self, json: bool) -> Result<u64, CliError> {
+    fn held_bytes(&self, json: bool) -> Result<u64, CliError> {
         let mut largest = 0;
         for part in self.parts() {
             largest = part.data.batch_bytes(part.batch_sizes(self.schedule.batch)[0])?.max(largest);

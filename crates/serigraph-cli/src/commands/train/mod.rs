@@ -4,6 +4,7 @@ mod checkpoints;
 mod data;
 mod error;
 mod job;
+mod notes;
 mod order;
 mod report;
 mod schedule;
@@ -33,7 +34,7 @@ pub(super) fn plan(
 ) -> Result<(), CliError> {
     let opened = Opened::new(&args.model, flags)?;
     let course = opened.course(true)?;
-    let plan = course.plan(&mut opened.into_trainer(course.held_bytes(false)?, cluster)?)?;
+    let plan = course.plan(&mut opened.into_trainer(Some(&course), false, cluster)?)?;
     let text = if args.json { plan.to_json() } else { plan.to_string() };
     Ok(writeln!(out, "{}", text.trim_end())?)
 }
@@ -63,9 +64,8 @@ pub(crate) fn train(
         return Ok(Report::new(out, args.json, 0).finish(&args.output, &peaks, budgeted)?);
     }
 
-    let held = course.as_ref().map_or(Ok(0), |course| course.held_bytes(args.json))?;
-    let mut trainer = opened.into_trainer(held, cluster)?;
-    checkpoints.resume(&mut trainer, course.as_ref().map(|course| course.schedule))?;
+    let mut trainer = opened.into_trainer(course.as_ref(), args.json, cluster)?;
+    checkpoints.resume(&mut trainer, course.as_ref())?;
     cluster.confirm([("the step to resume from".into(), trainer.steps().to_string())])?;
     let mut report = Report::new(out, args.json, trainer.steps());
     if let Some(course) = &course {
@@ -105,7 +105,7 @@ impl<W: Write> Run<'_, '_, W> {
                 self.report.epoch(schedule, step, held_out);
             }
             if schedule.ends_in_checkpoint(step) {
-                let written = self.checkpoints.write(self.trainer, schedule);
+                let written = self.checkpoints.write(self.trainer);
                 written.map_err(|error| self.checkpoints.stop(error.to_string()))?;
             }
         }

@@ -1,9 +1,10 @@
 //! Reads a target as its loss needs it, and checks all its values before any training.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use serigraph::onnx::Dropout;
-use serigraph::{DType, Dim, Model, TensorInfo, class_axis};
+use serigraph::{DType, Dim, Model, TensorInfo, class_axis, ends_in_sigmoid};
 
 use super::data::{Column, Data};
 use super::error::TrainingError;
@@ -14,11 +15,39 @@ use crate::inputs::Supplied;
 /// The class that cross-entropy leaves out.
 const IGNORED: f64 = -100.0;
 
+/// How far from 1 the sum of probabilities may be that were written with few digits.
+const ROUNDED_CHANCES: f64 = 0.01;
+
+/// Fewer rows of each class than this may be in order by chance.
+const LEAST_RUN: usize = 4;
+
+/// A class that only the rows from `first_held` on have, if `target` is sorted by class.
+pub(super) fn class_only_held_out(
+    target: &Column,
+    first_held: usize,
+) -> Result<Option<i64>, CliError> {
+    let info = target.data.info();
+    if info.dtype() != DType::I64 || info.shape().first() != Some(&info.elements()) {
+        return Ok(None);
+    }
+    let (mut seen, mut is_sorted, mut lost) = (HashSet::new(), true, None);
+    let (mut row, mut last) = (0, None);
+    target.values(|class| {
+        if is_sorted && class != IGNORED && last.replace(class) != Some(class) {
+            is_sorted = seen.insert(class as i64);
+            lost = lost.or((row >= first_held).then_some(class as i64));
+        }
+        row += 1;
+    })?;
+    Ok(lost.filter(|_| is_sorted && row >= LEAST_RUN * seen.len()))
+}
+
 /// The output that the loss is on.
 pub(super) struct Scored {
     /// Its type for a batch of `rows`.
     info: TensorInfo,
     rows: usize,
+    is_sigmoid: bool,
 }
 
 impl Scored {
@@ -37,7 +66,32 @@ impl Scored {
         let rows = fixed.unwrap_or(batch);
         let inputs = data.to_import(rows)?;
         let graph = model.import_with(&inputs, Dropout::Off).map_err(serigraph::Error::from)?.graph;
-        Ok(Self { info: graph.info(graph.outputs()[position].value).clone(), rows })
+        let output = graph.outputs()[position].value;
+        Ok(Self {
+            info: graph.info(output).clone(),
+            rows,
+            is_sigmoid: ends_in_sigmoid(&graph, output),
+        })
+    }
+
+    /// Whether `target` has a probability for each of several classes, and each line's add up to 1.
+    pub(super) fn is_exclusive(&self, target: &Column) -> Result<bool, CliError> {
+        let shape = self.info.shape();
+        let axis = class_axis(shape, None).filter(|_| shape.len() > 1);
+        let Some(axis) = axis.filter(|_| target.data.info().dtype().is_float()) else {
+            return Ok(false);
+        };
+        let apart: usize = shape[axis + 1..].iter().product();
+        let (mut sums, mut at, mut is_exclusive) = (vec![0.0; apart], 0, true);
+        target.values(|chance| {
+            sums[at % apart] += chance;
+            at = (at + 1) % (apart * shape[axis]);
+            if at == 0 {
+                is_exclusive &= sums.iter().all(|sum| (sum - 1.0).abs() < ROUNDED_CHANCES);
+                sums.fill(0.0);
+            }
+        })?;
+        Ok(is_exclusive)
     }
 
     fn float_type(&self) -> DType {
@@ -47,7 +101,8 @@ impl Scored {
     /// A made-up target for `rows`.
     pub(super) fn synthetic(&self, loss: LossName, rows: usize) -> Result<Column, CliError> {
         let (mut shape, mut dtype) = (self.info.shape().to_vec(), self.float_type());
-        if loss == LossName::CrossEntropy {
+        let is_one_label = self.is_sigmoid && self.info.elements() == self.rows;
+        if loss == LossName::CrossEntropy && !is_one_label {
             class_axis(&shape, None).into_iter().for_each(|axis| _ = shape.remove(axis));
             dtype = DType::I64;
         }
@@ -76,7 +131,12 @@ impl Scored {
         let (shape, labels) = (self.info.shape(), [&[self.rows], &info.shape()[1..]].concat());
         let classes = class_axis(shape, Some(&labels)).map_or(1, |axis| shape[axis]);
         let (given_each, own_each) = (info.elements() / rows, self.info.elements() / self.rows);
-        let (is_dense, has_classes) = (given_each == own_each, loss == LossName::CrossEntropy);
+        let is_dense = given_each == own_each;
+        let loss = match loss {
+            LossName::CrossEntropy if is_dense && self.is_sigmoid => LossName::BinaryCrossEntropy,
+            loss => loss,
+        };
+        let has_classes = loss == LossName::CrossEntropy;
         if has_classes && classes < 2 {
             // The trainer refuses such an output.
             return Ok(Column { data: given, axis: Some(0) });
@@ -100,8 +160,17 @@ impl Scored {
                     "a target of the output's shape holds each class's probability, from 0 to 1";
                 (self.float_type(), &|x| (0.0..=1.0).contains(&x), wanted.into())
             }
-            LossName::CrossEntropy if given.find(|x| x != IGNORED)?.is_none() => {
+            LossName::CrossEntropy | LossName::BinaryCrossEntropy
+                if given.find(|x| x != IGNORED)?.is_none() =>
+            {
                 (DType::I64, &|_| false, "every class is ignored; correct the data".into())
+            }
+            LossName::BinaryCrossEntropy => {
+                let wanted = format!(
+                    "binary cross-entropy needs each label's probability, from 0 to 1, or {IGNORED} to \
+                     ignore it; correct the data, or choose another --loss"
+                );
+                (self.float_type(), &|x| x == IGNORED || (0.0..=1.0).contains(&x), wanted)
             }
             LossName::CrossEntropy => {
                 let wanted = format!(

@@ -76,6 +76,66 @@ fn a_run_goes_on_for_more_epochs_but_not_with_other_batches() {
     assert_eq!(folder.losses(&format!("{job} --batch 2 --epochs 3")), whole[3..]);
 }
 
+#[test]
+fn a_checkpoint_is_not_taken_for_that_of_other_data_or_another_backbone() {
+    let folder = Folder::for_training();
+    for (name, first) in [("net.onnx", 1.0), ("other.onnx", 2.0)] {
+        let weights =
+            [("w", floats(&[2, 2], &[first, 0.5, -1.0, 0.25])), ("b", floats(&[2], &[0.0]))];
+        folder.model(name, "y = Gemm x w b", &weights);
+    }
+    folder.save("ones.npy", &floats(&[5, 2], &[1.0]));
+    folder.save("same.npy", &tensor(DType::I64, &[5, 2], |at| (at / 2 + 1) as f64));
+    let job = format!("net.onnx -i x.npy --target zeros.npy --loss mse --freeze w {KEEPING}");
+    folder.train(&format!("{job} --epochs 2"));
+    let checkpoint = folder.read("c.safetensors");
+    for (old, new, cause) in [
+        ("x.npy", "ones.npy", "input `x` in `ones.npy` differs"),
+        ("zeros.npy", "ones.npy", "the target in `ones.npy` differs"),
+        ("net.onnx", "other.onnx", "`w` does not train, and has other values"),
+        ("mse", "l1", "--loss was mse"),
+    ] {
+        let other = job.replace(old, new);
+        for words in [cause, "--resume-anyway"] {
+            folder.refuses_to_train(&format!("{other} --epochs 3 -o new.onnx"), words);
+        }
+        folder.refuses_to_train(
+            &format!("{other} --epochs 2 --resume-anyway -o new.onnx"),
+            "would be the old one",
+        );
+        assert!(folder.read("c.safetensors") == checkpoint);
+        assert_eq!(folder.train(&format!("{other} --epochs 3 --resume-anyway"))["first_step"], 2);
+        folder.write("c.safetensors", &checkpoint);
+    }
+    folder.refuses_to_train(
+        "other.onnx --epochs 0 --resume c.safetensors -o new.onnx",
+        "another frozen backbone",
+    );
+    // The values count, and not the file.
+    assert_eq!(folder.losses(&format!("{} --epochs 3", job.replace("x.npy", "same.npy"))).len(), 1);
+}
+
+#[test]
+fn a_run_neither_passes_off_nor_replaces_the_work_of_another() {
+    let folder = Folder::for_training();
+    let job = "shift.onnx -i x.npy --target zeros.npy --loss mse";
+    folder.refuses_to_train(&format!("{job} {KEEPING} --epochs 0 -o new.onnx"), "cannot be read");
+    folder.train(&format!("{job} --epochs 3 --checkpoint c.safetensors"));
+    let checkpoint = folder.read("c.safetensors");
+    folder.write("copy", &checkpoint);
+    for (flags, cause) in [
+        (format!("{KEEPING} --epochs 2"), "has already taken 3 steps and this run has 2"),
+        (format!("{KEEPING} --epochs 3 --lr 0.5"), "learning rate 0.5"),
+        ("--checkpoint c.safetensors".into(), "--overwrite-checkpoint"),
+        ("--checkpoint c.safetensors --resume copy --epochs 4".into(), "--overwrite-checkpoint"),
+    ] {
+        folder.refuses_to_train(&format!("{job} {flags} -o new.onnx"), cause);
+    }
+    assert!(folder.read("c.safetensors") == checkpoint);
+    folder.train(&format!("{job} --checkpoint c.safetensors --overwrite-checkpoint"));
+    assert_eq!(folder.train(&format!("{job} {KEEPING} --epochs 2"))["first_step"], 1);
+}
+
 /// Runs a job that must stop, and gives `b` of the checkpoint that it keeps.
 fn kept(folder: &Folder, model: &str, flags: &str, words: [&str; 2]) -> Vec<f64> {
     ["c.safetensors", "out.onnx"].iter().for_each(|name| drop(fs::remove_file(folder.path(name))));

@@ -184,3 +184,16 @@ fn bad_data_and_paths_are_refused_before_any_step() {
         folder.refuses_to_train(&line, cause);
     }
 }
+
+#[test]
+fn a_fraction_that_would_hold_out_a_whole_class_of_a_sorted_file_is_refused() {
+    let folder = Folder::for_training();
+    folder.save("x.npy", &floats(&[20, 2], &[1.0]));
+    folder.save("t.npy", &tensor(DType::U8, &[20], |row| f64::from(row >= 15)));
+    let job = "shift.onnx -i x.npy --target t.npy --shuffle 1";
+    folder.refuses_to_train(
+        &format!("{job} --validate 0.25 -o out.onnx"),
+        "class 1 would never be trained",
+    );
+    assert_eq!(folder.losses(&format!("{job} --validate 0.1")).len(), 1);
+}

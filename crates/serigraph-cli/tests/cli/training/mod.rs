@@ -7,6 +7,7 @@ mod flags;
 mod models;
 #[cfg(feature = "mpi")]
 mod ranks;
+mod sigmoids;
 
 use std::fs;
 

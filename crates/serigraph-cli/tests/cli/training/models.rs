@@ -1,7 +1,7 @@
 //! What becomes of the model.
 
 use serigraph::graph::Weights;
-use serigraph::{DType, Model};
+use serigraph::{DType, Model, Tensor};
 
 use super::{ON_DIGITS, assert_near, floats, noise, tensor};
 use crate::{Folder, array};
@@ -85,14 +85,51 @@ fn a_shared_weight_is_listed_and_trains_as_one_until_it_is_untied() {
 }
 
 #[test]
-fn a_batch_normalization_in_training_mode_is_warned_about_once() {
+fn a_batch_normalization_in_training_mode_is_warned_about_if_it_shares_its_statistics() {
     let folder = Folder::for_training();
     let weights = ["g", "b", "m", "v"].map(|name| (name, floats(&[2], &[1.0])));
-    for mode in [0, 1] {
-        let nodes = format!("y = BatchNormalization x g b m v training_mode={mode}");
-        folder.model("norm.onnx", &nodes, &weights);
-        let (_, log) =
-            folder.exits(0, "train norm.onnx -i x.npy --loss model --epochs 2 -o o.onnx");
-        assert_eq!(log.matches("export the model in eval mode").count(), mode, "{log}");
+    for (operands, warnings, mean) in
+        [("m v", 0, 1.0), ("m v training_mode=1", 0, 1.2), ("m m training_mode=1", 1, 1.0)]
+    {
+        folder.model("norm.onnx", &format!("y = BatchNormalization x g b {operands}"), &weights);
+        let (_, log) = folder.exits(0, "train norm.onnx -i x.npy --loss model -o out.onnx");
+        assert_eq!(log.matches("export the model in eval mode").count(), warnings, "{log}");
+        assert_near(&folder.trained("m"), &[mean; 2]);
     }
+}
+
+#[test]
+fn constants_are_left_alone_and_listed_until_they_are_asked_for() {
+    let folder = Folder::for_training();
+    let weights = [
+        ("mean", floats(&[2], &[0.5, 0.25])),
+        ("w", tensor(DType::F32, &[2, 2], |at| noise(at + 1))),
+        ("keep", floats(&[2, 2], &[1.0, 0.0, 1.0, 1.0])),
+        ("heat", floats(&[], &[2.0])),
+    ];
+    folder.model(
+        "net.onnx",
+        "c = Sub x mean; u = Mul w keep; p = MatMul c u; y = Div p heat",
+        &weights,
+    );
+    let job = "net.onnx -i x.npy --target zeros.npy --loss mse";
+    let changed = |flags: &str| {
+        folder.train(&format!("{job} {flags}"));
+        let is_new = |(name, old): &&(&str, Tensor)| {
+            !old.scalars().map(|x| x.to_f64()).eq(folder.trained(name))
+        };
+        Vec::from_iter(weights.iter().filter(is_new).map(|(name, _)| *name)).join(" ")
+    };
+    assert_eq!(changed(""), "w");
+    assert_eq!(changed("--freeze keep"), "w");
+    assert_eq!(changed("--also-train me* --also-train heat"), "mean w heat");
+    assert_eq!(changed("--train-only mean"), "mean");
+    let plan = folder.json(&format!("plan {job} --json"));
+    let left = plan["left_alone"].as_array().unwrap().iter();
+    let left =
+        Vec::from_iter(left.map(|own| ["name", "reason"].map(|key| own[key].as_str().unwrap())));
+    assert_eq!(left, [["mean", "input"], ["keep", "mask"], ["heat", "scalar"]]);
+    let text = folder.exits(0, &format!("plan {job}")).0;
+    assert!(text.contains("keep: a mask") && text.contains("--also-train"), "{text}");
+    folder.refuses_to_train(&format!("{job} --also-train gone -o new.onnx"), "`gone` matches no");
 }

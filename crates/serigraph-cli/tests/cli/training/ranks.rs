@@ -211,7 +211,7 @@ fn a_killed_rank_leaves_no_model_and_a_checkpoint_that_resumes() {
         format!("-n 3 serigraph train {} --checkpoint c.safetensors -o out.onnx", job(1_000_000));
     kill_one(&folder, &line, "epoch    3 ", 1);
     assert!(!folder.path("out.onnx").exists());
-    let resumed = folder.train(&format!("{} --resume c.safetensors", job(1)));
+    let resumed = folder.train(&format!("{} --resume c.safetensors", job(0)));
     let (steps, trained) = (resumed["first_step"].as_u64().unwrap(), folder.net());
     assert!(steps >= 10);
     folder.train(&job(steps / 5));

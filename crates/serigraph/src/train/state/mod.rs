@@ -26,7 +26,7 @@ use self::accumulator::Accumulator;
 pub(crate) use self::accumulator::Addend;
 use self::agenda::{Agenda, share, sharers};
 pub use self::checkpoint::CheckpointFault;
-pub(crate) use self::checkpoint::{Checkpoint, Progress};
+pub(crate) use self::checkpoint::{Basis, Checkpoint, Progress};
 use self::exchange::Envelopes;
 use self::numbers::{Coding, Fit};
 pub(crate) use self::scaler::LossScaler;

@@ -1,6 +1,7 @@
 //! A run's weights, optimizer state and progress, as a safetensors file. `docs/checkpoints.md`
 //! gives the format.
 
+mod basis;
 mod progress;
 mod read;
 mod write;
@@ -13,12 +14,13 @@ use serigraph_core::{DType, TensorId};
 use serigraph_graph::SharedBytes;
 use twox_hash::XxHash3_128;
 
+pub(crate) use self::basis::Basis;
 pub(crate) use self::progress::Progress;
 pub(crate) use self::read::Checkpoint;
 use crate::checksum::for_each_chunk;
 
 const FORMAT: &str = "serigraph-checkpoint";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 /// What the weights are called by, beside the names of an optimizer's states.
 const WEIGHT: &str = "weight";
@@ -62,6 +64,11 @@ pub enum CheckpointFault {
     OtherOptimizer { found: String, wanted: String },
     #[error("is of another model: {difference}; give the same model, and freeze the same weights")]
     OtherModel { difference: String },
+    #[error(
+        "is of another model, or another frozen backbone: {difference}; give the model that it was \
+         trained on, or go on with this one by `--resume-anyway`"
+    )]
+    OtherBackbone { difference: String },
 }
 
 type Metadata = BTreeMap<String, String>;

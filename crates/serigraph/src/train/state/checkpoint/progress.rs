@@ -5,10 +5,13 @@ use std::str::FromStr;
 
 use serigraph_options::RecomputationType;
 
-use super::{CheckpointFault, Metadata};
+use super::{Basis, CheckpointFault, Metadata};
 use crate::train::state::LossScaler;
+use crate::train::statistics::Statistics;
 
 const NOTE: &str = "note/";
+const STATISTIC: &str = "statistic/";
+const SOFTMAX_AXIS: &str = "softmax_axis";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Progress {
@@ -25,6 +28,26 @@ pub(crate) struct Progress {
     pub(crate) micro_batch: usize,
     pub(crate) recomputation: RecomputationType,
     pub(crate) notes: BTreeMap<String, String>,
+    pub(crate) statistics: Statistics,
+    /// The output's axis of classes, if the last step put a softmax in place of its sigmoid.
+    pub(crate) softmax_axis: Option<i64>,
+    /// It is worked out for the first checkpoint. One of version 1 has none.
+    pub(crate) basis: Option<Basis>,
+}
+
+/// The entries whose keys start with `prefix`, without that.
+pub(super) fn under(metadata: &Metadata, prefix: &str) -> Metadata {
+    let entry =
+        |(key, text): (&String, &String)| Some((key.strip_prefix(prefix)?.into(), text.clone()));
+    metadata.iter().filter_map(entry).collect()
+}
+
+/// The reverse of [`under`].
+pub(super) fn prefixed<'a>(
+    entries: &'a Metadata,
+    prefix: &'a str,
+) -> impl Iterator<Item = (String, String)> {
+    entries.iter().map(move |(key, text)| (format!("{prefix}{key}"), text.clone()))
 }
 
 pub(super) fn field<T: FromStr>(metadata: &Metadata, key: &str) -> Result<T, CheckpointFault> {
@@ -35,8 +58,18 @@ pub(super) fn field<T: FromStr>(metadata: &Metadata, key: &str) -> Result<T, Che
 impl Progress {
     /// A float is written with the fewest digits that give it back exactly.
     pub(super) fn to_metadata(&self) -> Metadata {
-        let Self { steps, updates, seed, options, scaler, rows, micro_batch, recomputation, notes } =
-            self;
+        let Self {
+            steps,
+            updates,
+            seed,
+            options,
+            scaler,
+            rows,
+            micro_batch,
+            recomputation,
+            notes,
+            ..
+        } = self;
         let fields = [
             ("steps", steps.to_string()),
             ("updates", updates.to_string()),
@@ -50,13 +83,19 @@ impl Progress {
             ("micro_batch", micro_batch.to_string()),
             ("recomputation", recomputation.name().into()),
         ];
-        let notes = notes.iter().map(|(key, text)| (format!("{NOTE}{key}"), text.clone()));
-        fields.into_iter().map(|(key, text)| (key.into(), text)).chain(notes).collect()
+        let axis = self.softmax_axis.map(|axis| (SOFTMAX_AXIS, axis.to_string()));
+        let fields = fields.into_iter().chain(axis).map(|(key, text)| (key.into(), text));
+        let mut metadata = Metadata::from_iter(fields.chain(prefixed(notes, NOTE)));
+        metadata.extend(prefixed(&self.statistics.to_text(), STATISTIC));
+        metadata.extend(self.basis.iter().flat_map(Basis::to_metadata));
+        metadata
     }
 
     pub(super) fn from_metadata(metadata: &Metadata) -> Result<Self, CheckpointFault> {
-        let note =
-            |(key, text): (&String, &String)| Some((key.strip_prefix(NOTE)?.into(), text.clone()));
+        let statistics = Statistics::from_text(&under(metadata, STATISTIC));
+        let unreadable =
+            || CheckpointFault::Damaged { what: "its statistics cannot be read".into() };
+        let axis = metadata.contains_key(SOFTMAX_AXIS).then(|| field(metadata, SOFTMAX_AXIS));
         Ok(Self {
             steps: field(metadata, "steps")?,
             updates: field(metadata, "updates")?,
@@ -71,7 +110,10 @@ impl Progress {
             rows: field(metadata, "batch_rows")?,
             micro_batch: field(metadata, "micro_batch")?,
             recomputation: field(metadata, "recomputation")?,
-            notes: metadata.iter().filter_map(note).collect(),
+            notes: under(metadata, NOTE),
+            statistics: statistics.ok_or_else(unreadable)?,
+            softmax_axis: axis.transpose()?,
+            basis: Basis::from_metadata(metadata),
         })
     }
 }

@@ -96,8 +96,8 @@ fn a_bad_file_is_refused_by_name() {
         open(&[&good[..at], new.as_bytes(), &good[at + old.len()..]].concat())
     };
     assert!(matches!(
-        replaced(r#"version":"1"#, r#"version":"2"#),
-        CheckpointFault::Later { version: 2 }
+        replaced(r#"version":"2"#, r#"version":"3"#),
+        CheckpointFault::Later { version: 3 }
     ));
     assert!(matches!(replaced(r#""steps":"3"#, r#""steps":"4"#), CheckpointFault::Damaged { .. }));
     assert!(matches!(replaced("serigraph", "elsewhere"), CheckpointFault::Foreign));

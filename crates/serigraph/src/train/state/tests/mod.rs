@@ -261,6 +261,9 @@ fn progress() -> Progress {
         micro_batch: 8,
         recomputation: RecomputationType::NormOnly,
         notes: [("checksum".into(), r#""checksum":"é"#.into())].into(),
+        statistics: Default::default(),
+        softmax_axis: Some(-1),
+        basis: None,
     }
 }
 
