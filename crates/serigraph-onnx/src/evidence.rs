@@ -166,10 +166,26 @@ impl<'a> Wiring<'a> {
         }
     }
 
-    /// Whether the result of `step`, perhaps shifted, is added to another that the data feeds.
+    /// Whether the result of `step`, perhaps scaled and shifted, is added to another that the data
+    /// feeds.
     fn joins_residual(&self, step: &Step<'a>, reach: usize) -> bool {
-        let mut sums = self.readers(step).into_iter().filter(|own| own.operator == "Add");
-        reach > 0 && sums.any(|sum| !self.has_stored(sum) || self.joins_residual(sum, reach - 1))
+        let joins = |own: &Step<'a>| match (own.operator, self.has_stored(own)) {
+            ("Add", false) => true,
+            ("Add" | "Mul", true) => self.joins_residual(own, reach - 1),
+            _ => false,
+        };
+        reach > 0 && self.readers(step).into_iter().take(REACH).any(joins)
+    }
+
+    /// Whether an operand of `step` is a stored tensor of one element.
+    fn has_scalar(&self, step: &Step<'_>) -> bool {
+        step.inputs.iter().flatten().any(|&wire| {
+            let weight = self.model.weights().get(self.wires[wire].name);
+            let constant = self.maker(wire).filter(|own| own.operator == "Constant");
+            let value = constant.and_then(|own| own.node.attribute.first()?.t.as_deref());
+            weight.is_some_and(|own| own.info().elements() == 1)
+                || value.is_some_and(|own| own.dims.iter().all(|&len| len == 1))
+        })
     }
 
     fn precedes_layer(&self, step: &Step<'_>) -> bool {
@@ -189,7 +205,7 @@ impl<'a> Wiring<'a> {
             _ if is_centred && !way.is_computed => Err(Reason::Statistic),
             // With no other layer, it is the model's.
             (false, false) => Ok(Form::Scale),
-            _ if self.joins_residual(step, 2) => Ok(Form::Scale),
+            _ if self.joins_residual(step, 3) => Ok(Form::Scale),
             (true, false) => Err(Reason::Output),
             _ if way.is_computed || is_shifted_or_a_phase() => Ok(Form::Scale),
             _ => {
@@ -226,12 +242,13 @@ impl<'a> Wiring<'a> {
         let scaling = scaling.map(|(product, x)| self.scaling(product, x, Way::default()));
         let straight = self.straight_from_layer(data, REACH);
         let form = match (self.wires[data].follows_layer, self.precedes_layer(step)) {
-            (false, true) if is_vector => Err(Reason::Input),
+            // One of four axes is a mean image.
+            (false, true) if is_vector || info.rank() == 4 => Err(Reason::Input),
             (false, _) => own,
             (true, true) if !is_vector || straight.is_some() || scaling.is_some() => own,
             (true, true) => Err(Reason::Unproven),
             _ if !is_vector && straight.is_some() => own,
-            _ => match scaling {
+            _ => match scaling.filter(|_| !product.is_some_and(|own| self.has_scalar(own))) {
                 Some(scaling) => scaling.and(own),
                 None if straight == Some(Biased::No) => own,
                 None => Err(Reason::Output),

@@ -137,9 +137,10 @@ impl Values<'_> {
         if self.0.info().dtype() == DType::BF16 { 2e-2 } else { 3e-3 }
     }
 
-    /// Whether each feature is a wave over the positions, and their frequencies differ. A wave's
-    /// neighbours add up to a fixed multiple of it. A row of zeros, as for padding, is passed over.
-    fn has_waves(self, layout: Layout) -> Result<bool, Refusal> {
+    /// Whether each feature is a wave over the positions, of `several` frequencies or else of any. A
+    /// wave's neighbours add up to a fixed multiple of it. A row of zeros, as for padding, is passed
+    /// over.
+    fn has_waves(self, layout: Layout, several: bool) -> Result<bool, Refusal> {
         let features = layout.features.min(FEATURES);
         let rows = (0..layout.positions.min(POSITIONS)).map(|at| self.row(layout, at, features));
         let rows = rows.collect::<Result<Vec<_>, _>>()?;
@@ -165,7 +166,8 @@ impl Values<'_> {
                 (least, most) = (least.min(multiple), most.max(multiple));
             }
         }
-        Ok(most - least > 2.0 * self.rounding())
+        // A straight line has the multiple 2.
+        Ok(if several { most } else { 2.0 } - least > 2.0 * self.rounding())
     }
 
     /// Whether each position holds pairs of a sine and its cosine, whose squares add up to 1.
@@ -186,11 +188,13 @@ impl Values<'_> {
         Ok(found > 1)
     }
 
-    fn has_sines(self, in_pairs: bool) -> Result<bool, Refusal> {
+    fn has_sines(self, forms: &[Form]) -> Result<bool, Refusal> {
+        let (several, in_pairs) =
+            (!forms.contains(&Form::Embedding), !forms.contains(&Form::Matrix));
         let [first, .., last] = self.long_axes()[..] else { return Ok(false) };
         for (features, features_first) in [(last, false), (first, true)] {
             let layout = Layout { positions: self.len() / features, features, features_first };
-            if self.has_waves(layout)? || in_pairs && self.has_unit_pairs(layout)? {
+            if self.has_waves(layout, several)? || in_pairs && self.has_unit_pairs(layout)? {
                 return Ok(true);
             }
         }
@@ -254,7 +258,7 @@ impl Values<'_> {
             return Ok(Some(Reason::Mask));
         }
         let is_formula = is_sparse_bank
-            || self.has_sines(!is(&[Matrix]))?
+            || self.has_sines(forms)?
             || is(&[Embedding, Token]) && self.has_ramps()?
             || is(&[LeftMatrix]) && self.repeats()?;
         Ok(is_formula.then_some(Reason::Formula))

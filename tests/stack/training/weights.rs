@@ -1,7 +1,7 @@
 //! Which weights train, and what is saved.
 
 use serigraph::onnx::writer::ModelWriter;
-use serigraph::{DType, Error, Loss, Model, Optimizer, Session, Tensor, TrainerBuilder};
+use serigraph::{DType, Error, Loss, Model, Optimizer, Reason, Session, Tensor, TrainerBuilder};
 
 use super::{Batch, assert_close, builder, classifier, numbers, scaled, unplaced};
 use crate::support::{floats, model, named, scalar};
@@ -53,7 +53,7 @@ fn weights_before_a_quantizer_are_left_out_and_counted() {
         .weight("late", &floats(&[2]));
     let bytes = writer.nodes(nodes).finish(&["y"]);
     let batch = Batch::new(&[("x", floats(&[4, 2]))], None);
-    let builder = builder(Loss::Model, Optimizer::sgd(0.1), "");
+    let builder = builder(Loss::Model, Optimizer::sgd(0.1), "").also_train("early");
     assert_eq!(trained(builder.clone(), model(&bytes), &batch), "late");
     let plan = |builder: TrainerBuilder| batch.try_plan(&mut builder.build(model(&bytes)).unwrap());
     let text = plan(builder.clone()).unwrap().to_string();
@@ -116,6 +116,14 @@ fn scalars_and_what_the_loss_does_not_reach_stay_and_shared_weights_are_listed()
     let bytes = writer.nodes(nodes).finish(&["y", "z"]);
     let batch = Batch::new(&[("x", floats(&[4, 3]))], None);
     let builder = builder(Loss::Model, Optimizer::adamw(0.1), "");
+    assert_eq!(trained(builder.clone(), model(&bytes), &batch), "w b");
+    let left = batch.try_plan(&mut builder.clone().build(model(&bytes)).unwrap()).unwrap();
+    let left = Vec::from_iter(left.left_alone.iter().map(|own| (own.name.as_str(), own.reason)));
+    assert_eq!(
+        left,
+        [("same", Reason::Input), ("half", Reason::Scalar), ("aside", Reason::Unreached)]
+    );
+    let builder = builder.also_train("[ac]");
     assert_eq!(trained(builder.clone(), model(&bytes), &batch), "same w b");
     assert_eq!(trained(builder.clone().output("z"), model(&bytes), &batch), "aside");
     assert!(matches!(

@@ -47,6 +47,7 @@ fn what_the_graph_shows_to_be_a_layers_own_trains() {
         "h = MatMul a w; s = MatMul a h; y = Add s k",
         "h = MatMul a w; y = com.microsoft.BiasGelu h k",
         "c = Concat k b axis=0; u = Unsqueeze c i; y = LSTM a w v u",
+        "h = MatMul a w; s = Mul h e; y = Add s k",
         // Class tokens, mask tokens, positions and queries.
         "h = MatMul a w; s = Shape a; t = Expand k s; c = Concat t h axis=1; q = Add c p; y = MatMul q v",
         "h = MatMul a w; c = Concat k h axis=1; y = MatMul c v",
@@ -57,6 +58,7 @@ fn what_the_graph_shows_to_be_a_layers_own_trains() {
         // Layer scales.
         "h = Gemm a w b; s = Mul h k; t = Transpose s; y = Add t a",
         "h = Conv a w; s = Mul h k; t = Add s b; r = Relu t; y = Conv r v",
+        "h = MatMul a w; r = Relu h; s = Mul k r; t = Mul s e; u = Add b t; z = Add r u; y = MatMul z v",
         // Normalisations that are spelled out.
         "m = ReduceMean a; d = Sqrt m; n = Div a d; s = Mul n k; t = Add s b; y = MatMul t w",
         "m = ReduceMean a; d = Sqrt m; r = Div e d; n = Mul a r; c = Cast n to=1; y = Mul k c",

@@ -86,15 +86,15 @@ fn masks_stay_and_the_operands_of_products_and_lookups_are_not_read() {
     let rows = [
         ("p = MatMul a w; y = Add p m", "w:p"),
         ("y = Gemm a w m", "w:y"),
-        ("c = Cast m to=1; y = Where a w c", "w:y"),
-        ("s = Slice m a a; y = Add s w", "w:y"),
+        ("c = Cast m to=1; p = MatMul a w; y = Add p c", "w:p"),
+        ("s = Slice m i i; p = MatMul a w; y = Add p s", "w:p"),
         ("y = MatMul a m", "m:y"),
         ("y = Gather m a", "m:y"),
     ];
     each(&rows, |(nodes, want)| {
         let with =
             |m| model(weighted(18, nodes, "[2]", "w=[2,2]").weight("m", &tensor(m))).unwrap();
-        same(listed(&with("0 -65504")).contains("m:"), true)?;
+        same(listed(&with("0.5 -65503.5")).contains("m:"), true)?;
         masks.iter().try_for_each(|mask| same(listed(&with(mask)).as_str(), want))
     });
 }
@@ -153,7 +153,7 @@ fn uses_are_found_in_functions_and_subgraphs() {
     let mut writer = weighted(18, nodes, "[100]", "g=[100] m=[100] w=[100] c=[100]");
     let t = writer.graph.initializer.pop().map(Box::new);
     writer.graph.node[0].attribute.push(AttributeProto { t, ..AttributeProto::named("value") });
-    let g = Some(Box::new(ModelWriter::new(18).nodes("inner = Mul p w").graph));
+    let g = Some(Box::new(ModelWriter::new(18).nodes("inner = MatMul p w").graph));
     writer.graph.node[3]
         .attribute
         .push(AttributeProto { g, ..AttributeProto::named("then_branch") });
