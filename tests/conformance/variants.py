@@ -440,6 +440,25 @@ def control_flow() -> Iterator[Variant]:
         )
 
 
+def magnified_rounding() -> Iterator[Variant]:
+    """Normalisations that a rounded mean or a 16-bit square would ruin, on every backend."""
+    flat = np.repeat(array([[777.0], [4321.7], [-0.1]], "float32"), 200, axis=1)
+    yield node(17, "LayerNormalization", Fed(flat), floats(200))
+    yield text(
+        13,
+        """RMS (float16[3, 4] x) => (float16[3, 4] y) {
+            squares = Mul(x, x)
+            mean = ReduceMean <axes = [1]> (squares)
+            single = Constant <value_float = 0.001> ()
+            epsilon = Cast <to = 10> (single)
+            padded = Add(mean, epsilon)
+            root = Sqrt(padded)
+            y = Div(x, root)
+        }""",
+        array([[1000, -1000, 1000, 1000], [0, 0, 0, 2000], [0, 0, 0, 0]], "float16"),
+    )
+
+
 def variants() -> Iterator[Variant]:
     for family in [
         moved_attributes,
@@ -452,5 +471,6 @@ def variants() -> Iterator[Variant]:
         recurrent_layers,
         products,
         control_flow,
+        magnified_rounding,
     ]:
         yield from family()

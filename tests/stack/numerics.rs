@@ -265,27 +265,3 @@ fn deterministic_workers_give_the_same_bits_on_any_number_of_threads() {
         }
     }
 }
-
-#[test]
-fn a_convolution_of_whole_numbers_is_exact_where_that_matters_or_is_asked_for() {
-    let levels = |shape: [usize; 4]| {
-        let values = (0..shape.iter().product()).map(|at: usize| (at * at % 251) as f32);
-        Tensor::new(shape, Vec::from_iter(values)).unwrap()
-    };
-    let x = levels([1, 16, 34, 34]);
-    let sums = |nodes: &str, options: &str| {
-        let writer = ModelWriter::new(23).input("x", DType::F32, &["1", "16", "34", "34"]);
-        let writer = writer.weight("w", &levels([64, 16, 3, 3])).weight("half", &scalar(0.5));
-        let model = writer.nodes(&format!("y = Conv x w\n{nodes}")).finish(&["y", "z"]);
-        y(run(&model, options, &x))
-    };
-    let exact = sums("z = Neg y", "enableWinograd = false");
-    assert!(exact.iter().all(|sum| sum.fract() == 0.0));
-    for nodes in ["z = Neg y", "z = LeakyRelu y", "z = Div y half"] {
-        assert!(sums(nodes, "") != exact, "{nodes}");
-    }
-    let uses = ["Cast y to=6", "Equal y half", "Greater y half", "Div half s"];
-    for node in uses {
-        assert!(sums(&format!("s = Add y half\nz = {node}"), "") == exact, "{node}");
-    }
-}

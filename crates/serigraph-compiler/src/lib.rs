@@ -49,7 +49,7 @@ pub use residency::loaded_bytes;
 #[doc(hidden)]
 pub use search::{Earlier, Route, Schedule, plan};
 use serigraph_device::{Backend, Context, Program, lower_for};
-use serigraph_graph::passes::{expand, fold_parameters, recognize, simplify, widen};
+use serigraph_graph::passes::{expand, fold_parameters, recenter, recognize, simplify, widen};
 use serigraph_graph::{Graph, Primitive, Weights};
 #[doc(hidden)]
 pub use sharing::{Needs, Workforce};
@@ -86,10 +86,13 @@ pub fn optimize(
         let located = options.tensor_location_settings_override().contains_key(name);
         !options.is_replaceable(name.as_str()) && info.elements() == 1 && !located
     })?;
+    if backend.widens_floats() {
+        graph = widen(graph)?;
+    }
     graph = simplify(&graph)?;
     graph = recognize(&graph)?;
-    graph = numerics::destabilize(graph, backend, options)?;
-    placement::phase(if backend.widens_floats() { widen(graph)? } else { graph }, options)
+    graph = recenter(graph)?;
+    placement::phase(numerics::destabilize(graph, backend, options)?, options)
 }
 
 /// Lowers `graph` for `backend`, gives its buffers their offsets, and checks the result.

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serigraph_core::{TensorId, TensorInfo};
 
+use crate::passes::Sensitivity::Shown;
 use crate::{Graph, GraphError, Node, Op, Origin, Output, Value, shape};
 
 /// Builds a [`Graph`]. A node that breaks its primitive's shape rule is refused, and leaves the
@@ -76,7 +77,7 @@ impl Builder {
 
     /// Makes `value` an output.
     pub fn output(&mut self, name: impl Into<TensorId>, value: Value) -> Result<(), GraphError> {
-        self.push_output(Output { name: name.into(), value, updates: None })
+        self.push_output(Output { name: name.into(), value, updates: None, sensitivity: Shown })
     }
 
     /// Makes `value` an output that is the next value of the parameter called `parameter`.
@@ -86,7 +87,8 @@ impl Builder {
         value: Value,
         parameter: impl Into<TensorId>,
     ) -> Result<(), GraphError> {
-        self.push_output(Output { name: name.into(), value, updates: Some(parameter.into()) })
+        let updates = Some(parameter.into());
+        self.push_output(Output { name: name.into(), value, updates, sensitivity: Shown })
     }
 
     /// The finished graph.

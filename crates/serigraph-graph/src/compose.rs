@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 
 use crate::index::strides;
+use crate::narrowing::is_narrow;
 use crate::{
     BinaryOp, Builder, Distribution, GraphError, Op, ReduceOp, SliceAxis, UnaryOp, Value, shape,
 };
@@ -80,8 +81,7 @@ impl Builder {
 
     /// `x` as float32 if it is a 16-bit float, whose sums would overflow or lose digits.
     pub fn widened(&mut self, x: Value) -> Built {
-        let narrow = matches!(self.info(x)?.dtype(), DType::F16 | DType::BF16);
-        if narrow { self.cast(x, DType::F32) } else { Ok(x) }
+        if is_narrow(self.info(x)?.dtype()) { self.cast(x, DType::F32) } else { Ok(x) }
     }
 
     pub fn cast_like(&mut self, x: Value, like: Value) -> Built {
@@ -125,6 +125,7 @@ impl Builder {
         self.push(Op::Reduce { op, axes: axes.to_vec() }, &[x])
     }
 
+    /// The mean of no elements is zero, as in ONNX Runtime.
     pub fn mean(&mut self, x: Value, axes: &[usize]) -> Built {
         // The sum and the count may not fit the type that the mean does.
         let dtype = self.info(x)?.dtype();
@@ -132,8 +133,17 @@ impl Builder {
         let wide = if narrow_integer { self.cast(x, DType::I64) } else { self.widened(x) }?;
         let sum = self.reduce(ReduceOp::Sum, wide, axes)?;
         let count: usize = axes.iter().map(|&axis| self.graph().shape(x)[axis]).product();
-        let mean = self.with_scalar(BinaryOp::Div, sum, count as f64)?;
-        self.cast(mean, dtype)
+        let mean = self.with_scalar(BinaryOp::Div, sum, count.max(1) as f64)?;
+        self.converted(mean, dtype)
+    }
+
+    /// `x` less its mean. What the mean's rounding leaves is taken off too: in a flat line that
+    /// is all there is, and a normalisation would magnify it.
+    pub fn centered(&mut self, x: Value, axes: &[usize]) -> Built {
+        (0..2).try_fold(x, |x, _| {
+            let mean = self.mean(x, axes)?;
+            self.binary(BinaryOp::Sub, x, mean)
+        })
     }
 
     /// Swaps the last two axes.

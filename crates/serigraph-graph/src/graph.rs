@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serigraph_core::{Scalar, TensorId, TensorInfo};
 
+use crate::passes::Sensitivity;
 use crate::{Builder, Fault, GraphError, Op};
 
 /// A tensor in a graph: one result of one node. It means nothing in any other graph.
@@ -108,6 +109,8 @@ pub struct Output {
     pub value: Value,
     /// The parameter whose next value this is. The two may share their memory.
     pub updates: Option<TensorId>,
+    /// It is shown, unless the graph is a stage of a larger one.
+    pub(crate) sensitivity: Sensitivity,
 }
 
 /// A well-typed graph whose nodes are in execution order. A [`Builder`] makes one.

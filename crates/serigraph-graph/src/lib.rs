@@ -27,6 +27,7 @@ mod error;
 mod graph;
 #[doc(hidden)]
 pub mod index;
+mod narrowing;
 mod op;
 #[doc(hidden)]
 pub mod passes;

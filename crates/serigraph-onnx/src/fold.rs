@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use serigraph_core::{Scalar, Tensor, TensorId};
-use serigraph_graph::{Graph, GraphError, Op, Value, Weight, Weights, reference};
+use serigraph_core::{DType, Scalar, Tensor, TensorId, TensorInfo};
+use serigraph_graph::{Graph, GraphError, Node, Op, Value, Weight, Weights, reference};
 
 use crate::Given;
 use crate::error::{Refusal, refuse};
@@ -61,18 +61,32 @@ impl<'a> Folder<'a> {
                     self.weights_read.insert(name.clone());
                     self.weights.parameter(name, info)?.clone()
                 }
-                op => {
-                    let operands = node.inputs().iter().map(|operand| &self.known[operand]);
-                    let operands: Vec<_> = operands.map(|x| (x.info(), &x.bytes()[..])).collect();
-                    let mut result = Tensor::zeros(graph.info(value).clone())?;
-                    reference::apply(op, &operands, result.bytes_mut())
-                        .map_err(|fault| GraphError::Node { node: String::new(), fault })?;
-                    result.into()
-                }
+                _ => self.compute(graph, node)?,
             };
             self.known.insert(value, computed);
         }
-        Ok(self.known[&value].to_tensor()?)
+        Ok(cast(&self.known[&value], graph.info(value).dtype())?.to_tensor()?)
+    }
+
+    /// As in a run, 16-bit floats are computed and held as `float32` until a cast rounds them.
+    fn compute(&self, graph: &Graph, node: &Node) -> Result<Weight, Refusal> {
+        if let Some(wide) = graph.unconverted(node.result()) {
+            return Ok(self.known[&wide].clone());
+        }
+        let (op, info) = (node.op(), graph.info(node.result()));
+        let operands = Vec::from_iter(node.inputs().iter().map(|x| self.known[x].clone()));
+        let Some(first) = operands.first().filter(|_| !matches!(op, Op::Cast(_))) else {
+            return apply(op, &operands, info.clone());
+        };
+        // A table is not widened for the few elements that are picked from it.
+        if op.is_view() || matches!(op, Op::Gather { .. }) {
+            return apply(op, &operands, TensorInfo::new(first.info().dtype(), info.shape())?);
+        }
+        let wide =
+            |dtype| if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype };
+        let operands = operands.iter().map(|x| cast(x, wide(x.info().dtype())));
+        let dtype = if matches!(op, Op::Random { .. }) { info.dtype() } else { wide(info.dtype()) };
+        apply(op, &operands.collect::<Result<Vec<_>, _>>()?, TensorInfo::new(dtype, info.shape())?)
     }
 
     /// The one element of `value`, if a few small steps give it without reading an input.
@@ -109,4 +123,19 @@ impl<'a> Folder<'a> {
         self.known.insert(value, view.to_tensor()?.into());
         Ok(())
     }
+}
+
+fn apply(op: &Op, operands: &[Weight], info: TensorInfo) -> Result<Weight, Refusal> {
+    let operands: Vec<_> = operands.iter().map(|x| (x.info(), &x.bytes()[..])).collect();
+    let mut result = Tensor::zeros(info)?;
+    reference::apply(op, &operands, result.bytes_mut())
+        .map_err(|fault| GraphError::Node { node: String::new(), fault })?;
+    Ok(result.into())
+}
+
+fn cast(x: &Weight, dtype: DType) -> Result<Weight, Refusal> {
+    if x.info().dtype() == dtype {
+        return Ok(x.clone());
+    }
+    apply(&Op::Cast(dtype), std::slice::from_ref(x), TensorInfo::new(dtype, x.info().shape())?)
 }

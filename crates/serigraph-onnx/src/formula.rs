@@ -44,7 +44,7 @@ impl Node<'_, '_> {
         Ok(self.formulas(values, |terms| [write(terms)])?[0])
     }
 
-    /// A formula that is worked in at least float32, and rounded once to the first value's type.
+    /// A formula that is worked in at least float32, and then given the first value's type.
     pub(crate) fn precise<const N: usize>(
         &mut self,
         values: [Value; N],
@@ -111,7 +111,7 @@ impl<'s> Term<'s> {
     }
 
     fn number(self, number: Scalar) -> Self {
-        self.then(|b, x| b.scalar(b.graph().info(x).dtype(), number))
+        self.then(|b, x| b.literal(b.graph().info(x).dtype(), number))
     }
 
     pub(crate) fn dtype(self) -> DType {
@@ -160,7 +160,13 @@ impl<'s> Term<'s> {
         rest.unless(rest.lt(0) & divisor.gt(0) | rest.gt(0) & divisor.lt(0), rest + divisor)
     }
 
+    /// As `dtype`, though a backend may keep more than 16 bits of it.
     pub(crate) fn cast(self, dtype: DType) -> Self {
+        self.then(|b, x| b.converted(x, dtype))
+    }
+
+    /// As `dtype` on every backend, because the model asks for it.
+    pub(crate) fn rounded_to(self, dtype: DType) -> Self {
         self.then(|b, x| b.cast(x, dtype))
     }
 
@@ -192,6 +198,11 @@ impl<'s> Term<'s> {
 
     pub(crate) fn mean(self, axes: &[usize]) -> Self {
         if axes.is_empty() { self } else { self.then(|b, x| b.mean(x, axes)) }
+    }
+
+    /// This less its mean, and exactly zero where it is flat.
+    pub(crate) fn centered(self, axes: &[usize]) -> Self {
+        self.then(|b, x| b.centered(x, axes))
     }
 
     pub(crate) fn matmul(self, other: impl Operand<'s>) -> Self {

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use serigraph_core::{DType, Scalar, Tensor};
-use serigraph_graph::{Builder, Origin, Value};
+use serigraph_graph::{BinaryOp, Builder, GraphError, Origin, Value};
 
 use crate::error::{Refusal, refuse};
 use crate::import::{Dropout, Importer};
@@ -243,13 +243,16 @@ impl<'i, 'a> Node<'i, 'a> {
         self.importer.draws << 32 | u64::from((self.float("seed", 0.0) as f32).to_bits())
     }
 
-    /// A string attribute that must be one of `choices`, of which the first is the default.
+    /// A string attribute that must be one of `choices`, of which the first is the default. Some
+    /// exporters write a blank for that.
     pub(crate) fn choice(
         &self,
         name: &str,
         choices: &[&'static str],
     ) -> Result<&'static str, Refusal> {
-        let Some(given) = self.attribute(name) else { return Ok(choices[0]) };
+        let Some(given) = self.attribute(name).filter(|given| !given.s.is_empty()) else {
+            return Ok(choices[0]);
+        };
         match choices.iter().find(|choice| choice.as_bytes() == given.s) {
             Some(choice) => Ok(choice),
             None => refuse!("its `{name}` must be one of {}", choices.join(", ")),
@@ -310,7 +313,28 @@ impl<'i, 'a> Node<'i, 'a> {
     /// A constant of the same element type as `like`.
     pub(crate) fn number(&mut self, like: Value, number: f64) -> Result<Value, Refusal> {
         let dtype = self.dtype(like);
-        Ok(self.scalar(dtype, Scalar::Float(number))?)
+        Ok(self.literal(dtype, Scalar::Float(number))?)
+    }
+
+    /// `x` as `dtype`. This and the next two take the place of the builder's, since an operator's
+    /// own conversions and numbers need not be rounded to 16 bits.
+    pub(crate) fn cast(&mut self, x: Value, dtype: DType) -> Result<Value, GraphError> {
+        self.converted(x, dtype)
+    }
+
+    pub(crate) fn cast_like(&mut self, x: Value, like: Value) -> Result<Value, GraphError> {
+        self.cast(x, self.dtype(like))
+    }
+
+    pub(crate) fn with_scalar(
+        &mut self,
+        op: BinaryOp,
+        x: Value,
+        number: f64,
+    ) -> Result<Value, GraphError> {
+        let dtype = self.dtype(x);
+        let number = self.literal(dtype, Scalar::Float(number))?;
+        self.binary(op, x, number)
     }
 
     pub(crate) fn int64s(&mut self, shape: &[usize], values: Vec<i64>) -> Result<Value, Refusal> {

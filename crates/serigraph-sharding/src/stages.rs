@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serigraph_core::{TensorId, TensorInfo};
+use serigraph_graph::passes::{sensitivities, with_sensitivities};
 use serigraph_graph::{Builder, Graph, GraphError, Node, Op, Origin, Placement, Value};
 
 use crate::copy::copy_node;
@@ -133,8 +134,12 @@ impl Stages {
                 });
             }
         }
+        // A backend sees one stage, and must know what the later ones do with its results.
+        let sensitivities = sensitivities(graph);
         for ((_, device), part) in parts {
-            split.stages.push(part.build(graph, &roots, &ports, device as usize)?);
+            let stage = part.build(graph, &roots, &ports, device as usize)?;
+            let outputs = part.writes.iter().map(|write| sensitivities[write.1.index()]);
+            split.stages.push(Stage { graph: with_sensitivities(stage.graph, outputs), ..stage });
         }
         Ok(split)
     }

@@ -9,14 +9,14 @@ use std::ops::Range;
 
 use rten_simd::ops::{BitOps, FloatOps, NumOps};
 use rten_simd::{Isa, SimdOp, SimdUnaryOp};
-use rten_vecmath::{Erf, Exp, Ln, Sigmoid, Tanh};
+use rten_vecmath::{Exp, Ln, Sigmoid, Tanh};
 use serde::{Deserialize, Serialize};
 use serigraph_core::{DType, Scalar};
 use serigraph_graph::{BinaryOp, ReduceOp, UnaryOp};
 
 use super::Simd;
 use super::crew::Shared;
-use super::curves::{ERF_TAIL, TANH_TAIL, gelu, gelu_slope};
+use super::curves::{ERF_TAIL, TANH_TAIL, erf, gelu, gelu_slope};
 use super::epilogue::{Epilogue, Finish};
 use super::narrow::widen;
 use super::simd::{combine, load_or, store_up_to};
@@ -429,9 +429,12 @@ fn unary<I: Isa>(isa: I, op: UnaryOp, x: &[Cell<f32>], out: &[Cell<f32>]) {
         UnaryOp::Round => each_vector!(isa, out, |x| ops.round_ties_even(x)),
         UnaryOp::Exp => each_vector!(isa, out, |x| Exp {}.eval(isa, x)),
         UnaryOp::Log => each_vector!(isa, out, |x| Ln {}.eval(isa, x)),
-        UnaryOp::Tanh => each_vector!(isa, out, |x| Tanh {}.eval(isa, x)),
+        // The library's gives zero the wrong sign.
+        UnaryOp::Tanh => {
+            each_vector!(isa, out, |x| ops.select(x, Tanh {}.eval(isa, x), ops.eq(x, ops.zero())))
+        }
         UnaryOp::Sigmoid => each_vector!(isa, out, |x| Sigmoid {}.eval(isa, x)),
-        UnaryOp::Erf => each_vector!(isa, out, |x| Erf {}.eval(isa, x)),
+        UnaryOp::Erf => each_vector!(isa, out, |x| erf(isa, x)),
         UnaryOp::Gelu => in_step!(isa, out, |x| gelu(isa, x, &ERF_TAIL)),
         UnaryOp::GeluTanh => in_step!(isa, out, |x| gelu(isa, x, &TANH_TAIL)),
         UnaryOp::Floor => each_float!(f32::floor),

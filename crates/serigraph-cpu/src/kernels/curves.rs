@@ -1,12 +1,15 @@
-//! The exponential of a softmax, GELU and SiLU, over several vectors in step.
+//! The exponential of a softmax, the error function, GELU and SiLU, over several vectors in step.
 //!
 //! Each is one long dependent sequence, so a single vector would leave the processor waiting. The
 //! polynomials are minimax fits.
 
 #![allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
 
+use std::f32::consts::FRAC_2_SQRT_PI;
+
 use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps};
-use rten_simd::{Isa, Simd as _};
+use rten_simd::{Isa, Simd as _, SimdUnaryOp};
+use rten_vecmath::Erf;
 
 /// `2^x` for `|x| ≤ ½`, highest power first, with a relative error of 1e-7.
 #[allow(clippy::approx_constant, reason = "the fit is close to ln 2, and no closer")]
@@ -27,6 +30,17 @@ pub(super) const ERF_TAIL: Tail = [
 pub(super) const TANH_TAIL: Tail = [
     -2.4952276e-5, 0.00041335635, -0.0022663749, 0.0032481935, 0.0046167034, -0.050002214,
     -0.4595502, -1.1510805, -1.0,
+];
+
+/// `erf(x) / x` in powers of `x²`, for `|x| ≤ 1`, with a relative error of 1e-7.
+const ERF_RATIO: [f32; 7] = [
+    7.847259e-5,
+    -0.0008008189,
+    0.005188099,
+    -0.026853692,
+    0.112835824,
+    -0.37612626,
+    FRAC_2_SQRT_PI,
 ];
 
 /// Past this the share is below 1e-9, and counts as none.
@@ -75,6 +89,15 @@ pub(super) fn exp_of_negative<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]
         powers[i] = ops.select(ops.zero(), powers[i], ops.lt(x[i], ops.splat(-125.0)));
     }
     powers
+}
+
+/// The library's is one less a tail, which leaves no digits near zero.
+#[inline(always)]
+pub(super) fn erf<I: Isa>(isa: I, x: I::F32) -> I::F32 {
+    let ops = isa.f32();
+    let square = ops.mul(x, x);
+    let [ratio] = polynomial(isa, [square], &ERF_RATIO);
+    ops.select(ops.mul(x, ratio), Erf {}.eval(isa, x), ops.lt(square, ops.one()))
 }
 
 #[inline(always)]
@@ -152,11 +175,12 @@ mod tests {
 
     #[test]
     fn the_curves_are_as_close_as_they_say() {
-        let far = [20.0, 90.0, 1e9, f32::MAX, f32::INFINITY, f32::NAN, 1e-30];
+        let far = [20.0, 90.0, 1e9, f32::MAX, f32::INFINITY, f32::NAN, 1e-30, 1e-7, 1e-5];
         let sizes = Vec::from_iter((0..9000).map(|step| step as f32 / 999.0).chain(far));
         let negative = Vec::from_iter(sizes.iter().map(|x| -x));
         holds(UnaryOp::Exp, &negative, 3e-8, |isa, x| exp_of_negative(isa, [x])[0]);
         let both = [sizes, negative].concat();
+        holds(UnaryOp::Erf, &both, 0.0, erf);
         holds(UnaryOp::Gelu, &both, 6e-8, |isa, x| gelu(isa, [x], &ERF_TAIL)[0]);
         holds(UnaryOp::GeluTanh, &both, 2e-7, |isa, x| gelu(isa, [x], &TANH_TAIL)[0]);
     }

@@ -85,25 +85,40 @@ struct Line<'a> {
 /// Vectors summed before their total joins the rest, so that a long row keeps its digits.
 pub(super) const SUM_BLOCK: usize = 64;
 
-/// Reduces `term(vector)` over `values`, whose last vector is filled up with `fill`.
 #[inline(always)]
-fn reduce<I: Isa>(
-    isa: I,
-    op: ReduceOp,
-    values: &[f32],
-    fill: f32,
-    term: impl Fn(I::F32) -> I::F32,
-) -> f32 {
+fn reduce<I: Isa>(isa: I, op: ReduceOp, values: &[f32]) -> f32 {
     let ops = isa.f32();
     let mut total = ops.splat(identity(op));
     for block in values.chunks(SUM_BLOCK * ops.len()) {
         let mut part = ops.splat(identity(op));
         for vector in block.chunks(ops.len()) {
-            part = combine(isa, op, part, term(load_or(isa, vector, fill)));
+            part = combine(isa, op, part, load_or(isa, vector, identity(op)));
         }
         total = combine(isa, op, total, part);
     }
     across(isa, op, total)
+}
+
+struct Deviations {
+    sum: f32,
+    squares: f32,
+}
+
+/// Sums the differences of `values` from `origin`, and their squares.
+#[inline(always)]
+fn deviations<I: Isa>(isa: I, values: &[f32], origin: f32) -> Deviations {
+    let ops = isa.f32();
+    let (mut sum, mut squares) = (ops.zero(), ops.zero());
+    for block in values.chunks(SUM_BLOCK * ops.len()) {
+        let (mut own_sum, mut own_squares) = (ops.zero(), ops.zero());
+        for vector in block.chunks(ops.len()) {
+            let deviation = ops.sub(load_or(isa, vector, origin), ops.splat(origin));
+            own_sum = ops.add(own_sum, deviation);
+            own_squares = ops.mul_add(deviation, deviation, own_squares);
+        }
+        (sum, squares) = (ops.add(sum, own_sum), ops.add(squares, own_squares));
+    }
+    Deviations { sum: ops.sum(sum), squares: ops.sum(squares) }
 }
 
 pub(super) fn sum_of_squares(simd: Simd, values: &[f32]) -> f32 {
@@ -158,16 +173,7 @@ impl SimdOp for Line<'_> {
     fn eval<I: Isa>(self, isa: I) {
         let (ops, Self { op, unstable, source, line }) = (isa.f32(), self);
         match op {
-            LineOp::Reduce(op) => {
-                line[0] = reduce(
-                    isa,
-                    op,
-                    source,
-                    identity(op),
-                    #[inline(always)]
-                    |x| x,
-                )
-            }
+            LineOp::Reduce(op) => line[0] = reduce(isa, op, source),
             LineOp::Normalize { epsilon, centered: true } if unstable.variance => {
                 let (mut sum, mut squares) = (ops.zero(), ops.zero());
                 for vector in source.chunks(ops.len()) {
@@ -182,29 +188,17 @@ impl SimdOp for Line<'_> {
             }
             LineOp::Normalize { epsilon, centered } => {
                 let count = source.len() as f32;
-                let mut mean = 0.0;
-                if centered {
-                    mean = reduce(
-                        isa,
-                        ReduceOp::Sum,
-                        source,
-                        0.0,
-                        #[inline(always)]
-                        |x| x,
-                    ) / count;
-                }
-                let squares = reduce(
-                    isa,
-                    ReduceOp::Sum,
-                    source,
-                    mean,
-                    #[inline(always)]
-                    |x| {
-                        let deviation = ops.sub(x, ops.splat(mean));
-                        ops.mul(deviation, deviation)
-                    },
-                );
-                rescale(isa, source, [mean, (squares / count + epsilon).sqrt().recip(), 0.0], line);
+                // Measured from an element, the mean of a flat line is exact.
+                let mean = match centered {
+                    true => source[0] + deviations(isa, source, source[0]).sum / count,
+                    false => 0.0,
+                };
+                let Deviations { sum, squares } = deviations(isa, source, mean);
+                // What the mean's rounding leaves, which a small variance would magnify.
+                let rest = if centered { sum / count } else { 0.0 };
+                let variance = (squares / count - rest * rest).clamp(0.0, f32::INFINITY);
+                let scale = (variance + epsilon).sqrt().recip();
+                rescale(isa, source, [mean, scale, -rest * scale], line);
             }
             LineOp::Softmax { log } => {
                 let mut max = ops.splat(f32::NEG_INFINITY);

@@ -2,39 +2,17 @@
 
 use serigraph_device::lowering::{Dim, Source, View, Walk, row_major};
 use serigraph_device::{BufferId, Place};
-use serigraph_graph::{BinaryOp, Graph, Node, Op, Value, Window};
+use serigraph_graph::passes::{Sensitivity, sensitivities};
+use serigraph_graph::{Graph, Node, Value, Window};
 
 use super::products::row_stride;
 use super::{Group, Lowering, Reads, Result};
 use crate::kernels::{Conv, FastKernel, PackFilters, Panels, Sliding, SlidingAxis};
 
-/// Which values must not get Winograd's errors: those that become integers, are tested, or divide.
-/// So it is with the sums of an 8-bit convolution, and with the counts of a mask.
+/// Which values must not get Winograd's errors: all but those where they are shown to be harmless.
 pub(super) fn exact_values(graph: &Graph, allows_winograd: bool) -> Vec<bool> {
-    let mut exact = vec![!allows_winograd; graph.value_count()];
-    let mut selected = vec![false; graph.value_count()];
-    for node in graph.nodes().iter().rev() {
-        let (x, passes_on) = (node.inputs(), exact[node.result().index()]);
-        let demanded = match *node.op() {
-            Op::Cast(dtype) if passes_on || !dtype.is_float() => x,
-            Op::Binary(BinaryOp::Add | BinaryOp::Sub) if passes_on => x,
-            ref op if op.is_view() && passes_on => x,
-            Op::Binary(BinaryOp::Div) => &x[1..],
-            // A leaky ReLU or a guard against NaN tests a value only to pass it on.
-            Op::Binary(BinaryOp::Equal | BinaryOp::Less | BinaryOp::LessOrEqual)
-                if !x.iter().any(|&x| selected[x.index()] && graph.splat(x).is_none()) =>
-            {
-                x
-            }
-            Op::Select => {
-                x.iter().for_each(|x| selected[x.index()] = true);
-                &[]
-            }
-            _ => &[],
-        };
-        demanded.iter().for_each(|x| exact[x.index()] = true);
-    }
-    exact
+    let is_exact = |sensitivity| !allows_winograd || sensitivity != Sensitivity::Blended;
+    sensitivities(graph).into_iter().map(is_exact).collect()
 }
 
 pub(super) fn goes_forwards(view: &View) -> bool {

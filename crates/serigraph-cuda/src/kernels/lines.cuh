@@ -106,7 +106,9 @@ template <bool CENTERED, class Line, class Put>
 FUNCTION void normalize(Line& line, f64 epsilon, Put put) {
   typedef typename Line::Float F;
   const F mean = CENTERED ? line.mean([](F x) { return x; }) : 0;
-  const F variance = line.mean([=](F x) { return (x - mean) * (x - mean); });
+  // What the mean's rounding leaves is all that a flat line has, and the scale would magnify it.
+  const F rest = CENTERED ? line.mean([=](F x) { return x - mean; }) : 0;
+  const F variance = line.mean([=](F x) { return (x - mean - rest) * (x - mean - rest); });
   const F scale = 1 / Sqrt(variance + (F)epsilon);
-  line.write(put, [=](F x) { return (x - mean) * scale; });
+  line.write(put, [=](F x) { return (x - mean - rest) * scale; });
 }

@@ -61,7 +61,7 @@ impl Expander<'_> {
         } else {
             b.binary(BinaryOp::Div, powers, sum)?
         };
-        b.cast_like(shares, x)
+        b.converted(shares, b.info(x)?.dtype())
     }
 
     fn normalize(
@@ -75,15 +75,14 @@ impl Expander<'_> {
         let axes: Vec<_> = (axis..b.info(x)?.rank()).collect();
         let mut deviation = b.widened(x)?;
         if centered {
-            let mean = b.mean(deviation, &axes)?;
-            deviation = b.binary(BinaryOp::Sub, deviation, mean)?;
+            deviation = b.centered(deviation, &axes)?;
         }
         let squares = b.binary(BinaryOp::Mul, deviation, deviation)?;
         let variance = b.mean(squares, &axes)?;
         let padded = b.with_scalar(BinaryOp::Add, variance, epsilon)?;
         let root = b.unary(UnaryOp::Sqrt, padded)?;
         let normalized = b.binary(BinaryOp::Div, deviation, root)?;
-        b.cast_like(normalized, x)
+        b.converted(normalized, b.info(x)?.dtype())
     }
 
     fn attention(
@@ -110,7 +109,7 @@ impl Expander<'_> {
             shares = b.elementwise(Op::Select, &[is_nan, zero, shares])?;
         }
         let mixed = self.builder.push(Op::MatMul, &[shares, x[2]])?;
-        self.builder.cast_like(mixed, operands[0])
+        self.builder.converted(mixed, self.builder.info(operands[0])?.dtype())
     }
 
     fn unroll(

@@ -7,13 +7,16 @@ use serigraph_core::DType;
 use super::rewrite::{prune, rewrite};
 use super::simplify;
 use super::unflatten::unflatten;
+use crate::narrowing::{is_narrow, nearest};
 use crate::{BinaryOp, Graph, GraphError, Node, Op, Placement, Real, ReduceOp, UnaryOp, Value};
 
 /// Replaces spelled-out forms by the whole primitives. `graph` should be simplified, as the
 /// result is. A form is replaced only where all its nodes have one placement.
 pub fn recognize(graph: &Graph) -> Result<Graph, GraphError> {
+    let mut stored = vec![DType::F16, DType::BF16];
+    stored.retain(|&dtype| graph.values.iter().any(|(info, _)| info.dtype() == dtype));
     let mut graph = rewrite(graph, |new, node| {
-        let matcher = Matcher::new(graph, node);
+        let matcher = Matcher { stored: &stored, ..Matcher::new(graph, node) };
         let forms = [Matcher::softmax, Matcher::log_softmax, Matcher::normalize, Matcher::gelu];
         let float = graph.info(node.result()).dtype().is_float();
         match forms.iter().filter(|_| float).find_map(|form| form(&matcher, node.result())) {
@@ -41,22 +44,24 @@ pub fn recognize(graph: &Graph) -> Result<Graph, GraphError> {
 /// A whole form and its one operand.
 type Form = Option<(Op, Value)>;
 
-struct Matcher<'a> {
+pub(super) struct Matcher<'a> {
     graph: &'a Graph,
     placement: Placement,
     /// How closely a constant of the matched type can be expected to hit an exact number.
     tolerance: f64,
+    /// The 16-bit types that the constants of a widened graph may have been stored in.
+    stored: &'a [DType],
 }
 
 impl<'a> Matcher<'a> {
-    fn new(graph: &'a Graph, root: &Node) -> Self {
+    pub(super) fn new(graph: &'a Graph, root: &Node) -> Self {
         let tolerance = match graph.info(root.result()).dtype() {
             DType::BF16 => 4e-3,
             DType::F16 => 5e-4,
             DType::F32 => 2e-7,
             _ => 1e-15,
         };
-        Self { graph, placement: root.origin.placement, tolerance }
+        Self { graph, placement: root.origin.placement, tolerance, stored: &[] }
     }
 
     fn node(&self, value: Value) -> Option<(&'a Op, &'a [Value])> {
@@ -95,7 +100,17 @@ impl<'a> Matcher<'a> {
         (number - exact).abs() <= self.tolerance * exact.abs()
     }
 
-    fn repeated(&self, value: Value) -> Option<Value> {
+    /// Whether `number` is as near to the irrational `exact` as the model could write it, as a
+    /// factor or as a divisor.
+    fn stands_for(&self, number: f64, exact: f64) -> bool {
+        let is_written = |&dtype: &DType| {
+            [nearest(dtype, exact), nearest(dtype, exact.recip()).map(f64::recip)]
+                .contains(&Some(number))
+        };
+        self.near(number, exact) || self.stored.iter().any(is_written)
+    }
+
+    pub(super) fn repeated(&self, value: Value) -> Option<Value> {
         self.node(value).filter(|(op, _)| matches!(op, Op::Broadcast(_))).map(|(_, x)| x[0])
     }
 
@@ -115,11 +130,35 @@ impl<'a> Matcher<'a> {
         self.either(value, BinaryOp::Mul, |x, by| Some((x, self.number(by)?))).or_else(divided)
     }
 
-    fn mean(&self, value: Value) -> Option<(Value, &'a [usize])> {
+    pub(super) fn mean(&self, value: Value) -> Option<(Value, &'a [usize])> {
+        let dtype = self.graph.info(value).dtype();
+        if !is_narrow(dtype) {
+            return self.plain_mean(value);
+        }
+        // That of 16-bit floats is usually taken in float32.
+        self.plain_mean(value).or_else(|| {
+            let [mean] = self.operands(value, Op::Cast(dtype))?;
+            let (wide, axes) = self.plain_mean(mean)?;
+            let [x] = self.operands(wide, Op::Cast(DType::F32))?;
+            (self.graph.info(x).dtype() == dtype).then_some((x, axes))
+        })
+    }
+
+    fn plain_mean(&self, value: Value) -> Option<(Value, &'a [usize])> {
         let (sum, factor) = self.scaled(value)?;
         let (x, axes) = self.reduced(sum, ReduceOp::Sum)?;
         let count: usize = axes.iter().map(|&axis| self.graph.shape(x)[axis]).product();
         self.near(factor * count as f64, 1.0).then_some((x, axes))
+    }
+
+    /// `value` as `x - mean(x)`, taken once or more: that `x`, and the axes of the mean.
+    pub(super) fn centered(&self, value: Value) -> Option<(Value, &'a [usize])> {
+        let once = |value| {
+            let [x, mean] = self.binary(value, BinaryOp::Sub)?;
+            self.mean(self.repeated(mean)?).filter(|&(of, _)| of == x)
+        };
+        let again = |&(x, axes): &(Value, &[usize])| once(x).filter(|inner| inner.1 == axes);
+        std::iter::successors(once(value), again).last()
     }
 
     /// `x - max(x)`, and the axis of the maximum.
@@ -167,9 +206,8 @@ impl<'a> Matcher<'a> {
         if !trailing || self.binary(squares, BinaryOp::Mul)? != [deviation; 2] {
             return None;
         }
-        let uncentered = self
-            .binary(deviation, BinaryOp::Sub)
-            .and_then(|[x, mean]| (self.mean(self.repeated(mean)?)? == (x, axes)).then_some(x));
+        let uncentered =
+            self.centered(deviation).filter(|found| found.1 == axes).map(|found| found.0);
         let op = Op::Normalize { axis, epsilon: Real(epsilon), centered: uncentered.is_some() };
         Some((op, uncentered.unwrap_or(deviation)))
     }
@@ -197,14 +235,14 @@ impl<'a> Matcher<'a> {
         })?;
         if let Some(argument) = self.unary(curve, UnaryOp::Erf) {
             let (x, factor) = self.scaled(argument)?;
-            return self.near(factor, FRAC_1_SQRT_2).then_some((UnaryOp::Gelu, x));
+            return self.stands_for(factor, FRAC_1_SQRT_2).then_some((UnaryOp::Gelu, x));
         }
         let (sum, factor) = self.scaled(self.unary(curve, UnaryOp::Tanh)?)?;
         let x = self.either(sum, BinaryOp::Add, |x, cube| {
             let (constant, factors) = self.factors(cube, Some(x), 3);
-            (self.near(constant, 0.044715) && factors == [x; 3]).then_some(x)
+            (self.stands_for(constant, 0.044715) && factors == [x; 3]).then_some(x)
         })?;
-        self.near(factor, FRAC_2_PI.sqrt()).then_some((UnaryOp::GeluTanh, x))
+        self.stands_for(factor, FRAC_2_PI.sqrt()).then_some((UnaryOp::GeluTanh, x))
     }
 
     fn gelu(&self, value: Value) -> Form {

@@ -2,14 +2,12 @@
 
 use std::collections::HashMap;
 
-use serigraph_core::DType;
-
 use super::rewrite::rewrite;
-use super::simplify;
+use crate::narrowing;
 use crate::{Graph, GraphError, Op, Value};
 
 fn is_narrow(graph: &Graph, value: Value) -> bool {
-    matches!(graph.info(value).dtype(), DType::F16 | DType::BF16)
+    narrowing::is_narrow(graph.info(value).dtype())
 }
 
 fn only_moves(op: &Op) -> bool {
@@ -22,6 +20,9 @@ fn only_moves(op: &Op) -> bool {
 ///
 /// Inputs and parameters stay as they are stored until they are computed with, so a table that is
 /// gathered from is never converted whole.
+///
+/// `graph` must not have been simplified: that rounds the constants that it folds, and makes plain
+/// casts of conversions.
 #[doc(hidden)]
 pub fn widen(graph: Graph) -> Result<Graph, GraphError> {
     if !graph.nodes.iter().any(|node| is_narrow(&graph, node.result())) {
@@ -29,7 +30,12 @@ pub fn widen(graph: Graph) -> Result<Graph, GraphError> {
     }
     // For a rounded value of the new graph, what it was before the rounding.
     let mut unrounded = HashMap::new();
-    let widened = rewrite(&graph, |new, node| {
+    rewrite(&graph, |new, node| {
+        if let Some(wide) = graph.unconverted(node.result()) {
+            let kept = new.keep(node)?;
+            unrounded.insert(kept[0], new.get(wide));
+            return Ok(kept);
+        }
         let mut operands = new.operands(node);
         let follows_arithmetic = operands.iter().any(|x| unrounded.contains_key(x));
         let stays = match &node.op {
@@ -49,6 +55,5 @@ pub fn widen(graph: Graph) -> Result<Graph, GraphError> {
             unrounded.insert(result, wide);
         }
         Ok(vec![result])
-    })?;
-    simplify(&widened)
+    })
 }

@@ -50,9 +50,13 @@ pub(super) fn normalize(
 ) -> Result<(), Fault> {
     let len: usize = x.shape()[axis..].iter().product();
     map_lines(x, &[x.info.elements() / len, len], 1, out, |line| {
-        let mean = if centered { line.iter().sum::<f64>() / len as f64 } else { 0.0 };
-        let variance = line.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / len as f64;
-        line.iter_mut().for_each(|x| *x = (*x - mean) / (variance + epsilon).sqrt());
+        // The second round takes off what the rounding of the mean left.
+        for _ in 0..if centered { 2 } else { 0 } {
+            let mean = line.iter().sum::<f64>() / len as f64;
+            line.iter_mut().for_each(|x| *x -= mean);
+        }
+        let variance = line.iter().map(|x| x * x).sum::<f64>() / len as f64;
+        line.iter_mut().for_each(|x| *x /= (variance + epsilon).sqrt());
     })
 }
 

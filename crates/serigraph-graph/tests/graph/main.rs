@@ -8,6 +8,7 @@ mod fusing;
 mod merging;
 mod primitives;
 mod recognizing;
+mod sensitivity;
 mod shapes;
 mod simplifying;
 mod table;

@@ -3,7 +3,7 @@
 use serigraph_graph::UnaryOp;
 
 use super::elementwise::unary;
-use super::transcendental::log1p;
+use super::transcendental::{expm1, log1p};
 use super::{Results, Table, apply, map, one};
 use crate::error::Refusal;
 use crate::formula::Term;
@@ -67,12 +67,14 @@ fn activate(n: &mut Node<'_, '_>, activation: Activation) -> Results {
 }
 
 fn elu(x: Term<'_>, alpha: f64) -> Term<'_> {
-    x.unless(x.lt(0), (x.min(0).exp() - 1) * alpha)
+    // Below zero this is `eˣ - 1` with all its digits, in fewer steps than `expm1` takes.
+    let half = (x.min(0) * 0.5).tanh();
+    x.unless(x.lt(0), half / (1.0 - half) * (2.0 * alpha))
 }
 
 fn celu(n: &mut Node<'_, '_>) -> Results {
     let alpha = n.float("alpha", 1.0);
-    map(n, |x| x.unless(x.lt(0), ((x.min(0) / alpha).exp() - 1) * alpha))
+    map(n, |x| x.unless(x.lt(0), expm1(x.min(0) / alpha) * alpha))
 }
 
 fn selu(n: &mut Node<'_, '_>) -> Results {

@@ -2,7 +2,7 @@
 //! from trip to trip, and the rows are followed through each.
 
 use serigraph_core::DType;
-use serigraph_graph::Value;
+use serigraph_graph::{Op, Value};
 
 use super::{ItemTable, Items};
 use crate::error::{Refusal, refuse};
@@ -66,6 +66,29 @@ impl Trips {
         n.spend(self.given.len())
     }
 
+    /// Runs the body of a `Loop`, which takes the number of the trip first.
+    fn run_numbered(&mut self, n: &mut Node<'_, '_>) -> Result<(), Refusal> {
+        let number = n.int64s(&[], vec![self.count as i64])?;
+        self.run(n, &[number.into()], &[])
+    }
+
+    /// Runs a trip that counts only if the carried condition holds when the model runs. Tells
+    /// whether it could: the carried values must be tensors that keep their shapes.
+    fn run_guarded(&mut self, n: &mut Node<'_, '_>) -> Result<bool, Refusal> {
+        let before = self.carried.clone();
+        let goes_on = n.reshape(before[0].tensor()?, &[])?;
+        self.run_numbered(n)?;
+        for (new, old) in self.carried.iter_mut().zip(before) {
+            match (new, old) {
+                (Item::Tensor(new), Item::Tensor(old)) if n.shape(*new) == n.shape(old) => {
+                    *new = n.elementwise(Op::Select, &[goes_on, *new, old])?;
+                }
+                _ => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
     /// With no trips, a body is imported only to learn the shapes of its scan outputs.
     fn rehearse(
         &mut self,
@@ -101,26 +124,33 @@ fn setting(settings: &[i64], position: usize) -> i64 {
     settings.get(position).copied().unwrap_or(0)
 }
 
+/// As in ONNX Runtime, the body's condition ends the loop even if the node is given none.
 fn repeat(n: &mut Node<'_, '_>) -> Items {
     let most = n.optional(0).map(|_| n.known_scalar(0)).transpose()?.map(|most| most.to_i128());
-    let conditional = n.optional(1).is_some();
-    if most.is_none() && !conditional {
-        refuse!("it has neither a trip count nor a condition, so it never ends");
-    }
-    let condition = if conditional { n.item(1) } else { n.filled(DType::Bool, 1.0, &[])?.into() };
-    let mut trips = Trips::new([vec![condition], n.items(2)].concat());
-    loop {
-        let number = [n.int64s(&[], vec![trips.count as i64])?.into()];
-        if most.is_some_and(|most| trips.count as i128 >= most)
-            || conditional && !holds(n, &trips.carried[0])?
-        {
-            if trips.count == 0 && n.output_count() >= trips.carried.len() {
-                trips.rehearse(n, &number, &[])?;
+    let first = n.optional(1).map_or_else(|| n.filled(DType::Bool, 1.0, &[]), Ok)?;
+    let mut trips = Trips::new([vec![first.into()], n.items(2)].concat());
+    while most.is_none_or(|most| (trips.count as i128) < most) {
+        match (holds(n, &trips.carried[0]), most) {
+            (Ok(true), _) => trips.run_numbered(n)?,
+            (Ok(false), _) => break,
+            (Err(why), Some(most)) if n.optional(1).is_none() && trips.given.is_empty() => {
+                while (trips.count as i128) < most {
+                    if !trips.run_guarded(n)? {
+                        return Err(why);
+                    }
+                }
             }
-            return Ok(trips.finish(n, &[], &[])?.split_off(1));
+            (Err(why), _) => return Err(why),
         }
-        trips.run(n, &number, &[])?;
+        if most.is_none() && n.optional(1).is_none() && trips.carried[0].tensor()? == first {
+            refuse!("it has neither a trip count nor a condition, so it never ends");
+        }
     }
+    if trips.count == 0 && n.output_count() >= trips.carried.len() {
+        let number = n.int64s(&[], vec![0])?;
+        trips.rehearse(n, &[number.into()], &[])?;
+    }
+    Ok(trips.finish(n, &[], &[])?.split_off(1))
 }
 
 fn scan(n: &mut Node<'_, '_>, mut inputs: Vec<Item>) -> Items {

@@ -35,7 +35,7 @@ pub(super) const TABLE: Table = &[
     ("Sum", |n| one(combined(n, BinaryOp::Add, false))),
     ("Mean", mean),
     ("Cast", cast),
-    ("CastLike", |n| apply(n, |[x, like]| x.like(like))),
+    ("CastLike", |n| apply(n, |[x, like]| cast_to(x, like.dtype()))),
     ("Clip", clip),
     ("IsInf", is_infinite),
     ("IsNaN", |n| apply(n, |[x]| x.is_nan())),
@@ -70,7 +70,19 @@ fn mean(n: &mut Node<'_, '_>) -> Results {
 
 fn cast(n: &mut Node<'_, '_>) -> Results {
     let dtype = tensor::dtype(n.required("to")?.i)?;
-    apply(n, |[x]| x.cast(dtype))
+    apply(n, |[x]| cast_to(x, dtype))
+}
+
+/// A float that 8 or 16 bits cannot hold wraps around, as in ONNX Runtime.
+fn cast_to(x: Term<'_>, dtype: DType) -> Term<'_> {
+    if !(x.dtype().is_float() && dtype.is_integer() && dtype.size() <= 2) {
+        return x.rounded_to(dtype);
+    }
+    // In floats, whose kernels are the fast ones.
+    let (x, levels) = (x.widened(), f64::from(1 << (8 * dtype.size())));
+    let whole = x.floor().unless(x.lt(0), x.unary(UnaryOp::Ceil));
+    let turns = (whole / levels + if dtype.is_signed() { 0.5 } else { 0.0 }).floor();
+    (whole - turns * levels).cast(dtype)
 }
 
 fn clip(n: &mut Node<'_, '_>) -> Results {

@@ -23,10 +23,10 @@ pub(super) const TABLE: Table = &[
     ("TopK", top_k),
 ];
 
-/// The flat positions at which an input that decides a shape is not zero.
-fn true_positions(n: &mut Node<'_, '_>, position: usize) -> Result<Value, Refusal> {
+/// The flat positions, below `end`, at which an input that decides a shape is not zero.
+fn true_positions(n: &mut Node<'_, '_>, position: usize, end: usize) -> Result<Value, Refusal> {
     let flags = n.known(n.input(position)?)?;
-    let chosen = (0..).zip(flags.scalars()).filter(|(_, flag)| flag.is_true());
+    let chosen = (0..).zip(flags.scalars().take(end)).filter(|(_, flag)| flag.is_true());
     let positions: Vec<i64> = chosen.map(|(position, _)| position).collect();
     n.int64s(&[positions.len()], positions)
 }
@@ -37,12 +37,13 @@ fn compress(n: &mut Node<'_, '_>) -> Results {
         let elements = n.graph().info(x).elements();
         x = n.reshape(x, &[elements])?;
     }
-    let (axis, kept) = (n.axis(0, x)?, true_positions(n, 1)?);
+    let axis = n.axis(0, x)?;
+    let kept = true_positions(n, 1, n.len(x, axis))?;
     one(n.take(x, axis, &[kept]))
 }
 
 fn non_zero(n: &mut Node<'_, '_>) -> Results {
-    let (shape, flat) = (n.shape(n.input(0)?), true_positions(n, 0)?);
+    let (shape, flat) = (n.shape(n.input(0)?), true_positions(n, 0, usize::MAX)?);
     let mut column = |sizes: &[usize]| {
         n.int64s(&[sizes.len(), 1], sizes.iter().map(|&size| size as i64).collect())
     };
@@ -77,8 +78,13 @@ fn top_k(n: &mut Node<'_, '_>) -> Results {
 }
 
 fn concat(n: &mut Node<'_, '_>) -> Results {
-    let parts = n.variadic()?;
+    let mut parts = n.variadic()?;
     let axis = resolve_axis(n.required("axis")?.i, n.rank(parts[0]))?;
+    // As in ONNX Runtime, a part that adds nothing to the axis may have any other sizes.
+    let adds_nothing = |&part: &Value| n.graph().shape(part).get(axis) == Some(&0);
+    if !parts.iter().all(adds_nothing) {
+        parts.retain(|part| !adds_nothing(part));
+    }
     one(n.push(Op::Concat { axis }, &parts))
 }
 
@@ -163,6 +169,8 @@ fn clamped(start: i64, end: i64, step: i64, len: usize) -> SliceAxis {
     if len == 0 {
         return SliceAxis::range(0, 0);
     }
+    // Exporters write the largest integer for "to the end" in either direction.
+    let end = if step < 0 && [i32::MAX.into(), i64::MAX].contains(&end) { i64::MIN } else { end };
     let (len, step) = (len as i128, i128::from(step).clamp(-(len as i128), len as i128));
     let [start, end] = [start, end].map(|at| i128::from(at) + if at < 0 { len } else { 0 });
     let (start, end) = match step > 0 {
@@ -195,7 +203,7 @@ fn split(n: &mut Node<'_, '_>) -> Results {
     let x = n.input(0)?;
     let axis = n.axis(0, x)?;
     let total = n.shape(x)[axis];
-    let lens = match n.list("split", 1)? {
+    let lens = match n.list("split", 1)?.filter(|lens| !lens.is_empty()) {
         Some(lens) => sizes(&lens)?,
         None => {
             let each = total.div_ceil(n.output_count().max(1));

@@ -71,8 +71,7 @@ pub(super) fn moments(
     x: Value,
     axes: &[usize],
 ) -> Result<[Value; 2], Refusal> {
-    let mean = n.mean(x, axes)?;
-    let centered = n.binary(BinaryOp::Sub, x, mean)?;
+    let (mean, centered) = (n.mean(x, axes)?, n.centered(x, axes)?);
     let squares = n.binary(BinaryOp::Mul, centered, centered)?;
     Ok([mean, n.mean(squares, axes)?])
 }
@@ -87,6 +86,15 @@ fn running(n: &mut Node<'_, '_>, old: Value, batch: Value) -> Result<Value, Refu
     Ok(n.cast_like(new, old)?)
 }
 
+/// Whether `x` is a convolution or a matrix product, perhaps with something added.
+fn is_sum_of_products(n: &Node<'_, '_>, x: Value) -> bool {
+    let is_product =
+        |x: &Value| matches!(n.graph().producer(*x).op(), Op::Conv { .. } | Op::MatMul);
+    let node = n.graph().producer(x);
+    is_product(&x)
+        || *node.op() == Op::Binary(BinaryOp::Add) && node.inputs().iter().any(is_product)
+}
+
 fn batch_normalization(n: &mut Node<'_, '_>) -> Results {
     let [x, given @ ..] = n.inputs::<5>()?;
     let wide = n.widened(x)?;
@@ -98,18 +106,22 @@ fn batch_normalization(n: &mut Node<'_, '_>) -> Results {
         };
     }
     let [scale, bias, mut mean, mut variance] = statistics;
-    let mut updates = Vec::new();
+    let (mut updates, mut centered) = (Vec::new(), None);
     if n.flag("training_mode", false) {
         let axes: Vec<_> = (0..n.rank(x)).filter(|&axis| axis != 1).collect();
         [mean, variance] = moments(n, wide, &axes)?;
         updates = vec![running(n, given[2], mean)?, running(n, given[3], variance)?];
+        centered = Some(n.centered(wide, &axes)?);
+    } else if !is_sum_of_products(n, x) {
+        centered = Some(n.binary(BinaryOp::Sub, wide, mean)?);
     }
     let deviation = deviation(n, variance)?;
     let gain = n.binary(BinaryOp::Div, scale, deviation)?;
-    // With stored statistics it is one product and one sum, whose operands are computed ahead.
-    let (centered, offset) = match updates.is_empty() {
-        true => (wide, n.formula([bias, mean, gain], |[bias, mean, gain]| bias - mean * gain)?),
-        false => (n.binary(BinaryOp::Sub, wide, mean)?, bias),
+    // After a layer it is one product and one sum, whose operands are computed ahead. That costs
+    // about what the layer's own rounding did, but would swamp exact data that lies at its mean.
+    let (centered, offset) = match centered {
+        None => (wide, n.formula([bias, mean, gain], |[bias, mean, gain]| bias - mean * gain)?),
+        Some(centered) => (centered, bias),
     };
     let scaled = n.binary(BinaryOp::Mul, centered, gain)?;
     let shifted = n.binary(BinaryOp::Add, scaled, offset)?;
@@ -193,7 +205,7 @@ fn mean_variance(n: &mut Node<'_, '_>) -> Results {
         axes => resolve_axes(axes, rank)?,
     };
     map(n, |x| {
-        let centered = x - x.mean(&axes);
+        let centered = x.centered(&axes);
         centered / ((centered * centered).mean(&axes).sqrt() + epsilon)
     })
 }

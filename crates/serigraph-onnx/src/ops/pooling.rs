@@ -96,7 +96,15 @@ fn average_pool(n: &mut Node<'_, '_>) -> Results {
     }
     let unit = n.number(wide, 1.0)?;
     let ones = n.broadcast(unit, &counted)?;
-    let counts = n.push(Op::WindowReduce { op: ReduceOp::Sum, windows }, &[ones])?;
+    let may_miss = |window: &Window| {
+        window.dilation > 1 || window.padding.before.max(window.padding.after) >= window.size
+    };
+    let may_be_empty = windows.iter().any(may_miss);
+    let mut counts = n.push(Op::WindowReduce { op: ReduceOp::Sum, windows }, &[ones])?;
+    // The mean of nothing is zero.
+    if may_be_empty {
+        counts = n.with_scalar(BinaryOp::Max, counts, 1.0)?;
+    }
     let means = n.binary(BinaryOp::Div, sums, counts)?;
     one(n.cast_like(means, x))
 }

@@ -73,7 +73,7 @@ fn quantize(n: &mut Node<'_, '_>) -> Results {
     let own = Some(n.dtype(scale)).filter(|dtype| dtype.is_float()).unwrap_or(DType::F64);
     let (precision, dtype) = (n.element_type("precision", own)?, n.dtype(zero));
     one(n.formula([x, scale], |[x, scale]| {
-        level(x.cast(precision) / scale.cast(precision), zero, dtype)
+        level(x.rounded_to(precision) / scale.rounded_to(precision), zero, dtype)
     }))
 }
 

@@ -215,6 +215,16 @@ impl Layer<'_> {
             outputs.push(output);
             states = new;
         }
+        // As in ONNX Runtime, a row of no steps ends in zeros, and not in its initial states.
+        for state in &mut states {
+            *state = match self.lens {
+                _ if steps == 0 => zeros,
+                Some(lens) => {
+                    n.formula([*state, lens], |[state, lens]| state.unless(lens.le(0), 0))?
+                }
+                None => *state,
+            };
+        }
         if reverse {
             outputs.reverse();
         }

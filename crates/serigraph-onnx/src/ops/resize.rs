@@ -26,20 +26,27 @@ struct Stretch {
 
 impl Stretch {
     /// Where output `position` lies on the input's axis.
+    ///
+    /// Each step is rounded to float32, as in ONNX Runtime. Where the exact place is a pixel's edge,
+    /// that rounding chooses the pixel that the model was tested with.
     fn source(self, transformation: &str, position: usize) -> f64 {
-        let (x, from, to) = (position as f64, self.from as f64, self.to as f64);
-        let [start, end] = self.region;
-        let centered = (x + 0.5) / self.scale - 0.5;
-        match transformation {
-            "half_pixel_symmetric" => centered + (from - to / self.scale) / 2.0,
+        let (x, from, to) = (position as f32, self.from as f32, self.to as f32);
+        let (scale, [start, end]) = (self.scale as f32, self.region.map(|edge| edge as f32));
+        f64::from(match transformation {
+            "half_pixel_symmetric" => {
+                let offset = from / 2.0 * (1.0 - to / (scale * from));
+                (f64::from(offset) + (f64::from(x) + 0.5) / f64::from(scale) - 0.5) as f32
+            }
             "pytorch_half_pixel" | "align_corners" if self.to == 1 => 0.0,
             "align_corners" => x * (from - 1.0) / (to - 1.0),
-            "asymmetric" => x / self.scale,
-            "tf_half_pixel_for_nn" => (x + 0.5) / self.scale,
+            "asymmetric" => x / scale,
+            "tf_half_pixel_for_nn" => (x + 0.5) / scale,
             "tf_crop_and_resize" if self.to == 1 => (start + end) / 2.0 * (from - 1.0),
-            "tf_crop_and_resize" => (start + x * (end - start) / (to - 1.0)) * (from - 1.0),
-            _ => centered,
-        }
+            "tf_crop_and_resize" => {
+                start * (from - 1.0) + x * (end - start) * (from - 1.0) / (to - 1.0)
+            }
+            _ => (x + 0.5) / scale - 0.5,
+        })
     }
 
     fn clamp(self, position: f64) -> i64 {
@@ -63,7 +70,8 @@ fn stretches(n: &mut Node<'_, '_>, x: Value, crops: bool) -> Result<Vec<Stretch>
         (None, Some(sizes)) => (sizes, true),
         _ => refuse!("it needs either scales or sizes"),
     };
-    let axes = listed_axes(n.ints("axes"), n.rank(x), factors.len())?;
+    let listed = n.ints("axes").filter(|axes| !axes.is_empty());
+    let axes = listed_axes(listed, n.rank(x), factors.len())?;
     let regions = if crops { numbers(n, 1)? } else { None };
     if regions.as_ref().is_some_and(|regions| regions.len() != 2 * axes.len()) {
         refuse!("its `roi` needs a start and an end for each axis");
@@ -87,8 +95,13 @@ fn stretches(n: &mut Node<'_, '_>, x: Value, crops: bool) -> Result<Vec<Stretch>
     let common = stretches.iter().map(|stretch| stretch.scale).reduce(choose);
     if let Some(scale) = common.filter(|_| by_size && policy != "stretch") {
         for stretch in &mut stretches {
-            (stretch.scale, stretch.to) = (scale, (scale * stretch.from as f64).round() as usize);
+            (stretch.scale, stretch.to) =
+                (scale, (scale as f32 * stretch.from as f32).round() as usize);
         }
+    }
+    // ONNX Runtime copies a tensor whose shape the scales are too near 1 to change.
+    if !crops && stretches.iter().all(|stretch| stretch.to == stretch.from) {
+        stretches.clear();
     }
     stretches
         .retain(|s| s.to != s.from || s.from > 0 && (s.scale != 1.0 || s.region != [0.0, 1.0]));
@@ -136,7 +149,9 @@ fn resize(n: &mut Node<'_, '_>) -> Results {
         y = n.formula([y, outside], |[y, outside]| y.unless(outside, fill))?;
     }
     if n.dtype(y).is_float() && !n.dtype(x).is_float() {
-        y = n.formula([y], |[y]| y.round())?;
+        // ONNX Runtime truncates plain linear ones. The nudge keeps a whole result whole.
+        let truncates = mode != "cubic" && !n.flag("antialias", false);
+        y = n.formula([y], |[y]| if truncates { y + y.sign() * 1e-6 } else { y.round() })?;
     }
     Ok(vec![n.cast_like(y, x)?])
 }
@@ -157,22 +172,23 @@ fn pick(n: &mut Node<'_, '_>, x: Value, stretch: Stretch, positions: Vec<i64>) -
 }
 
 fn nearest(n: &mut Node<'_, '_>, x: Value, stretch: Stretch, sources: &[f64]) -> Built {
-    let rounding = match n.opset() {
-        // These opsets leave it unsaid; this is what ONNX Runtime does.
-        ..11 if stretch.scale < 1.0 => "ceil",
-        ..11 => "floor",
-        _ => {
+    /// A place this near the middle of two pixels is a tie in ONNX Runtime.
+    const TIE: f64 = 1e-6;
+    let is_blank = n.attribute("nearest_mode").is_some_and(|mode| mode.s.is_empty());
+    let rounding = match n.opset() < 11 || is_blank {
+        // The model leaves it unsaid; this is what ONNX Runtime does.
+        true if stretch.scale < 1.0 => "ceil",
+        true => "floor",
+        false => {
             n.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])?
         }
     };
     let position = |&source: &f64| {
-        // A scale has only float32's digits, so those beyond must not decide a tie.
-        let source = f64::from(source as f32);
         stretch.clamp(match rounding {
             "floor" => source.floor(),
             "ceil" => source.ceil(),
-            "round_prefer_ceil" => (source + 0.5).floor(),
-            _ => (source - 0.5).ceil(),
+            "round_prefer_ceil" => (source + 0.5 + TIE).floor(),
+            _ => (source - 0.5 - TIE).ceil(),
         })
     };
     pick(n, x, stretch, sources.iter().map(position).collect())

@@ -174,7 +174,7 @@ pub(super) fn drop_axes(n: &mut Node<'_, '_>, x: Value, axes: &[usize]) -> Resul
 
 fn squeeze(n: &mut Node<'_, '_>) -> Results {
     let x = n.input(0)?;
-    let axes = match n.list("axes", 1)? {
+    let axes = match n.list("axes", 1)?.filter(|axes| !axes.is_empty()) {
         Some(axes) => resolve_axes(&axes, n.rank(x))?,
         None => (0..n.rank(x)).filter(|&axis| n.graph().shape(x)[axis] == 1).collect(),
     };

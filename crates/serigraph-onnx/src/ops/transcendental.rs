@@ -45,7 +45,7 @@ pub(super) fn log1p(x: Term<'_>) -> Term<'_> {
 }
 
 /// The last factor undoes the rounding of `eˣ`.
-fn expm1(x: Term<'_>) -> Term<'_> {
+pub(super) fn expm1(x: Term<'_>) -> Term<'_> {
     let power = x.exp();
     let plain = power - 1;
     (plain * (x / power.log())).unless(power.equals(1), x).unless(x.abs().gt(0.5), plain)

@@ -45,12 +45,13 @@ fn function(name: &str, nodes: &str) -> FunctionProto {
 fn a_loop_runs_as_its_count_and_its_condition_say() {
     let doubling = "next = Add x x; more = Less i c";
     let rows = [
-        ("y s = Loop a _ d body=", "i64[] 3; bool[] 0; i64[] 0; 1", "8; [3,1] 2 4 8"),
+        ("y s = Loop a _ d body=", "i64[] 3; bool[] 0; i64[] 9; 1", "8; [3,1] 2 4 8"),
+        ("y s = Loop a _ d body=", "i64[] 9; bool[] 0; i64[] 1; 1", "4; [2,1] 2 4"),
         ("y s = Loop a b d body=", "i64[] 9; bool[] 1; i64[] 1; 1", "4; [2,1] 2 4"),
         ("y s = Loop _ b d body=", "i64[] 0; bool[] 1; i64[] 0; 1", "2; [1,1] 2"),
         ("y s = Loop a b d body=", "i64[] 9; bool[] 0; i64[] 9; 1", "1; [0,1]"),
         ("y s = Loop a b d body=", "i64[] -1; bool[] 1; i64[] 9; 1", "1; [0,1]"),
-        ("y s = Loop _ _ d body=", "i64[] 1; bool[] 1; i64[] 9; 1", "!never ends"),
+        ("y s = Loop _ _ d body=", "i64[] 1; bool[] 1; i64[] 1; 1", "4; [2,1] 2 4"),
         ("y s = Loop a b body=", "i64[] 1; bool[] 1; i64[] 9", "!takes 3 inputs, not 2"),
         ("y s = Loop a b d body=", "i64[] 2; bool[] 1; i64[65]; 1", "!condition must be known"),
     ];
@@ -59,6 +60,18 @@ fn a_loop_runs_as_its_count_and_its_condition_say() {
             holding(writer(13, node, inputs), [body("i go x", doubling, "more next next")]);
         gives(run(&model(writer).unwrap(), inputs), want)
     });
+}
+
+#[test]
+fn a_counted_loop_may_break_on_data_and_one_that_cannot_break_is_refused() {
+    let doubling = "next = Add x x; top = ReduceMax next keepdims=0; more = Less top b";
+    let inputs = "i64[] 9; [] 300; [65]";
+    let counted = writer(13, "y = Loop a _ c body=", inputs);
+    let counted = holding(counted, [body("i go x", doubling, "more next")]);
+    let counted = counted.nodes("z = ReduceMax y keepdims=0");
+    gives(run(&model(counted).unwrap(), inputs), "[] 520").unwrap();
+    let endless = holding(writer(13, "y = Loop _ _ a body=", "1"), [body("i go x", "", "go x")]);
+    gives(run(&model(endless).unwrap(), "1"), "!never ends").unwrap();
 }
 
 #[test]

@@ -250,11 +250,11 @@ const COMPOSED: &[Case] = &[
     (12, "y = Einsum a equation=i.", "[2]", "!must be letters"),
     (11, "y = Det a", "[2,2,2] 0 1 2 0 0 1 0 3", "-2 0"),
     (13, "y = Resize a _ b", "[10]; 0.7", "1 3 4 5 7 8 10"),
-    (13, "y = Resize a _ b mode=linear", "u8 0 255; 2", "u8 0 64 191 255"),
+    (13, "y = Resize a _ b mode=linear", "u8 0 255; 2", "u8 0 63 191 255"),
     (13, "y = Resize a", "[2]", "!either scales or sizes"),
     (19, "y = AveragePool a kernel_shape=2, dilations=2, strides=2, ceil_mode=1 count_include_pad=1", "[1,1,4]", "!runtimes disagree"),
     (16, "y = RoiAlign a b c", "[1,1,2,2]; [1,4]; i64 0", "!`sampling_ratio`"),
-    (14, "y h = RNN a b b _ _ c", "[0,1,1]; [1,1,1]; [1,1,1] 7", "[0,1,1,1]; [1,1,1] 7"),
+    (14, "y h = RNN a b b _ _ c", "[0,1,1]; [1,1,1]; [1,1,1] 7", "[0,1,1,1]; [1,1,1] 0"),
     (14, "y = RNN a a a activations=Gelu,", "[1,1,1]", "!`Gelu` is not an activation"),
     (14, "y = LSTM a a a", "[1,1,1]", "!`W` has shape [1, 1, 1], but needs [1, 4, 1]"),
     (23, "y = Attention a a a b", "[1,1,2,1]; bool[2,2] 0 0 0 1", "[1,1,2,1] 0 2"),
@@ -268,8 +268,30 @@ const COMPOSED: &[Case] = &[
     (18, "o = Optional; y = OptionalGetElement o", "", "!is empty"),
 ];
 
+/// Where the specification is silent or exporters depart from it. The values are ONNX Runtime's.
+#[rustfmt::skip]
+const UNSPECIFIED: &[Case] = &[
+    (11, "y = Squeeze a axes=", "[1,2,1]", "1 2"),
+    (13, "y = Squeeze a b", "[1,2,1]; i64[0]", "1 2"),
+    (13, "y = ReduceMean a axes=0,", "[0,2]", "[1,2] 0 0"),
+    (13, "y = ReduceMean a axes=0,", "i32[0,2]", "i32[1,2] 0 0"),
+    (13, "y = Conv a b auto_pad= pads=1,0", "[1,1,2]; [1,1,1] 2", "[1,1,3] 0 2 4"),
+    (13, "y = MaxPool a auto_pad= kernel_shape=2,", "[1,1,3]", "[1,1,2] 2 3"),
+    (14, "y h = RNN a b b _ c d activations=Relu,", "[1,2,1]; [1,1,1]; i32 0 1; [1,2,1] 7 7", "[1,1,2,1] 0 9; [1,2,1] 0 9"),
+    (13, "y = Resize a _ b mode=linear", "[3]; 1.2", "1 2 3"),
+    (13, "y = Resize a _ _ b coordinate_transformation_mode=asymmetric nearest_mode=floor", "[14]; i64 2", "1 7"),
+    (18, "y = Resize a _ b axes=", "[2]; 2", "1 1 2 2"),
+    (19, "y = AveragePool a kernel_shape=2, dilations=3, pads=1,1", "[1,1,2]", "[1,1,1] 0"),
+    (13, "y = Cast a to=2", "-1.5 300.7 255.9 nan", "u8 255 44 255 0"),
+    (13, "y = Cast a to=3", "-128.5 127.5 128 -200", "i8 -128 127 -128 56"),
+    (13, "y = Slice a b c _ b", "[3]; i64 -1; i64 2147483647", "3 2 1"),
+    (13, "y z = Split a b", "[2]; i64[0]", "1; 2"),
+    (13, "y = Concat a b axis=1", "[1,0]; [2,1]", "[2,1] 1 2"),
+    (13, "y = Compress a b", "[2]; bool 0 1 1", "2"),
+];
+
 fn cases() -> Vec<Case> {
-    [ELEMENTWISE, INDEXING, LINEAR, REDUCTION, SHAPES, WINDOWS, COMPOSED].concat()
+    [ELEMENTWISE, INDEXING, LINEAR, REDUCTION, SHAPES, WINDOWS, COMPOSED, UNSPECIFIED].concat()
 }
 
 #[test]

@@ -81,6 +81,7 @@ const ONNX_RUNTIME: &[Case] = &[
     ("y = Attention a b c num_heads=1 do_rotary=1", MEANS, "!lacks its `do_rotary`"),
     ("y = Attention a b c num_heads=1 qkv_hidden_sizes=1,1,2", MEANS, "!its weights give 3"),
     ("y = MultiHeadAttention a a b num_heads=2", "[1,2,2] 0 0 0 0; [1,2,2]", "[1,2,2] 2 3 2 3"),
+    ("y = MultiHeadAttention a b c num_heads=1 unidirectional=1", "[1,3,1] 0 0 0; [1,4,1]; [1,4,1] 2 4 6 8", "[1,3,1] 2 3 5"),
     ("y = MultiHeadAttention a num_heads=1", "[1,1,1,3,1]", "!its inputs are packed"),
     ("y = SkipLayerNormalization a b c c", "[1,1,2] 1 5; [1,1,2] 0 -2; 2 3", "[1,1,2] 0 6"),
     (

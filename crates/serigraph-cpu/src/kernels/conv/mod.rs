@@ -67,10 +67,8 @@ impl Conv {
     }
 
     pub(super) fn scratch_floats(&self, simd: Simd) -> usize {
-        match self.winograd(simd) {
-            Some(winograd) => winograd.scratch_floats(),
-            None => Direct::new(self, simd).scratch_floats(),
-        }
+        let direct = Direct::new(self, simd).scratch_floats();
+        self.winograd(simd).map_or(direct, |winograd| winograd.scratch_floats().max(direct))
     }
 
     /// The further scratch of [`run_in_pieces`](Self::run_in_pieces). Winograd's way has none: it
@@ -97,7 +95,7 @@ impl Conv {
 
     pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
         let operands = self.operands(reads, result);
-        match self.winograd(crew.simd) {
+        match self.winograd(crew.simd).filter(|_| !may_be_whole(operands.filters)) {
             Some(winograd) => winograd.run(crew, &operands),
             None => Direct::new(self, crew.simd).run(crew, &operands),
         }
@@ -113,6 +111,14 @@ impl Conv {
     ) -> io::Result<()> {
         Direct::new(self, crew.simd).run_in_pieces(crew, &self.operands(reads, result), filters)
     }
+}
+
+/// Whether `filters` may all be whole numbers, or 256ths as in a binomial blur, judged by a sample.
+/// Direct sums of such products are often exact, and Winograd's never are.
+fn may_be_whole(filters: &[f32]) -> bool {
+    const SAMPLE: usize = 1024;
+    // An odd step meets every column of a panel.
+    filters.iter().step_by((filters.len() / SAMPLE) | 1).all(|tap| (tap * 256.0).fract() == 0.0)
 }
 
 fn carve<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {

@@ -5,10 +5,11 @@
 
 #![allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
 
-use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::ops::{BitOps, FloatOps, MaskOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
 use super::places::Input;
+use crate::kernels::lines::greatest;
 
 /// The side of a square of outputs.
 pub(super) const SIDE: usize = 4;
@@ -236,7 +237,12 @@ impl FilterTransform<'_> {
     }
 }
 
-/// Makes a square of outputs from the sums at every point. Tells whether all of them are finite.
+/// How many times smaller than the largest of its square an output pixel may be. Every pixel gets
+/// the rounding of that largest, even one whose window does not hold what made it large.
+const WIDEST_RANGE: f32 = 64.0;
+
+/// Makes a square of outputs from the sums at every point. Tells, for each row, how many of its
+/// first pixels can be trusted: none if any output is not finite.
 pub(super) struct OutputTransform<'a> {
     /// Whole vectors.
     pub(super) columns: usize,
@@ -248,14 +254,14 @@ pub(super) struct OutputTransform<'a> {
 }
 
 impl SimdOp for OutputTransform<'_> {
-    type Output = bool;
+    type Output = [usize; SIDE];
 
     #[inline(always)]
-    fn eval<I: Isa>(self, isa: I) -> bool {
+    fn eval<I: Isa>(self, isa: I) -> [usize; SIDE] {
         let ops = isa.f32();
         let points = self.points[..(POINTS - 1) * self.point_step + self.columns].as_ptr();
         let out = self.rows[..(SIDE - 1) * self.row_step + SIDE * self.columns].as_mut_ptr();
-        let mut total = ops.zero();
+        let (mut total, mut sizes) = (ops.zero(), [[ops.zero(); SIDE]; SIDE]);
         for at in (0..self.columns / ops.len()).map(|vector| vector * ops.len()) {
             let mut columns = [[ops.zero(); SIDE]; REACH];
             for column in 0..REACH {
@@ -278,9 +284,28 @@ impl SimdOp for OutputTransform<'_> {
                     let at = row * self.row_step + column * self.columns + at;
                     // SAFETY: `out` was sliced to hold the whole of the last row.
                     unsafe { ops.store_ptr(y[column], out.add(at)) };
+                    sizes[row][column] = ops.max(sizes[row][column], ops.abs(y[column]));
                 }
             }
         }
-        ops.sum(total).is_finite()
+        if ops.sum(total).is_finite() { in_range(isa, &sizes) } else { [0; SIDE] }
     }
+}
+
+/// For each row, how many of its first pixels have a size within [`WIDEST_RANGE`] in some lane.
+#[inline(always)]
+fn in_range<I: Isa>(isa: I, sizes: &[[I::F32; SIDE]; SIDE]) -> [usize; SIDE] {
+    let (ops, mut largest, mut counts) = (isa.f32(), isa.f32().zero(), [SIDE; SIDE]);
+    for &size in sizes.as_flattened() {
+        largest = ops.max(largest, size);
+    }
+    let least = ops.splat(greatest::<I>(largest) / WIDEST_RANGE);
+    for row in 0..SIDE {
+        for column in (0..SIDE).rev() {
+            if !isa.m32().any(ops.ge(sizes[row][column], least)) {
+                counts[row] = column;
+            }
+        }
+    }
+    counts
 }

@@ -92,7 +92,7 @@ pub(super) struct Winograd<'a> {
     conv: &'a Conv,
     simd: Simd,
     grid: Grid<'a>,
-    /// For the squares that are not finite.
+    /// For the outputs that cannot be trusted.
     direct: Direct<'a>,
     channels: usize,
     block_squares: usize,
@@ -196,19 +196,19 @@ impl<'a> Winograd<'a> {
             self.multiply(inputs, squares.len(), operands.filters, panel, filters, sums);
             let (columns, padded) = conv.shape.panel(panel);
             for (number, square) in squares.clone().enumerate() {
-                let finite = simd.run(OutputTransform {
+                let trusted = simd.run(OutputTransform {
                     columns: padded,
                     points: &sums[number * padded..],
                     point_step,
                     rows: registers,
                     row_step,
                 });
-                for (rows, registers) in
-                    self.grid.outputs(square).zip(registers.chunks_mut(row_step))
+                for ((rows, registers), trusted) in
+                    self.grid.outputs(square).zip(registers.chunks_mut(row_step)).zip(trusted)
                 {
                     // SAFETY: these are outputs of this task's own square and panel.
                     unsafe {
-                        if finite {
+                        if rows.len() <= trusted {
                             let block = Block { rows, columns: columns.clone() };
                             conv.chain.run(
                                 simd,
@@ -218,7 +218,7 @@ impl<'a> Winograd<'a> {
                                 &operands.target,
                             );
                         } else {
-                            // The transforms spread a NaN over the square, and make infinities NaNs.
+                            // The transforms spread a NaN, or a large value's rounding, over the square.
                             let filters = &operands.filters[self.direct.offset(panel)..];
                             self.direct.run_task(operands, rows, panel..panel + 1, filters, spare);
                         }

@@ -75,8 +75,11 @@ fn addend(
     }
     if n.flag("unidirectional", false) && queries > 1 {
         let (query, key) = (n.iota(DType::I64, &[queries, 1], 0)?, n.iota(DType::I64, &[keys], 0)?);
-        let query = n.with_scalar(BinaryOp::Add, query, earlier as f64)?;
-        let future = n.binary(BinaryOp::Less, query, key)?;
+        // ONNX Runtime lets the last query see every key, even with more new keys than queries.
+        let future = n.formula([query, key], |[query, key]| {
+            let future = (query + earlier as i64).lt(key);
+            if keys > earlier + queries { future & query.lt(queries as i64 - 1) } else { future }
+        })?;
         penalize(n, future, f64::NEG_INFINITY)?;
     }
     Ok(sum)

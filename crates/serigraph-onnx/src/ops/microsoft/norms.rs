@@ -43,7 +43,8 @@ pub(super) fn skip(n: &mut Node<'_, '_>, centered: bool) -> Results {
     let [mean, inverse_deviation] = n.formulas([sum], |[sum]| {
         let sum = sum.cast(DType::F32);
         let mean = sum.mean(&[axis]) * f64::from(centered);
-        [mean, 1.0 / (((sum - mean) * (sum - mean)).mean(&[axis]) + epsilon).sqrt()]
+        let deviation = if centered { sum.centered(&[axis]) } else { sum };
+        [mean, 1.0 / ((deviation * deviation).mean(&[axis]) + epsilon).sqrt()]
     })?;
     Ok(vec![y, mean, inverse_deviation, sum])
 }
