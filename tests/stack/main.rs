@@ -3,11 +3,14 @@
 mod accelerator;
 mod budget;
 mod cache;
+mod changed_files;
 mod container;
 mod cuda;
 mod data_flow;
+mod defaults;
 mod devices;
 mod digits;
+mod draws;
 mod executables;
 mod gradients;
 mod host_budget;

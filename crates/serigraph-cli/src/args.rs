@@ -72,6 +72,9 @@ pub(crate) struct RunArgs {
     /// An .npz or .safetensors file, or a folder that gets one .npy for each output
     #[arg(short, long)]
     pub(crate) output: Option<PathBuf>,
+    /// Make the draws of random operators repeatable
+    #[arg(long, value_name = "N")]
+    pub(crate) seed: Option<u64>,
     #[command(flatten)]
     pub(crate) profile: ProfileArgs,
 }
@@ -116,6 +119,9 @@ pub(crate) struct BenchArgs {
     /// How many runs to time, after warming up
     #[arg(long, value_name = "N", default_value = "20", value_parser = count)]
     pub(crate) runs: NonZeroUsize,
+    /// Make the draws of random operators repeatable
+    #[arg(long, value_name = "N")]
+    pub(crate) seed: Option<u64>,
     #[command(flatten)]
     pub(crate) profile: ProfileArgs,
     /// Print JSON

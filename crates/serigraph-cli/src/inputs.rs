@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use serigraph::core::Scalar;
-use serigraph::{DType, Dim, Input, Source, Tensor, TensorInfo, TensorSpec};
+use serigraph::{DType, Dim, Input, Session, Source, Tensor, TensorInfo, TensorSpec};
 
 use crate::args::ModelArgs;
 use crate::error::CliError;
@@ -159,24 +159,22 @@ fn scan(
     Ok(())
 }
 
-pub(crate) fn gather(
-    args: &ModelArgs,
-    specs: &[TensorSpec],
-    batches: usize,
-) -> Result<Vec<Supplied>, CliError> {
+pub(crate) fn gather(args: &ModelArgs, session: &Session) -> Result<Vec<Supplied>, CliError> {
     if args.inputs.is_empty() {
-        return synthetic(specs, &args.dims, batches);
+        return synthetic(session.inputs(), &args.dims, session.options().batches_per_step());
     }
-    from_files(&args.inputs, specs)
+    from_files(&args.inputs, session.inputs(), session.optional_inputs())
 }
 
 pub(crate) fn from_files(
     arguments: &[String],
-    specs: &[TensorSpec],
+    required: &[TensorSpec],
+    optional: &[TensorSpec],
 ) -> Result<Vec<Supplied>, CliError> {
+    let specs = &[required, optional].concat();
     let mut inputs = Vec::new();
     for argument in arguments {
-        for (name, stored) in read(argument, specs)? {
+        for (name, stored) in read(argument, specs, required)? {
             let spec = specs.iter().find(|spec| spec.name().as_str() == name);
             let dtype = spec.map_or(stored.info().dtype(), TensorSpec::dtype);
             inputs.push(Supplied::stored(name, stored).converted(dtype)?);
@@ -185,7 +183,7 @@ pub(crate) fn from_files(
     Ok(inputs)
 }
 
-fn read(argument: &str, specs: &[TensorSpec]) -> Result<Named, CliError> {
+fn read(argument: &str, specs: &[TensorSpec], required: &[TensorSpec]) -> Result<Named, CliError> {
     // Both a name and a path may hold an `=`, so the model's own names are tried first.
     let by_spec = specs.iter().find_map(|spec| {
         let name = spec.name().as_str();
@@ -198,10 +196,10 @@ fn read(argument: &str, specs: &[TensorSpec]) -> Result<Named, CliError> {
         Some((name, path)) => (Some(name), path),
         None => (None, argument),
     };
+    let is_input = |name: &str| specs.iter().any(|spec| spec.name().as_str() == name);
     let path = Path::new(path);
     let (own_name, tensor) = if files::holds_named_tensors(path) {
         let mut tensors = files::read_named(path)?;
-        let is_input = |name: &str| specs.iter().any(|spec| spec.name().as_str() == name);
         match (&tensors[..], name) {
             ([(own, _)], _) if own == NUMPYS_NAME && (name.is_some() || !is_input(own)) => {
                 (None, tensors.remove(0).1)
@@ -215,12 +213,14 @@ fn read(argument: &str, specs: &[TensorSpec]) -> Result<Named, CliError> {
     } else {
         files::read_one(path)?
     };
-    let name = match (name, specs) {
+    let name = match (name, required) {
         (Some(name), _) => name.into(),
-        (None, [only]) => only.name().to_string(),
+        (None, [only]) if !own_name.as_ref().is_some_and(|own| is_input(own)) => {
+            only.name().to_string()
+        }
         (None, _) => own_name.ok_or_else(|| CliError::UnnamedInput {
             argument: argument.into(),
-            known: Vec::from_iter(specs.iter().map(|spec| spec.name().as_str())).join(", "),
+            known: Vec::from_iter(required.iter().map(|spec| spec.name().as_str())).join(", "),
         })?,
     };
     Ok(vec![(name, tensor)])

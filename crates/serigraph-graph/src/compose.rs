@@ -53,7 +53,19 @@ impl Builder {
 
     /// Draws a tensor whose counters are its elements' row-major positions.
     pub fn random(&mut self, distribution: Distribution, info: &TensorInfo, seed: u64) -> Built {
-        let mut counter = self.scalar(DType::I64, Scalar::Int(0))?;
+        let first = self.scalar(DType::I64, Scalar::Int(0))?;
+        self.random_from(first, distribution, info, seed)
+    }
+
+    /// As [`random`](Self::random), with the counters starting at the `int64` scalar `first`.
+    pub fn random_from(
+        &mut self,
+        first: Value,
+        distribution: Distribution,
+        info: &TensorInfo,
+        seed: u64,
+    ) -> Built {
+        let mut counter = first;
         for (axis, stride) in strides(info.shape()).into_iter().enumerate() {
             let position = self.iota(DType::I64, info.shape(), axis)?;
             let stride = self.scalar(DType::I64, Scalar::Int(stride as i128))?;

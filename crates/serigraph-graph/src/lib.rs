@@ -46,4 +46,4 @@ pub use op::{
 };
 #[doc(hidden)]
 pub use unpool::Unpooling;
-pub use weights::{ByteSource, SharedBytes, Weight, Weights};
+pub use weights::{ByteSource, FileChanged, SharedBytes, Weight, Weights};

@@ -1,7 +1,8 @@
 //! The bytes behind a graph's parameters.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::{Deref, Range};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -34,7 +35,20 @@ pub trait ByteSource: Send + Sync {
     fn apart(&self, _range: Range<usize>) -> io::Result<Option<SharedBytes>> {
         Ok(None)
     }
+
+    /// Fails if what has been read of it so far may not be what it held when it was opened.
+    fn check_unchanged(&self) -> Result<(), FileChanged> {
+        Ok(())
+    }
 }
+
+/// A file was written to, or cut short, while its bytes were in use.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "`{}` changed while it was open; open it again. To replace a file that is in use, rename the new one over it",
+    .0.display()
+)]
+pub struct FileChanged(pub PathBuf);
 
 impl ByteSource for Vec<u8> {
     fn bytes(&self) -> &[u8] {
@@ -89,6 +103,19 @@ impl SharedBytes {
     /// The same bytes, such that touching them takes no more memory than their own pages.
     pub fn apart(&self) -> io::Result<Self> {
         Ok(self.source.apart(self.range.clone())?.unwrap_or_else(|| self.clone()))
+    }
+
+    /// See [`ByteSource::check_unchanged`].
+    pub fn check_unchanged(&self) -> Result<(), FileChanged> {
+        self.source.check_unchanged()
+    }
+
+    /// One of `all` for each mapped file among them.
+    pub fn distinct_files(all: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut seen = HashSet::new();
+        let is_new =
+            |bytes: &Self| bytes.is_mapped() && seen.insert(Arc::as_ptr(&bytes.source).addr());
+        all.into_iter().filter(is_new).collect()
     }
 }
 

@@ -81,10 +81,12 @@ pub fn open_tensor(path: &Path) -> Result<(String, Weight, Bulk), OnnxError> {
         let reason = format!("{reason}; save a tensor with `onnx.save_tensor`");
         OnnxError::Tensor { name: path.display().to_string(), reason }
     };
-    let proto: TensorProto = message(Kind::Tensor, &bytes, &damaged)?;
+    let proto = message::<TensorProto>(Kind::Tensor, &bytes, &damaged);
+    let proto = bytes.check_unchanged().map_err(Into::into).and(proto)?;
     let mut storage = Storage::new(bytes.clone(), Some(path));
     let weight = storage.weight(&proto).map_err(|why| damaged(&why.0))?;
     bytes.release();
+    bytes.check_unchanged()?;
     Ok((proto.name, weight, storage.bulk))
 }
 
@@ -92,5 +94,6 @@ pub fn open_tensor(path: &Path) -> Result<(String, Weight, Bulk), OnnxError> {
 pub fn read_tensor(path: &Path) -> Result<(String, Tensor), OnnxError> {
     let (name, weight, _) = open_tensor(path)?;
     let tensor = weight.to_tensor().map_err(|error| Refusal::from(error).of_tensor(&name))?;
+    weight.bytes().check_unchanged()?;
     Ok((name, tensor))
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use serigraph_core::TensorInfo;
-use serigraph_graph::GraphError;
+use serigraph_graph::{FileChanged, GraphError};
 
 use crate::TensorSpec;
 use crate::model::OPSETS;
@@ -16,6 +16,8 @@ use crate::model::OPSETS;
 pub enum OnnxError {
     #[error("cannot read `{}`: {error}; check the path", path.display())]
     Read { path: PathBuf, error: io::Error },
+    #[error(transparent)]
+    Changed(#[from] FileChanged),
     #[error("cannot write `{}`: {error}", path.display())]
     Write { path: PathBuf, error: io::Error },
     #[error("{file} is not an ONNX model ({reason}); download or export it again")]

@@ -15,7 +15,7 @@ use crate::model::OPSETS;
 use crate::node::{Attributes, Node, origin};
 use crate::ops::{Items, Operator};
 use crate::proto::{FunctionProto, GraphProto, NodeProto};
-use crate::{Model, OnnxError};
+use crate::{Model, OnnxError, TensorSpec};
 
 /// What is known of one input at import.
 #[derive(Clone, Debug)]
@@ -75,12 +75,29 @@ impl Model {
         inputs: &[Given<'_>],
         dropout: Dropout,
     ) -> Result<Imported, OnnxError> {
+        self.reading(|| self.specialize(inputs, &[], dropout))
+    }
+
+    /// As [`import`](Self::import), where `inputs` goes on with one for each of `further`: some of
+    /// the [optional inputs](Self::optional_inputs), or the [random ones](Self::random_inputs).
+    pub fn import_further(
+        &self,
+        inputs: &[Given<'_>],
+        further: &[TensorSpec],
+    ) -> Result<Imported, OnnxError> {
+        self.reading(|| self.specialize(inputs, further, Dropout::AsExported))
+    }
+
+    fn specialize<'a>(
+        &'a self,
+        inputs: &'a [Given<'a>],
+        further: &'a [TensorSpec],
+        dropout: Dropout,
+    ) -> Result<Imported, OnnxError> {
         self.check_operators()?;
-        if inputs.len() != self.inputs().len() {
-            return Err(OnnxError::InputCount {
-                expected: self.inputs().len(),
-                given: inputs.len(),
-            });
+        let expected = self.inputs().len() + further.len();
+        if inputs.len() != expected {
+            return Err(OnnxError::InputCount { expected, given: inputs.len() });
         }
         let mut importer = Importer {
             model: self,
@@ -95,7 +112,8 @@ impl Model {
             dropout,
             bounds: HashMap::new(),
         };
-        for (spec, given) in self.inputs().iter().zip(inputs.iter().map(Given::info)) {
+        for (spec, given) in self.inputs().iter().chain(further).zip(inputs.iter().map(Given::info))
+        {
             if !spec.accepts(given) {
                 return Err(OnnxError::Input { expected: spec.clone(), given: given.clone() });
             }

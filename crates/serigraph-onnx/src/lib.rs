@@ -68,7 +68,7 @@ pub use import::{Given, Imported};
 #[doc(hidden)]
 pub use limits::LARGEST_SHAPE_INPUT;
 #[doc(hidden)]
-pub use mapped::{LARGE_PAGE, map_open_file};
+pub use mapped::{LARGE_PAGE, Watch, map_open_file, map_own_file};
 pub use model::Model;
 pub use reason::Reason;
 pub use signature::{Dim, TensorSpec};

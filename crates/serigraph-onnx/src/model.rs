@@ -11,7 +11,7 @@ use serigraph_graph::{SharedBytes, Weights};
 use crate::error::Refusal;
 use crate::hoist::{hoist, sparse_initializers_to_nodes};
 use crate::library::{Library, is_standard};
-use crate::proto::{GraphProto, NodeProto};
+use crate::proto::{GraphProto, NodeProto, ValueInfoProto};
 use crate::tensor::Storage;
 use crate::{Bulk, OnnxError, Source, TensorSpec, decode, order};
 
@@ -23,6 +23,7 @@ pub struct Model {
     pub(crate) nodes: Vec<NodeProto>,
     pub(crate) library: Library,
     pub(crate) inputs: Vec<TensorSpec>,
+    pub(crate) optional_inputs: Vec<TensorSpec>,
     /// The inputs and outputs that the anchors left out.
     pub(crate) pruned: Vec<TensorId>,
     pub(crate) outputs: Vec<TensorId>,
@@ -37,8 +38,7 @@ pub struct Model {
     pub(crate) bulk: Bulk,
 }
 
-/// The inputs, less the weights that older exporters list among them. No name may have two
-/// definitions.
+/// The inputs that have no default. No name may have two definitions.
 fn true_inputs(graph: &GraphProto) -> Result<Vec<TensorSpec>, OnnxError> {
     let weights = graph.initializer.iter().map(|tensor| &tensor.name);
     let listed: HashSet<_> = weights.clone().collect();
@@ -52,11 +52,21 @@ fn true_inputs(graph: &GraphProto) -> Result<Vec<TensorSpec>, OnnxError> {
     inputs.map(|input| TensorSpec::read(input).map_err(|why| why.of_tensor(&input.name))).collect()
 }
 
+/// The inputs that are also initializers. One whose type is not declared takes that of its default.
+fn optional_inputs(graph: &GraphProto, weights: &Weights) -> Vec<TensorSpec> {
+    let mut listed = HashSet::new();
+    let spec = |input: &ValueInfoProto| {
+        let default = weights.get(&input.name)?.info();
+        Some(TensorSpec::read(input).unwrap_or_else(|_| TensorSpec::exactly(&input.name, default)))
+    };
+    graph.input.iter().filter(|input| listed.insert(&input.name)).filter_map(spec).collect()
+}
+
 impl Model {
     /// Opens a model file, and any external data beside it.
     ///
-    /// The files are mapped, not copied, so they must not be rewritten in place while the model
-    /// or its weights are in use. Deleting them, or renaming another file over them, is fine.
+    /// The files are mapped, not copied, and may be deleted or have other files renamed over them. If
+    /// one is written to, whatever reads it from then on fails with [`OnnxError::Changed`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self, OnnxError> {
         let path = path.as_ref();
         Self::parse(Source::new(decode::map(path)?), Some(path), format!("`{}`", path.display()))
@@ -72,6 +82,11 @@ impl Model {
         path: Option<&Path>,
         file: String,
     ) -> Result<Self, OnnxError> {
+        let parsed = Self::decode(source.clone(), path, file);
+        source.check_unchanged().and(parsed)
+    }
+
+    fn decode(source: Source, path: Option<&Path>, file: String) -> Result<Self, OnnxError> {
         let bytes = source.model;
         let (mut proto, mut graph) = decode::model(&bytes, &file)?;
         let opset = match proto.opset_import.iter().find(|opset| is_standard(&opset.domain)) {
@@ -98,6 +113,7 @@ impl Model {
             weights.insert(name.clone(), weight);
             initializers.push(name);
         }
+        let optional_inputs = optional_inputs(&graph, &weights);
         let constants = hoist(&mut graph, &mut proto.functions, &mut storage, &mut weights)?;
         order::sort(&mut graph.node)?;
         proto.functions.iter_mut().try_for_each(|function| order::sort(&mut function.node))?;
@@ -118,6 +134,7 @@ impl Model {
             nodes,
             library,
             inputs,
+            optional_inputs,
             pruned,
             outputs,
             weights,
@@ -134,6 +151,11 @@ impl Model {
     /// The inputs that a run must be given.
     pub fn inputs(&self) -> &[TensorSpec] {
         &self.inputs
+    }
+
+    /// The inputs that a run may be given. Each has an initializer as its default.
+    pub fn optional_inputs(&self) -> &[TensorSpec] {
+        &self.optional_inputs
     }
 
     /// The names of the outputs. One that the model lists twice is here once.

@@ -1,5 +1,6 @@
 //! Writes a model again, with new weights.
 
+use serigraph_graph::SharedBytes;
 use std::collections::HashSet;
 use std::fs;
 use std::io::{self, BufWriter, Write};
@@ -43,7 +44,8 @@ impl Model {
     /// added. However the process ends, `path` is the old model or the new one, so it may be the
     /// model's own.
     pub fn save(&self, path: impl AsRef<Path>, weights: &Weights) -> Result<(), OnnxError> {
-        self.save_within(path.as_ref(), weights, LARGEST_MESSAGE)
+        let saved = self.save_within(path.as_ref(), weights, LARGEST_MESSAGE);
+        saved.or_else(|error| self.source.check_unchanged().and(Err(error)))
     }
 
     fn save_within(&self, path: &Path, weights: &Weights, limit: u64) -> Result<(), OnnxError> {
@@ -51,7 +53,14 @@ impl Model {
         let location = self.data_name(path);
         let files = self.lay_out(weights, &location, limit)?;
         let failed = |error| OnnxError::Write { path: path.into(), error };
-        let model = self.draft(path, &files.model).map_err(failed)?;
+        let read = weights.iter().map(|(_, weight)| weight.bytes()).chain(self.source.files());
+        let read = SharedBytes::distinct_files(read.cloned());
+        let draft = |path: &Path, contents: &_| {
+            let draft = self.draft(path, contents)?;
+            read.iter().try_for_each(SharedBytes::check_unchanged).map_err(io::Error::other)?;
+            Ok(draft)
+        };
+        let model = draft(path, &files.model).map_err(failed)?;
         let Some(data) = &files.data else { return publish(model).map_err(failed) };
 
         let (beside, spare_name) = (path.with_file_name(&location), format!("{location}.new"));
@@ -64,16 +73,16 @@ impl Model {
             // its new data.
             let interim = self.lay_out(weights, &spare_name, limit)?.model;
             let replace = || {
-                publish(self.draft(&spare, data)?)?;
-                publish(self.draft(path, &interim)?)?;
+                publish(draft(&spare, data)?)?;
+                publish(draft(path, &interim)?)?;
                 match fs::remove_file(&beside).and_then(|()| fs::hard_link(&spare, &beside)) {
                     Ok(()) => Ok(()),
-                    Err(_) => publish(self.draft(&beside, data)?),
+                    Err(_) => publish(draft(&beside, data)?),
                 }
             };
             replace().map_err(failed)?;
         } else {
-            self.draft(&beside, data).and_then(publish).map_err(failed)?;
+            draft(&beside, data).and_then(publish).map_err(failed)?;
         }
         publish(model).map_err(failed)?;
         if is_in_use(&location) || is_in_use(&spare_name) {

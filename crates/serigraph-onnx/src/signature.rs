@@ -60,6 +60,11 @@ impl TensorSpec {
         })
     }
 
+    pub(crate) fn exactly(name: &str, info: &TensorInfo) -> Self {
+        let dims = Some(info.shape().iter().copied().map(Dim::Fixed).collect());
+        Self { name: name.into(), dtype: info.dtype(), dims }
+    }
+
     /// Its name.
     pub fn name(&self) -> &TensorId {
         &self.name

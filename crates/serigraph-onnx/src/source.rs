@@ -27,9 +27,14 @@ impl Source {
     pub fn files(&self) -> impl Iterator<Item = &SharedBytes> + Clone {
         std::iter::once(&self.model).chain(self.data.values())
     }
+
+    /// Fails if any of the files has been written to since it was opened.
+    pub fn check_unchanged(&self) -> Result<(), OnnxError> {
+        Ok(self.files().try_for_each(SharedBytes::check_unchanged)?)
+    }
 }
 
-/// Maps a regular file, which must not be rewritten in place while its bytes are in use.
+/// Maps a regular file. Whoever reads it must then [check](SharedBytes::check_unchanged) it.
 pub fn map_file(path: &Path) -> Result<SharedBytes, OnnxError> {
     decode::map(path)
 }
@@ -39,6 +44,18 @@ impl Model {
     #[doc(hidden)]
     pub fn from_source(source: Source, file: String) -> Result<Self, OnnxError> {
         Self::parse(source, None, file)
+    }
+
+    /// Does `work`, which reads the model's files. If one of them changes before it ends, that is the
+    /// error, whatever else came of it.
+    pub fn reading<T, E: From<OnnxError>>(
+        &self,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.source.check_unchanged()?;
+        let outcome = work();
+        self.source.check_unchanged()?;
+        outcome
     }
 
     /// The files that it was read from.

@@ -19,7 +19,7 @@ pub(crate) enum Role {
     Unless(fn(&SessionOptions) -> bool),
     /// As `Program`, but for the entries that only ask for a profile.
     EngineFlags,
-    /// It only logs, dumps, checks or locates files.
+    /// It only logs, dumps, checks, seeds or locates files.
     Ignored,
 }
 

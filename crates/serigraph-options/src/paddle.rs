@@ -49,9 +49,9 @@ options! {
         "numBuffers" => value num_buffers: usize = 10, in COUNT; Ignored, MODEL_RUNTIME;
         /// The milliseconds that that runtime waits for a full batch.
         "timeoutMs" => value timeout_ms: f64 = 0.0, in NOT_NEGATIVE; Ignored, MODEL_RUNTIME;
-        /// The seed of the device's random numbers.
+        /// Makes the random numbers of a whole sequence of runs repeatable.
         "randomSeed" => optional random_seed: Option<u64> = None;
-            Program, not_supported("a session has no random state to seed");
+            Ignored, OBEYED;
         /// The share of each tile's memory that a convolution or matrix product may use for
         /// scratch. 0 leaves it to Poplar.
         "availableMemoryProportion" => value available_memory_proportion: f32 = 0.0, in PROPORTION;

@@ -264,9 +264,9 @@ options! {
         /// Switch between random states, so that replicas round shared values alike.
         "_enableRngStateManagement" => value enable_rng_state_management: bool = false;
             Program, POPLAR_TUNING;
-        /// Let the host read and write the device's random state.
+        /// Let the host read and write the session's random state.
         "enableLoadAndOffloadRNGState" => value enable_load_and_offload_rng_state: bool = false;
-            Program, not_supported("a session has no random state to read or write");
+            Ignored, OBEYED;
         /// Keep the loss scale in 32 bits.
         "ensureFp32LossScaleTensor" => value ensure_fp32_loss_scale_tensor: bool = false;
             Program, TRAINING;

@@ -73,7 +73,6 @@ const EFFECTS: &[(&str, Effect)] = &[
     ("paddleSettings.enableFp16", Obeyed),
     ("paddleSettings.useNoBiasOptimizer", Obeyed),
     ("paddleSettings.scaledOptimizerState", Obeyed),
-    ("paddleSettings.randomSeed", Obeyed),
     ("paddleSettings.lossScaling", Obeyed),
     ("paddleSettings.maxWeightNorm", Obeyed),
     ("paddleSettings.lr", NoEffect("the optimizer has the learning rate")),

@@ -1,9 +1,11 @@
 //! Makes a graph for many rows of a graph for one, so that each row is a batch of its own.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use serigraph_core::{DType, TensorId, TensorInfo};
-use serigraph_graph::{Builder, Graph, GraphError, Node, Op, Padding, SliceAxis, Value, Window};
+use serigraph_core::{DType, Scalar, TensorId, TensorInfo};
+use serigraph_graph::{
+    BinaryOp, Builder, Graph, GraphError, Node, Op, Padding, SliceAxis, Value, Window,
+};
 
 use crate::copy::{Copies, copy_node};
 
@@ -40,7 +42,21 @@ pub fn lift_rows(single: &Graph, whole: &Graph, rows: usize) -> Result<Graph, Li
         }
         lift.copies.insert(*old, new);
     }
+    let draws =
+        HashMap::<_, _>::from_iter(whole.nodes().iter().filter_map(|node| match *node.op() {
+            Op::Random { seed, .. } => Some((seed, whole.shape(node.result()))),
+            _ => None,
+        }));
     for node in single.nodes().iter().filter(|node| !matches!(node.op(), Op::Input { .. })) {
+        if let &Op::Random { seed, .. } = node.op()
+            && draws.get(&seed).is_some_and(|&shape| shape != single.shape(node.result()))
+        {
+            lift.b.set_origin(node.origin().clone());
+            let new = lift.draws(node)?;
+            lift.copies.insert(node.result(), new);
+            lift.lifted.insert(node.result());
+            continue;
+        }
         if !node.inputs().iter().any(|input| lift.lifted.contains(input)) {
             copy_node(&mut lift.b, node, node.origin().placement, &mut lift.copies)?;
             continue;
@@ -148,6 +164,16 @@ impl Lift<'_> {
         let mut operands = self.all_spread(&x[..shared])?;
         operands.extend(x[shared..].iter().map(|x| self.copies[x]));
         Ok(self.b.push(op, &operands)?)
+    }
+
+    /// Draws that grow with the rows. Each row's counters follow those of the row before.
+    fn draws(&mut self, node: &Node) -> Built {
+        let (counter, each) = (self.spread(node.inputs()[0])?, self.single.info(node.result()));
+        let row = self.b.iota(DType::I64, &behind(self.rows, each.shape()), 0)?;
+        let each = self.b.scalar(DType::I64, Scalar::Int(each.elements() as i128))?;
+        let first = self.b.binary(BinaryOp::Mul, row, each)?;
+        let counter = self.b.binary(BinaryOp::Add, counter, first)?;
+        self.b.push(node.op().clone(), &[counter])
     }
 
     /// A product with a matrix, which stays one matrix if all rows share it.

@@ -252,7 +252,7 @@ pub(crate) fn run<'a>(
             jobs.enumerate().try_for_each(run).inspect_err(|_| lock(&queue).failed = true)
         });
         lock(idle).extend(own.into_iter().rev().filter_map(|lane| lane.into_inner().ok()));
-        outcome?;
+        batch.check_unchanged().and(outcome)?;
     }
     for Anchor { name, end, batch_bytes, total } in outputs {
         let write = |sum: &[u8]| end.write(name, &Cut::whole(*batch_bytes), sum);

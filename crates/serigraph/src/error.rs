@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use serigraph_compiler::CompileError;
-use serigraph_core::{DeviceType, TensorError, TensorId, TensorInfo};
+use serigraph_core::{DeviceType, TensorError, TensorId, TensorInfo, scratch};
 use serigraph_device::{BackendError, CollectiveError, DeviceError};
 use serigraph_engine_options::EngineOptionsError;
 use serigraph_onnx::{OnnxError, TensorSpec};
@@ -37,6 +37,8 @@ pub enum Error {
     RepeatedOutput { name: TensorId },
     #[error("output `{name}` is {wanted}, but its buffer is {given}; size it by `output_infos`")]
     OutputBuffer { name: TensorId, wanted: TensorInfo, given: TensorInfo },
+    #[error("the random state is closed to the host; set `enableLoadAndOffloadRNGState`")]
+    RandomStateClosed,
     #[error("the run was cancelled")]
     Cancelled,
     #[error("{what} failed: {error}")]
@@ -79,8 +81,9 @@ pub enum Error {
     #[error("cannot use the cache at `{}`: {error}", path.display())]
     Cache { path: PathBuf, error: io::Error },
     #[error(
-        "cannot write the packed weights to a file in `{}`: {error}; make room there, or set `TMPDIR`",
-        folder.display()
+        "cannot write the packed weights to a file in `{}`: {error}; {}",
+        folder.display(),
+        scratch::fix(error)
     )]
     Scratch { folder: PathBuf, error: io::Error },
     #[error("`independentRows` needs a model that takes one row, but {0}")]
@@ -104,8 +107,9 @@ pub enum Error {
     #[error("the checkpoint `{}` {fault}", path.display())]
     Checkpoint { path: PathBuf, fault: CheckpointFault },
     #[error(
-        "cannot keep off-chip tensors in a file in `{}`: {error}; make room there, or set `TMPDIR`",
-        folder.display()
+        "cannot keep off-chip tensors in a file in `{}`: {error}; {}",
+        folder.display(),
+        scratch::fix(error)
     )]
     OffChip { folder: PathBuf, error: io::Error },
     #[error("`paddleSettings.lossScaling` is {0}; give a finite number above 0")]

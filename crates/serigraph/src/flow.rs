@@ -4,6 +4,7 @@ use serigraph_core::{Tensor, TensorId, TensorInfo};
 use serigraph_onnx::{LARGEST_SHAPE_INPUT, Model, TensorSpec};
 use serigraph_options::{AnchorReturnType, SessionOptions};
 
+use crate::input::Inputs;
 use crate::total::Total;
 use crate::{Error, Input};
 
@@ -68,14 +69,18 @@ impl Flow<'_> {
     /// The inputs to compile for, if a run's own hold several batches.
     pub(crate) fn one_batch(
         self,
-        specs: &[TensorSpec],
-        inputs: &[Input<'_>],
-    ) -> Result<Option<Vec<Input<'static>>>, Error> {
+        model: &Model,
+        inputs: &Inputs<'_>,
+    ) -> Result<Option<Inputs<'static>>, Error> {
+        if self.batches() == 1 {
+            return Ok(None);
+        }
         let of_batch = |(spec, input): (&TensorSpec, &Input<'_>)| {
             let info = self.batch_info(spec, input.info())?;
             Ok(self.common_values(spec.name(), input, &info)?.map_or(info.into(), Input::from))
         };
-        (self.batches() > 1).then(|| specs.iter().zip(inputs).map(of_batch).collect()).transpose()
+        let values = inputs.iter(model).map(of_batch).collect::<Result<_, Error>>()?;
+        Ok(Some(Inputs { values, further: inputs.further.clone() }))
     }
 
     /// Batches lie along an axis of their own as in PopART, or along the rows as in Paddle.

@@ -8,22 +8,19 @@ use serigraph_sharding::lift_rows;
 
 use crate::Error;
 use crate::builder::Setup;
+use crate::input::Inputs;
 
 /// The model for `inputs`. Where rows that mix are to be independent, it is imported again for one
 /// row, since a count of rows may be among its constants.
-pub(crate) fn import(
-    model: &Model,
-    setup: &Setup,
-    inputs: &[Given<'_>],
-) -> Result<Imported, Error> {
-    let (mut whole, options) = (model.import(inputs)?, &setup.options);
+pub(crate) fn import(model: &Model, setup: &Setup, inputs: &Inputs<'_>) -> Result<Imported, Error> {
+    let (mut one_row, options) = (inputs.given(), &setup.options);
+    let mut whole = model.import_further(&one_row, &inputs.further)?;
     if !options.independent_rows() {
         return Ok(whole);
     }
     let context = setup.context_for(&whole.graph);
     let optimized = optimize(&whole.graph, model.weights(), &*setup.backend, context)?;
     let Some(rows) = mixed_rows(&optimized, options)? else { return Ok(whole) };
-    let mut one_row = inputs.to_vec();
     for (given, (name, _)) in one_row.iter_mut().zip(whole.graph.inputs()) {
         let mut shape = given.info().shape().to_vec();
         let len = options.row_axis(name.as_str()).and_then(|axis| shape.get_mut(axis));
@@ -32,7 +29,9 @@ pub(crate) fn import(
             *given = Given::Shape(TensorInfo::new(given.info().dtype(), shape)?);
         }
     }
-    let single = model.import(&one_row).map_err(|error| Error::NoSingleRow(error.into()))?;
+    let single = model
+        .import_further(&one_row, &inputs.further)
+        .map_err(|error| Error::NoSingleRow(error.into()))?;
     let simplified = simplify(&single.graph).map_err(CompileError::from)?;
     whole.graph = lift_rows(&simplified, &whole.graph, rows).map_err(CompileError::from)?;
     whole.shape_inputs.extend(single.shape_inputs);

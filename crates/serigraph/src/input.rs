@@ -1,5 +1,6 @@
 //! What a run reads: a tensor in memory, or one that is fetched a micro-batch at a time.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::{fmt, io};
 
@@ -27,24 +28,65 @@ enum Kind<'a> {
     Shape(TensorInfo),
 }
 
-/// What is given for each of `model`'s inputs, in their order.
+/// The inputs of a run: those that its model requires, in their order, and then any further ones.
+#[derive(Debug, Default)]
+pub(crate) struct Inputs<'a> {
+    pub(crate) values: Vec<Input<'a>>,
+    pub(crate) further: Vec<TensorSpec>,
+}
+
+impl<'a> Inputs<'a> {
+    pub(crate) fn push(&mut self, spec: TensorSpec, input: Input<'a>) {
+        self.further.push(spec);
+        self.values.push(input);
+    }
+
+    /// Each input, after what `model` declares of it.
+    pub(crate) fn iter<'s>(
+        &'s self,
+        model: &'s Model,
+    ) -> impl Iterator<Item = (&'s TensorSpec, &'s Input<'a>)> {
+        model.inputs().iter().chain(&self.further).zip(&self.values)
+    }
+
+    pub(crate) fn given(&self) -> Vec<Given<'_>> {
+        self.values.iter().map(Input::given).collect()
+    }
+}
+
+/// What is given for each of `model`'s required inputs, in their order.
 pub(crate) fn by_position<T>(
     model: &Model,
     named: impl IntoIterator<Item = (impl AsRef<str>, T)>,
 ) -> Result<Vec<Option<T>>, Error> {
+    arrange(model, &[], named)
+}
+
+/// The same, and then what is given for each of the `optional` ones, as far as the last that is.
+pub(crate) fn arrange<T>(
+    model: &Model,
+    optional: &[TensorSpec],
+    named: impl IntoIterator<Item = (impl AsRef<str>, T)>,
+) -> Result<Vec<Option<T>>, Error> {
+    fn positions(specs: &[TensorSpec], first: usize) -> HashMap<&str, usize> {
+        specs.iter().map(|spec| spec.name().as_str()).zip(first..).collect()
+    }
     let specs = model.inputs();
     let mut ordered: Vec<Option<T>> = specs.iter().map(|_| None).collect();
-    let positions: HashMap<_, _> =
-        specs.iter().map(|spec| spec.name().as_str()).zip(0usize..).collect();
+    // Older exporters list every weight as an input, which costs nothing unless one is given.
+    let (required, optional) =
+        (positions(specs, 0), LazyCell::new(|| positions(optional, specs.len())));
     for (name, data) in named {
-        let Some(&position) = positions.get(name.as_ref()) else {
-            if model.is_pruned(name.as_ref()) {
+        let name = name.as_ref();
+        let Some(&position) = required.get(name).or_else(|| optional.get(name)) else {
+            if model.is_pruned(name) {
                 continue;
             }
-            return Err(Error::UnknownInput { name: name.as_ref().into(), wanted: specs.to_vec() });
+            return Err(Error::UnknownInput { name: name.into(), wanted: specs.to_vec() });
         };
+        ordered.resize_with(ordered.len().max(position + 1), || None);
         if ordered[position].replace(data).is_some() {
-            return Err(Error::RepeatedInput { name: specs[position].name().clone() });
+            return Err(Error::RepeatedInput { name: name.into() });
         }
     }
     Ok(ordered)

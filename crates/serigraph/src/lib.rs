@@ -85,7 +85,7 @@ pub use serigraph_options::SessionOptions;
 pub use serigraph_train::{Loss, Optimizer, TrainError};
 #[doc(hidden)]
 pub use serigraph_train::{class_axis, ends_in_sigmoid};
-pub use session::Session;
+pub use session::{RandomState, Session};
 pub use stream::Stream;
 pub use train::{CheckpointFault, LeftAlone, Outcome, Trainer, TrainerBuilder, TrainingPlan};
 pub use {

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use serigraph_compiler::{Earlier, Schedule};
 use serigraph_core::TensorInfo;
 use serigraph_device::{LoadedProgram, Place, Program};
-use serigraph_graph::{Graph, Weights};
+use serigraph_graph::{Graph, SharedBytes, Weights};
+use serigraph_onnx::OnnxError;
 
 use crate::builder::Setup;
 use crate::container::Shelf;
@@ -36,6 +37,8 @@ pub(crate) struct Loaded {
     pub(crate) plan: Plan,
     /// What its runs take of the budget, if the host has one.
     claim: Option<Arc<Claim>>,
+    /// The files that its runs read weights from.
+    files: Vec<SharedBytes>,
 }
 
 /// What a session need not compile again.
@@ -237,7 +240,13 @@ impl Loaded {
             });
             residents.push(replicas.collect::<Result<_, _>>()?);
         }
-        Ok(Self { schedule, lanes, residents, output_infos, plan, claim })
+        let files = packed.files(programs(&schedule).flat_map(|(_, program)| program.weights()));
+        Ok(Self { schedule, lanes, residents, output_infos, plan, claim, files })
+    }
+
+    /// Fails if a run so far may have read weights other than the model's.
+    pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
+        Ok(self.files.iter().try_for_each(SharedBytes::check_unchanged).map_err(OnnxError::from)?)
     }
 
     /// The outputs of this rank's rows.

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
-use serigraph_core::{TensorId, TensorView};
+use serigraph_core::{TensorId, TensorView, scratch};
 use serigraph_device::WeightSpec;
 use serigraph_graph::{Op, SharedBytes, Weight, Weights};
 
@@ -90,7 +90,7 @@ fn copies(values: &[(TensorId, TensorView<'_>)], setup: &Setup) -> Result<Vec<Sh
         return values.map(|value| Ok(SharedBytes::new(value.to_tensor()?))).collect();
     }
     let in_file = || {
-        let (mut file, mut places) = (tempfile::tempfile()?, Vec::new());
+        let (mut file, mut places) = (tempfile::tempfile_in(scratch::folder())?, Vec::new());
         let mut end = 0;
         for value in values {
             file.write_all(value.bytes())?;
@@ -100,5 +100,5 @@ fn copies(values: &[(TensorId, TensorView<'_>)], setup: &Setup) -> Result<Vec<Sh
         let whole = serigraph_onnx::map_open_file(file)?;
         Ok(places.into_iter().map_while(|place| whole.slice(place)).collect())
     };
-    in_file().map_err(|error| Error::Scratch { folder: std::env::temp_dir(), error })
+    in_file().map_err(|error| Error::Scratch { folder: scratch::folder(), error })
 }

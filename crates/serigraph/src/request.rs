@@ -9,7 +9,8 @@ use bytemuck::Pod;
 use serigraph_core::{DType, Element, Tensor, TensorId, TensorInfo};
 use serigraph_device::threads::lock;
 
-use crate::{Error, Input, Outputs, Profile, Session};
+use crate::input::Inputs;
+use crate::{Error, Outputs, Profile, Session};
 
 /// Takes the data of an output that need not be in memory: dense, row-major, in the host's byte
 /// order.
@@ -94,13 +95,13 @@ impl Cancel {
 #[must_use = "nothing happens until `run` is called"]
 pub struct Request<'a> {
     session: &'a Session,
-    inputs: Result<Vec<Input<'a>>, Error>,
+    inputs: Result<Inputs<'a>, Error>,
     places: Vec<(String, Place<'a>)>,
     wishes: Wishes<'a>,
 }
 
 impl<'a> Request<'a> {
-    pub(crate) fn new(session: &'a Session, inputs: Result<Vec<Input<'a>>, Error>) -> Self {
+    pub(crate) fn new(session: &'a Session, inputs: Result<Inputs<'a>, Error>) -> Self {
         Self { session, inputs, places: Vec::new(), wishes: Wishes::default() }
     }
 

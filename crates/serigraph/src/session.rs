@@ -1,5 +1,7 @@
 //! One model on one group of devices.
 
+mod random;
+
 use std::convert::Infallible;
 use std::fmt;
 use std::io::Write;
@@ -7,12 +9,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serigraph_core::{DeviceType, TensorId, TensorInfo, TensorView};
-use serigraph_onnx::{Given, Model, TensorSpec};
+use serigraph_onnx::{Model, TensorSpec};
 use serigraph_options::SessionOptions;
 
+use self::random::Random;
+pub use self::random::RandomState;
 use crate::builder::Setup;
 use crate::flow::{self, Flow};
-use crate::input::{by_position, missing};
+use crate::input::{Inputs, arrange, missing};
 use crate::request::{Cancel, Wishes};
 use crate::specialize::{Specialization, Specializations};
 use crate::stream::Depths;
@@ -26,6 +30,7 @@ pub struct Session {
     depths: Depths,
     synthetic: Option<Vec<Synthetic>>,
     specializations: Specializations,
+    random: Random,
 }
 
 impl Session {
@@ -44,7 +49,8 @@ impl Session {
         let synthetic = Synthetic::all(setup.options.synthetic_data_mode(), model.inputs())?;
         let depths = Depths::new(model.inputs(), model.outputs(), &setup)?;
         model.check_operators()?;
-        Ok(Self { model, setup, depths, synthetic, specializations: Specializations::default() })
+        let (specializations, random) = (Specializations::default(), Random::new(&model, &setup)?);
+        Ok(Self { model, setup, depths, synthetic, specializations, random })
     }
 
     /// Counts `bytes`, which the rest of the process holds, against the budget. The session is then
@@ -57,7 +63,8 @@ impl Session {
     /// Plans for inputs whose named axes have the sizes in `largest`, and loads nothing.
     pub(crate) fn check_fit(&self, largest: &[(String, usize)]) -> Result<(), Error> {
         let shapes = crate::largest::shapes(self.inputs(), largest)?;
-        let shapes = Vec::from_iter(shapes.into_iter().map(Given::Shape));
+        let values = shapes.into_iter().map(Input::from).collect();
+        let shapes = self.with_random(Inputs { values, further: Vec::new() })?;
         let imported = crate::independent::import(&self.model, &self.setup, &shapes)?;
         crate::loaded::plan(&imported.graph, self.model.weights(), &self.setup, &()).map(drop)
     }
@@ -65,6 +72,11 @@ impl Session {
     /// The inputs that a run must be given, as each of its batches has them.
     pub fn inputs(&self) -> &[TensorSpec] {
         self.model.inputs()
+    }
+
+    /// The inputs that a run may be given. Each has a default in the model.
+    pub fn optional_inputs(&self) -> &[TensorSpec] {
+        self.model.optional_inputs()
     }
 
     /// The names of the outputs.
@@ -108,8 +120,9 @@ impl Session {
         inputs: impl IntoIterator<Item = (Name, Data)>,
     ) -> Result<crate::Report, Error> {
         let inputs = self.to_compile(inputs)?;
-        let imported = crate::independent::import(&self.model, &self.setup, &given(&inputs))?;
-        crate::Report::new(&imported.graph, self.model.weights(), &self.setup)
+        let imported = crate::independent::import(&self.model, &self.setup, &inputs)?;
+        self.model
+            .reading(|| crate::Report::new(&imported.graph, self.model.weights(), &self.setup))
             .map_err(|error| error.in_terms_of(&self.model))
     }
 
@@ -121,7 +134,7 @@ impl Session {
         writer: impl Write,
     ) -> Result<(), Error> {
         let inputs = self.to_compile(inputs)?;
-        self.specializations.export(&self.model, &self.setup, &given(&inputs), |export| {
+        self.specializations.export(&self.model, &self.setup, &inputs, |export| {
             export.write(writer).map_err(|error| Error::Export { path: None, error })
         })
     }
@@ -135,7 +148,7 @@ impl Session {
     ) -> Result<(), Error> {
         let path = path.as_ref();
         let inputs = self.to_compile(inputs)?;
-        self.specializations.export(&self.model, &self.setup, &given(&inputs), |export| {
+        self.specializations.export(&self.model, &self.setup, &inputs, |export| {
             export
                 .write_file(path)
                 .map_err(|error| Error::Export { path: Some(path.into()), error })
@@ -195,26 +208,54 @@ impl Session {
         }
     }
 
+    /// What its random operators would draw from next. It needs `enableLoadAndOffloadRNGState`.
+    pub fn random_state(&self) -> Result<RandomState, Error> {
+        Ok(self.open_random_state()?.advance(0))
+    }
+
+    /// Makes the next runs draw what those after [`random_state`](Self::random_state) drew.
+    pub fn set_random_state(&self, state: RandomState) -> Result<(), Error> {
+        self.open_random_state().map(|random| random.set(state))
+    }
+
+    fn open_random_state(&self) -> Result<&Random, Error> {
+        let is_open = self.options().enable_load_and_offload_rng_state();
+        is_open.then_some(&self.random).ok_or(Error::RandomStateClosed)
+    }
+
     /// Every run passes through here.
     pub(crate) fn execute(
         &self,
-        inputs: &[Input<'_>],
+        inputs: &Inputs<'_>,
         wishes: Wishes<'_>,
     ) -> Result<Outputs, Error> {
-        let names = self.inputs().iter().map(|spec| spec.name().as_str());
-        let infos = names.zip(inputs.iter().map(Input::info));
+        let infos =
+            inputs.iter(&self.model).map(|(spec, input)| (spec.name().as_str(), input.info()));
         self.setup.cluster.one_run(infos, || self.compile_and_run(inputs, wishes))
     }
 
-    fn compile_and_run(&self, inputs: &[Input<'_>], wishes: Wishes<'_>) -> Result<Outputs, Error> {
+    fn compile_and_run(&self, given: &Inputs<'_>, wishes: Wishes<'_>) -> Result<Outputs, Error> {
         if self.setup.device.target().device_type() == DeviceType::OfflineIpu {
             return Err(Error::Offline);
         }
         wishes.cancel.check()?;
-        let of_batch = Flow(self.options()).one_batch(self.inputs(), inputs)?;
-        let of_batch = of_batch.as_deref().unwrap_or(inputs);
-        let batch =
-            self.specializations.get(&self.model, &self.setup, &given(of_batch), &wishes.cancel)?;
+        let flow = Flow(self.options());
+        let mut of_batch = flow.one_batch(&self.model, given)?;
+        let (batches, offsets) = (flow.batches(), self.random.take(flow.batches()));
+        let values = given.values.iter().map(Input::borrowed).collect();
+        let mut inputs = Inputs { values, further: given.further.clone() };
+        for offsets in &offsets {
+            match &mut of_batch {
+                None => offsets.add_to_batch(&mut inputs, batches)?,
+                Some(of_batch) => {
+                    offsets.add_to_batch(of_batch, batches)?;
+                    offsets.add_to_run(&mut inputs, batches)?;
+                }
+            }
+        }
+        let of_batch = of_batch.as_ref().unwrap_or(&inputs);
+        let batch = self.specializations.get(&self.model, &self.setup, of_batch, &wishes.cancel)?;
+        let (inputs, of_batch) = (&inputs.values[..], &of_batch.values[..]);
         let made_up =
             self.synthetic.as_ref().map(|all| synthetic::stand_ins(all, inputs, of_batch, &batch));
         let inputs = (made_up.as_deref().unwrap_or(inputs), of_batch);
@@ -225,45 +266,49 @@ impl Session {
         Ok(Outputs::new(named.collect(), spares))
     }
 
-    fn specialized(&self, inputs: &[Input<'_>]) -> Result<Arc<Specialization>, Error> {
-        self.specializations.get(&self.model, &self.setup, &given(inputs), &Cancel::default())
+    fn specialized(&self, inputs: &Inputs<'_>) -> Result<Arc<Specialization>, Error> {
+        self.specializations.get(&self.model, &self.setup, inputs, &Cancel::default())
     }
 
     /// One batch of `inputs`, in order.
     fn to_compile<'a>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
-    ) -> Result<Vec<Input<'a>>, Error> {
+    ) -> Result<Inputs<'a>, Error> {
         let inputs = self.in_order(inputs)?;
-        Ok(Flow(self.options()).one_batch(self.inputs(), &inputs)?.unwrap_or(inputs))
+        self.with_random(Flow(self.options()).one_batch(&self.model, &inputs)?.unwrap_or(inputs))
+    }
+
+    /// One batch, with the random inputs that the next run would have.
+    fn with_random<'a>(&self, mut inputs: Inputs<'a>) -> Result<Inputs<'a>, Error> {
+        for offsets in self.random.take(0) {
+            offsets.add_to_batch(&mut inputs, self.options().batches_per_step())?;
+        }
+        Ok(inputs)
     }
 
     pub(crate) fn in_order<'a>(
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
-    ) -> Result<Vec<Input<'a>>, Error> {
-        let specs = self.inputs();
+    ) -> Result<Inputs<'a>, Error> {
         let inputs = inputs.into_iter().map(|(name, data)| (name, data.into()));
-        let mut ordered = by_position(&self.model, inputs)?;
-        if self.synthetic.is_some() {
-            for (input, spec) in ordered.iter_mut().zip(specs).filter(|(input, _)| input.is_none())
-            {
-                *input =
-                    synthetic::declared(spec, self.options().batches_per_step()).map(Input::from);
+        let mut ordered = arrange(&self.model, self.optional_inputs(), inputs)?.into_iter();
+        let mut inputs = Inputs::default();
+        for (spec, input) in self.inputs().iter().zip(&mut ordered) {
+            let batches = self.options().batches_per_step();
+            let made_up = || self.synthetic.as_ref().and(synthetic::declared(spec, batches));
+            let input = input.or_else(|| made_up().map(Input::from));
+            inputs
+                .values
+                .push(input.ok_or_else(|| missing(spec, &self.model))?.settled(spec.name())?);
+        }
+        for (spec, input) in self.optional_inputs().iter().zip(ordered) {
+            if let Some(input) = input {
+                inputs.push(spec.clone(), input.settled(spec.name())?);
             }
         }
-        ordered
-            .into_iter()
-            .zip(specs)
-            .map(|(input, spec)| {
-                input.ok_or_else(|| missing(spec, &self.model))?.settled(spec.name())
-            })
-            .collect()
+        Ok(inputs)
     }
-}
-
-fn given<'a>(inputs: &'a [Input<'_>]) -> Vec<Given<'a>> {
-    inputs.iter().map(Input::given).collect()
 }
 
 impl fmt::Debug for Session {

@@ -7,17 +7,20 @@ use serigraph_core::{Tensor, TensorId, TensorInfo, TensorView};
 use serigraph_device::threads::lock;
 use serigraph_onnx::{Given, Model, TensorSpec};
 
-use crate::Error;
 use crate::builder::Setup;
 use crate::executable::Export;
+use crate::input::Inputs;
 use crate::loaded::{Loaded, output_infos};
 use crate::packed::PackedWeights;
 use crate::replaced::Replaced;
 use crate::request::Cancel;
+use crate::{Error, Input};
 
 /// The model as it runs inputs of given shapes.
 pub(crate) struct Specialization {
     input_infos: Vec<TensorInfo>,
+    /// See [`Inputs::further`].
+    further: Vec<TensorSpec>,
     /// The inputs whose values decided a shape, by position.
     input_values: Vec<(usize, Tensor)>,
     /// The weights whose values did.
@@ -32,7 +35,7 @@ impl Specialization {
     fn new(
         model: &Model,
         setup: &Setup,
-        inputs: &[Given<'_>],
+        inputs: &Inputs<'_>,
         earlier: &[Arc<Self>],
         packed: &mut PackedWeights,
     ) -> Result<Self, Error> {
@@ -43,12 +46,18 @@ impl Specialization {
             .map_err(|error| error.in_terms_of(model))?;
         let mut input_values = Vec::new();
         for position in imported.shape_inputs {
-            if let Given::Values(view) = &inputs[position] {
+            if let Given::Values(view) = inputs.values[position].given() {
                 input_values.push((position, view.to_tensor()?));
             }
         }
-        let input_infos = inputs.iter().map(|input| input.info().clone()).collect();
-        Ok(Self { input_infos, input_values, shape_weights: imported.shape_weights, loaded })
+        let input_infos = inputs.values.iter().map(|input| input.info().clone()).collect();
+        Ok(Self {
+            input_infos,
+            further: inputs.further.clone(),
+            input_values,
+            shape_weights: imported.shape_weights,
+            loaded,
+        })
     }
 
     /// The same, on the weights that `packed` gives now.
@@ -63,6 +72,7 @@ impl Specialization {
         let earlier: Vec<_> = earlier.iter().map(|known| &known.loaded).collect();
         Ok(Self {
             input_infos: self.input_infos.clone(),
+            further: self.further.clone(),
             input_values: self.input_values.clone(),
             shape_weights: self.shape_weights.clone(),
             loaded: self.loaded.reload(model.weights(), setup, &earlier, packed)?,
@@ -74,9 +84,11 @@ impl Specialization {
         self.input_values.iter().any(|(known, _)| *known == position)
     }
 
-    fn serves(&self, inputs: &[Given<'_>]) -> bool {
-        let same = |(position, tensor): &(usize, Tensor)| matches!(&inputs[*position], Given::Values(view) if view.bytes() == tensor.bytes());
-        inputs.iter().map(Given::info).eq(&self.input_infos) && self.input_values.iter().all(same)
+    fn serves(&self, inputs: &Inputs<'_>) -> bool {
+        let same = |(position, tensor): &(usize, Tensor)| matches!(inputs.values[*position].given(), Given::Values(view) if view.bytes() == tensor.bytes());
+        inputs.further == self.further
+            && inputs.values.iter().map(Input::info).eq(&self.input_infos)
+            && self.input_values.iter().all(same)
     }
 }
 
@@ -93,7 +105,7 @@ impl Specializations {
         &self,
         model: &Model,
         setup: &Setup,
-        inputs: &[Given<'_>],
+        inputs: &Inputs<'_>,
         cancel: &Cancel,
     ) -> Result<Arc<Specialization>, Error> {
         if let Some(known) = self.find(inputs) {
@@ -113,7 +125,8 @@ impl Specializations {
             Some(cache) => cache.hashing_beside(compile),
             None => compile(),
         };
-        let new = Arc::new(setup.budget.compile(|| setup.progress.during(compile))?);
+        let new =
+            Arc::new(model.reading(|| setup.budget.compile(|| setup.progress.during(compile)))?);
         let mut recent = lock(&self.recent);
         recent.push_front(new.clone());
         if recent.len() > setup.budget.remembered() {
@@ -141,7 +154,7 @@ impl Specializations {
             let (mut next, mut all) =
                 (packed.with(Replaced::new(values, model.weights(), setup)?), Vec::new());
             for known in self.all() {
-                all.push(Arc::new(known.reload(model, setup, &all, &mut next)?));
+                all.push(Arc::new(model.reading(|| known.reload(model, setup, &all, &mut next))?));
             }
             let _old = std::mem::replace(&mut *lock(&self.recent), all.into());
             *packed = next;
@@ -155,12 +168,12 @@ impl Specializations {
         &self,
         model: &Model,
         setup: &Setup,
-        inputs: &[Given<'_>],
+        inputs: &Inputs<'_>,
         write: impl FnOnce(&Export<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let output_infos = match setup.options.compile_engine() {
             true => self.get(model, setup, inputs, &Cancel::default())?.loaded.output_infos.clone(),
-            false => output_infos(&model.import(inputs)?.graph),
+            false => output_infos(&model.import_further(&inputs.given(), &inputs.further)?.graph),
         };
         let (packed, all) = (lock(&self.packed), self.all());
         if packed.has_replaced() {
@@ -173,13 +186,14 @@ impl Specializations {
             programs.iter().flat_map(|program| program.weights()).filter(|&spec| seen.insert(spec));
         let weights = specs.filter_map(|spec| Some((spec, packed.packed(spec)?))).collect();
         drop(packed);
-        let names = model.inputs().iter().map(TensorSpec::name);
-        let inputs = names.zip(inputs.iter().map(Given::info)).collect();
+        let random = model.random_inputs();
+        let inputs = inputs.iter(model).filter(|(spec, _)| !random.contains(spec));
+        let inputs = inputs.map(|(spec, input)| (spec.name(), input.info())).collect();
         let outputs = model.outputs().iter().zip(&output_infos).collect();
-        write(&Export { model, setup, inputs, outputs, programs, weights })
+        model.reading(|| write(&Export { model, setup, inputs, outputs, programs, weights }))
     }
 
-    fn find(&self, inputs: &[Given<'_>]) -> Option<Arc<Specialization>> {
+    fn find(&self, inputs: &Inputs<'_>) -> Option<Arc<Specialization>> {
         let mut recent = lock(&self.recent);
         let position = recent.iter().position(|known| known.serves(inputs))?;
         let found = recent.remove(position)?;

@@ -10,6 +10,7 @@ use serigraph_options::{SessionOptions, StreamKind};
 
 use crate::builder::Setup;
 use crate::callback::guarded;
+use crate::input::Inputs;
 use crate::request::{Cancel, Wishes};
 use crate::{CallbackError, Error, Input, Outputs, Session, TensorSpec};
 
@@ -61,7 +62,7 @@ fn deepest<'a>(
 pub struct Stream<'a> {
     session: &'a Session,
     depths: Depths,
-    items: Items<'a, Vec<Input<'a>>>,
+    items: Items<'a, Inputs<'a>>,
     cancel: Cancel,
 }
 
@@ -98,7 +99,7 @@ impl<'a> Stream<'a> {
         let Self { session, depths, items, cancel } = self;
         let cancel = &cancel;
         thread::scope(|scope| {
-            let run = move |inputs: Result<Vec<_>, _>| {
+            let run = move |inputs: Result<Inputs<'_>, _>| {
                 session.execute(&inputs?, Wishes { cancel: cancel.clone(), ..Wishes::default() })
             };
             let results = Box::new(ahead(scope, items, depths.inputs)?.map(run));

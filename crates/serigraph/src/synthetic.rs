@@ -49,14 +49,15 @@ pub(crate) fn declared(spec: &TensorSpec, batches: usize) -> Option<TensorInfo> 
 }
 
 /// What a run reads in place of `inputs`. Those that decided a shape of `batch` keep the values
-/// that they have in `of_batch`.
+/// that they have in `of_batch`, and those that the model does not require keep their own.
 pub(crate) fn stand_ins<'a>(
     all: &'a [Synthetic],
-    inputs: &[Input<'_>],
+    inputs: &'a [Input<'_>],
     of_batch: &'a [Input<'_>],
     batch: &Specialization,
 ) -> Vec<Input<'a>> {
     let stand_in = |position: usize| match of_batch[position].given() {
+        _ if position >= all.len() => inputs[position].borrowed(),
         Given::Values(view) if batch.is_shaped_by(position) => view.into(),
         _ => Input::from_source(inputs[position].info().clone(), &all[position]),
     };

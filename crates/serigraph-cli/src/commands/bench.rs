@@ -19,7 +19,7 @@ pub(crate) fn bench(
     cluster: &Cluster,
     out: &mut impl Write,
 ) -> Result<(), CliError> {
-    let opened = Opened::new(&args.model, cluster)?;
+    let opened = Opened::seeded(&args.model, args.seed, cluster)?;
     let mut profiling = Profiling::new(&args.profile, &opened.sources(), cluster)?;
     let (plan, compile_ms) = opened.prepare()?;
     let tensors = opened.inputs.iter().map(|input| Ok((&input.name, input.to_tensor()?)));

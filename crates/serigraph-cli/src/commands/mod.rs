@@ -16,7 +16,7 @@ mod train;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use serigraph::{Cluster, Dim, Executable, Input, Plan, Session};
+use serigraph::{Cluster, Dim, Executable, Input, Plan, Session, SessionOptions};
 
 pub(crate) use self::bench::bench;
 pub(crate) use self::cache::cache;
@@ -52,10 +52,19 @@ fn timed<T>(work: impl FnOnce() -> Result<T, serigraph::Error>) -> Result<(T, f6
 
 impl Opened {
     fn new(args: &ModelArgs, cluster: &Cluster) -> Result<Self, CliError> {
+        Self::seeded(args, None, cluster)
+    }
+
+    fn seeded(args: &ModelArgs, seed: Option<u64>, cluster: &Cluster) -> Result<Self, CliError> {
         let builder =
             Session::builder().cluster(cluster).compile_progress(progress::bar("compiling"));
         let (builder, baseline) = (builder.default_cache(user_cache()), process::baseline_bytes());
-        let options = args.settings.resolve()?;
+        let mut options = args.settings.resolve()?;
+        let seeded = |options: &mut SessionOptions| {
+            seed.into_iter()
+                .for_each(|seed| _ = options.paddle_settings_mut().set_random_seed(seed));
+        };
+        seeded(&mut options);
         let (model, mut args) = (hub::resolve(&args.model)?, args.clone());
         let (mut session, open_ms) = timed(|| {
             if !Executable::is_at(&model) {
@@ -64,6 +73,7 @@ impl Opened {
             // The settings go straight onto its own options, so that they can also unset one.
             let mut executable = Executable::open(&model)?;
             args.settings.apply(executable.options_mut())?;
+            seeded(executable.options_mut());
             let compiled = executable.inputs().to_vec();
             let session = builder.load(executable)?;
             let axes = session.inputs().iter().zip(&compiled);
@@ -77,7 +87,7 @@ impl Opened {
             }
             Ok(session)
         })?;
-        let inputs = inputs::gather(&args, session.inputs(), session.options().batches_per_step())?;
+        let inputs = inputs::gather(&args, &session)?;
         // A rank reads only its own rows, and checks those as it goes.
         if cluster.ranks() == 1 {
             inputs.iter().try_for_each(Supplied::check_conversion)?;

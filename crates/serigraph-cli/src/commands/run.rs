@@ -14,7 +14,7 @@ use crate::ranks::Peaks;
 use crate::summary::Summary;
 
 pub(crate) fn run(args: &RunArgs, cluster: &Cluster, out: &mut impl Write) -> Result<(), CliError> {
-    let opened = Opened::new(&args.model, cluster)?;
+    let opened = Opened::seeded(&args.model, args.seed, cluster)?;
     let mut profiling = Profiling::new(&args.profile, &opened.sources(), cluster)?;
     let (session, (plan, compile_ms)) = (&opened.session, opened.prepare()?);
     let infos = session.output_infos(opened.named())?;

@@ -1,5 +1,6 @@
 //! What a backend reports.
 
+use serigraph_core::scratch;
 use serigraph_graph::GraphError;
 
 /// Why a backend could not lower, load or run a program.
@@ -16,8 +17,8 @@ pub enum BackendError {
     OutOfMemory { bytes: usize },
     #[error("cannot read a weight from its file: {0}; keep the file unchanged while it is in use")]
     Read(std::io::Error),
-    #[error("cannot keep activations in a temporary file: {0}; set TMPDIR to a folder with room")]
-    Spill(std::io::ErrorKind),
+    #[error("cannot keep activations in a file in `{}`: {}; {}", scratch::folder().display(), .0, scratch::fix(.0))]
+    Spill(std::io::Error),
     #[error("the program does not fit its backend, weights or tensors ({0}); compile it again")]
     Mismatch(String),
     #[error("the run was cancelled")]

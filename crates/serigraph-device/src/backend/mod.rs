@@ -227,6 +227,8 @@ pub struct Worker {
     #[doc(hidden)]
     pub clock: StepClock,
     state: Option<Box<dyn Any + Send>>,
+    /// The process that made the state.
+    process: u32,
 }
 
 impl Worker {
@@ -261,9 +263,25 @@ impl Worker {
 
     /// The backend's own state, which starts as `T`'s default.
     pub fn state<T: Any + Send + Default>(&mut self) -> &mut T {
+        self.abandon_inherited_state();
         self.state.take_if(|state| !state.is::<T>());
         let state = self.state.get_or_insert_with(|| Box::new(T::default()));
         state.downcast_mut().expect("a state of any other type was just dropped")
+    }
+
+    /// A forked child has none of its parent's threads, and shares its temporary files, so it can
+    /// neither use nor drop the state that it inherited.
+    fn abandon_inherited_state(&mut self) {
+        let process = std::process::id();
+        if std::mem::replace(&mut self.process, process) != process {
+            std::mem::forget(self.state.take());
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.abandon_inherited_state();
     }
 }
 

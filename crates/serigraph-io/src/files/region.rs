@@ -125,7 +125,10 @@ impl Region {
             Medium::Input(file) => file.read_at(offset, bytes),
             Medium::Parsed(all, file) => {
                 let outcome = all.read_at(offset as usize, bytes);
-                file.check().and(outcome)
+                // Its data may be in another file.
+                let data =
+                    all.check_unchanged().map_err(|changed| FileError::Changed(changed.0).into());
+                file.check().and(data).and(outcome)
             }
         }
     }

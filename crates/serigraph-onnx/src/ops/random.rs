@@ -1,14 +1,16 @@
-//! Operators that draw random numbers. Each draw is a function of its node and its position.
+//! Operators that draw random numbers. Each draw is a function of its node, its position and an
+//! offset that a session changes with each batch.
 
-use serigraph_core::{DType, TensorInfo};
+use serigraph_core::{DType, Scalar, TensorInfo};
+use serigraph_graph::reference::GOLDEN;
 use serigraph_graph::{Distribution, Op, ReduceOp, Value};
 
 use super::normalization::softmax;
 use super::{Results, Table, one};
-use crate::Dropout;
 use crate::error::{Refusal, refuse};
 use crate::node::Node;
 use crate::tensor::sizes;
+use crate::{Dropout, Model, TensorSpec};
 
 pub(super) const TABLE: Table = &[
     ("Bernoulli", bernoulli),
@@ -19,6 +21,23 @@ pub(super) const TABLE: Table = &[
     ("RandomUniform", |n| uniform(n, declared(n)?)),
     ("RandomUniformLike", |n| uniform(n, like_input(n)?)),
 ];
+
+const OFFSET: &str = "serigraph::random_offset";
+const SEEDED_OFFSET: &str = "serigraph::seeded_random_offset";
+
+impl Model {
+    /// If the model can draw random numbers, two `float64` scalars that are whole numbers: where the
+    /// draws of the nodes without a `seed` start, and where those of the others do. An import that
+    /// is not given them starts at 0.
+    pub fn random_inputs(&self) -> Vec<TensorSpec> {
+        let draws = self.library.reachable(&self.nodes).into_iter().any(|node| {
+            let never_drops = node.op_type == "Dropout" && node.input.len() < 3;
+            TABLE.iter().any(|(operator, _)| node.op_type == *operator) && !never_drops
+        });
+        let spec = |name| TensorSpec::exactly(name, &TensorInfo::scalar(DType::F64));
+        if draws { [OFFSET, SEEDED_OFFSET].map(spec).into() } else { Vec::new() }
+    }
+}
 
 fn declared(n: &Node<'_, '_>) -> Result<TensorInfo, Refusal> {
     Ok(TensorInfo::new(n.element_type("dtype", DType::F32)?, sizes(&n.required("shape")?.ints)?)?)
@@ -35,8 +54,16 @@ fn draw(
     info: &TensorInfo,
 ) -> Result<Value, Refusal> {
     n.spend(info.rank().saturating_mul(info.rank()) / 8)?;
-    let seed = n.seed();
-    Ok(n.random(distribution, info, seed)?)
+    // `Dropout` has an integer for a seed, and the others a float.
+    let own_seed = n.attribute("seed").map(|seed| seed.i as u64);
+    let seed = n.seed() ^ own_seed.unwrap_or(0).wrapping_mul(GOLDEN);
+    let offset = if own_seed.is_some() { SEEDED_OFFSET } else { OFFSET };
+    let offset = n.graph().inputs().iter().find(|(name, _)| name.as_str() == offset);
+    let first = match offset {
+        Some(&(_, offset)) => n.cast(offset, DType::I64)?,
+        None => n.scalar(DType::I64, Scalar::Int(0))?,
+    };
+    Ok(n.random_from(first, distribution, info, seed)?)
 }
 
 /// Float32 draws from `[0, 1)`.

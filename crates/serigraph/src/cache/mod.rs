@@ -7,7 +7,8 @@
 mod folder;
 mod private;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
+use std::fs::File;
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -19,7 +20,6 @@ use serigraph_device::{Backend, Environment, Program, WeightSpec};
 use serigraph_graph::{Graph, SharedBytes};
 use serigraph_onnx::{Model, Source};
 use serigraph_options::SessionOptions;
-use twox_hash::XxHash3_128;
 
 pub use self::folder::{CacheEntry, CacheFolder, EntryKind};
 use self::private::PrivateDraft;
@@ -35,23 +35,6 @@ const ABOUT: &str = "about";
 
 fn digest(value: &impl Serialize) -> String {
     blake3::hash(&key(value)).to_hex()[..folder::KEY_DIGITS].into()
-}
-
-/// Where parsing found each weight in the model's files, or else the bytes that it copied. The files
-/// are hashed later, and might be another model's by then.
-fn parsed_key(model: &Model) -> String {
-    let files = model.source().files().enumerate().filter(|(_, file)| !file.is_empty());
-    let files = BTreeMap::from_iter(files.map(|(n, file)| (file.as_ptr().addr(), (n, file.len()))));
-    let mut hasher = XxHash3_128::new();
-    for (name, weight) in model.weights().iter() {
-        let start = weight.bytes().as_ptr().addr();
-        let place = files.range(..=start).next_back().and_then(|(first, &(number, len))| {
-            (start - first < len).then_some((number, start - first))
-        });
-        hasher.write(&key(&(name, weight.info(), place)));
-        hasher.write(if place.is_some() { &[] } else { weight.bytes() });
-    }
-    hasher.finish_128().to_string()
 }
 
 /// The folder of the cache that `options` and `environment` ask for, if any. Where neither turns it
@@ -77,8 +60,6 @@ pub(crate) struct Cache {
     limit: u64,
     keeps_weights: bool,
     source: Source,
-    /// See [`parsed_key`].
-    parsed: String,
     /// The model, in words.
     label: String,
     maker: [String; 4],
@@ -100,7 +81,6 @@ impl Cache {
             limit: options.cache_limit().bytes(),
             keeps_weights: options.enable_variables_caching(),
             source: model.source().clone(),
-            parsed: parsed_key(model),
             label,
             maker: [RELEASE, BUILD, backend.name(), backend.version()].map(String::from),
             model_key: OnceLock::new(),
@@ -109,7 +89,9 @@ impl Cache {
 
     fn hash_model(&self) -> io::Result<String> {
         let data_files = Vec::from_iter(self.source.data.keys());
-        Ok(digest(&(&self.maker, &self.parsed, data_files, checksums(self.source.files())?)))
+        let checksums = checksums(self.source.files())?;
+        self.source.check_unchanged().map_err(io::Error::other)?;
+        Ok(digest(&(&self.maker, data_files, checksums)))
     }
 
     fn model_key(&self) -> Option<&str> {
@@ -141,7 +123,9 @@ impl Cache {
 
     /// A shelf of the entry at `path`, if it is there and sound. A damaged one is removed.
     fn open(&self, path: &Path, (key, value): (&str, &str)) -> Option<Shelf> {
-        let file = serigraph_onnx::map_file(path).ok()?;
+        // Opening a pipe would wait for a writer.
+        let file = path.is_file().then(|| File::open(path))?.ok()?;
+        let file = serigraph_onnx::map_own_file(file, path).ok()?;
         let name = path.file_name()?.as_encoded_bytes();
         let shelf = Container::read(&file).ok().and_then(|container| {
             container
@@ -252,7 +236,8 @@ impl Cache {
         let for_recipes = for_pairs.iter().step_by(2);
         let small = labels.iter().chain(&recipes).zip(for_labels.iter().chain(for_recipes));
         let for_weights = Vec::from_iter(for_pairs.iter().skip(1).step_by(2).cloned());
-        let file = packer.start_file(draft.file(), end)?;
+        let path = self.folder.0.join(&name);
+        let file = packer.start_file(draft.file(), &path, end)?;
         small.into_iter().try_for_each(|((_, bytes), place)| file.write(place.start, bytes))?;
         file.pack(specs, &for_weights)?;
         let pairs = recipes.into_iter().zip(file.map(&for_weights)?);
@@ -262,9 +247,7 @@ impl Cache {
         let packed = file.map(&for_weights)?;
 
         // Weights that were read after the model was overwritten must not get its old name.
-        if self.hash_model()? != model {
-            return Err(io::Error::other("the model's file changed while it was open").into());
-        }
+        self.source.check_unchanged().map_err(|error| PackError::Other(error.into()))?;
         self.or_warn(self.publish(draft, &name));
         Ok(packed)
     }

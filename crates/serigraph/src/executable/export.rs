@@ -72,7 +72,10 @@ impl Export<'_> {
         for (spec, bytes) in &self.weights {
             sections.extend([section(RECIPE, key(spec)), (WEIGHT, bytes.clone())]);
         }
-        container::write(&sections, writer)
+        container::write(&sections, writer)?;
+        // Each section was read once for its checksum and once more to be written.
+        let files = SharedBytes::distinct_files(sections.into_iter().map(|section| section.1));
+        files.iter().try_for_each(SharedBytes::check_unchanged).map_err(io::Error::other)
     }
 
     /// The file appears whole or not at all, and a session that has an older one open keeps that.

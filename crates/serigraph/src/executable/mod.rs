@@ -12,7 +12,7 @@ use std::path::Path;
 
 use serigraph_core::{Target, TensorId, TensorInfo};
 use serigraph_graph::SharedBytes;
-use serigraph_onnx::{Model, Source};
+use serigraph_onnx::{Model, OnnxError, Source};
 use serigraph_options::{Fingerprint, SessionOptions};
 
 pub(crate) use self::export::{Export, program_sections};
@@ -72,8 +72,8 @@ pub struct Executable {
 }
 
 impl Executable {
-    /// Maps a file, and verifies all of it. As with [`Model::open`], it must not be rewritten in
-    /// place while it is in use.
+    /// Maps a file, and verifies all of it. As with [`Model::open`], writing to the file makes
+    /// whatever reads it from then on fail.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         Self::verify(&serigraph_onnx::map_file(path)?, format!("`{}`", path.display()))
@@ -97,6 +97,7 @@ impl Executable {
 
     fn verify(bytes: &SharedBytes, file: String) -> Result<Self, Error> {
         let read = Container::read(bytes).and_then(|sections| Self::gather(&sections, &file));
+        bytes.check_unchanged().map_err(OnnxError::from)?;
         read.map_err(|defect| Error::Executable { file, defect })
     }
 

@@ -95,6 +95,14 @@ impl PackedWeights {
         Ok(all)
     }
 
+    /// The files that hold any of `specs`.
+    pub(crate) fn files<'a>(
+        &self,
+        specs: impl Iterator<Item = &'a WeightSpec>,
+    ) -> Vec<SharedBytes> {
+        SharedBytes::distinct_files(specs.map(|spec| self.known[spec].clone()))
+    }
+
     /// The bytes of a weight that was packed.
     pub(crate) fn packed(&self, spec: &WeightSpec) -> Option<SharedBytes> {
         self.known.get(spec).filter(|_| !spec.stays_in_place()).cloned()

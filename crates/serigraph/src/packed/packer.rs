@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -111,14 +112,17 @@ impl Packer<'_> {
     /// Packs `specs` into a file that has no name, and so goes with the process.
     fn in_scratch(&self, specs: &[&WeightSpec]) -> Result<Vec<SharedBytes>, Error> {
         let (places, end) = places(specs);
+        let folder = serigraph_core::scratch::folder();
         let pack = || {
-            let scratch = tempfile::tempfile()?;
-            let file = self.start_file(&scratch, end)?;
+            let scratch = tempfile::tempfile_in(&folder)?;
+            let file = self.start_file(&scratch, &folder, end)?;
             file.pack(specs, &places)?;
             Ok(file.map(&places)?)
         };
         pack().map_err(|error| match error {
-            PackError::File(error) => Error::Scratch { folder: std::env::temp_dir(), error },
+            PackError::File(error) => {
+                Error::Scratch { folder: serigraph_core::scratch::folder(), error }
+            }
             PackError::Other(error) => error,
         })
     }
@@ -126,10 +130,11 @@ impl Packer<'_> {
     pub(crate) fn start_file<'a>(
         &'a self,
         file: &'a File,
+        name: &'a Path,
         len: usize,
     ) -> io::Result<WeightFile<'a>> {
         file.set_len(len as u64)?;
-        Ok(WeightFile { packer: self, file: Mutex::new(file) })
+        Ok(WeightFile { packer: self, file: Mutex::new(file), name })
     }
 
     /// Each part of each weight, and where it starts.
@@ -186,6 +191,8 @@ impl Packer<'_> {
 pub(crate) struct WeightFile<'a> {
     packer: &'a Packer<'a>,
     file: Mutex<&'a File>,
+    /// Its path, or its folder.
+    name: &'a Path,
 }
 
 impl WeightFile<'_> {
@@ -213,6 +220,7 @@ impl WeightFile<'_> {
 
     /// What lies at `places`. The file must not be written while that is held.
     pub(crate) fn map(&self, places: &[Range<usize>]) -> io::Result<Vec<SharedBytes>> {
-        Ok(parts(&serigraph_onnx::map_open_file(lock(&self.file).try_clone()?)?, places))
+        let file = lock(&self.file).try_clone()?;
+        Ok(parts(&serigraph_onnx::map_own_file(file, self.name)?, places))
     }
 }

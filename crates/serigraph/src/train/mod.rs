@@ -29,8 +29,8 @@ pub use outcome::Outcome;
 pub use plan::TrainingPlan;
 use serigraph_core::{Tensor, TensorId, TensorInfo, TensorView};
 use serigraph_device::CollectiveError;
-use serigraph_graph::{Weight, Weights};
-use serigraph_onnx::{Given, Model};
+use serigraph_graph::Weights;
+use serigraph_onnx::{Given, Model, OnnxError};
 use serigraph_options::{RecomputationType, SessionOptions};
 use serigraph_train::{Loss, Optimizer};
 
@@ -228,7 +228,10 @@ impl Trainer {
         let ties = self.recipe.choice.ties.iter().filter(|tie| tie.copy.as_str() == name);
         tied::add_copies(&mut trained, ties, self.model.weights())?;
         let weight = trained.get(name).or(self.model.weights().get(name));
-        Ok(weight.map(Weight::to_tensor).ok_or(Error::NoSuchWeight { name: name.into() })??)
+        let weight = weight.ok_or(Error::NoSuchWeight { name: name.into() })?;
+        let copy = weight.to_tensor()?;
+        weight.bytes().check_unchanged().map_err(OnnxError::from)?;
+        Ok(copy)
     }
 
     /// Writes the ONNX model with its new weights, to a file that appears whole or not at all.
@@ -261,7 +264,8 @@ impl Trainer {
             let variables = team.homes.variables.iter().map(|own| &own.name);
             let statistics = self.recipe.statistics().iter().map(|own| &own.weight);
             let changing = variables.chain(statistics).map(TensorId::as_str).collect();
-            let basis = Basis::new(&self.model, &changing, &self.recipe.choice.ties);
+            let basis =
+                self.model.reading(|| Basis::new(&self.model, &changing, &self.recipe.choice.ties));
             self.progress.basis = Some(self.setup.cluster.agree(basis)?);
         }
         match replica::together(&mut team.replicas, |replica| {

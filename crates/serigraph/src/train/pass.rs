@@ -23,6 +23,8 @@ use crate::Error;
 pub(super) struct Orders<'a> {
     pub(super) planned: &'a Planned,
     pub(super) batch: &'a Batch<'a>,
+    /// The files in which some weights are read.
+    pub(super) source: &'a serigraph_onnx::Source,
     /// What each loss counts in the mean, if that depends on which targets are ignored.
     pub(super) scale: Option<f64>,
     /// What the gradient of that mean is multiplied by, before the backward pass and after it.

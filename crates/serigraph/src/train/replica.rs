@@ -130,6 +130,7 @@ impl Replica {
                 Pass::new(orders, &[], &[], &self.state).run(&mut self.benches).and(Err(error))
             }
         };
+        let own = orders.source.check_unchanged().map_err(Error::from).and(own);
         let mut all = *own.as_ref().unwrap_or(&Tally { failures: 1.0, ..Tally::default() });
         let everyone = ReplicaGrouping::all(self.link.replicas());
         let shared = self.link.all_reduce(

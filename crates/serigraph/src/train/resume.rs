@@ -50,7 +50,8 @@ impl Trainer {
         let names = choice.weights.iter().map(TensorId::as_str);
         let held = names.filter(|name| checkpoint.weight(name).is_some());
         let changing = held.chain(progress.statistics.names()).collect();
-        Ok(then.difference(&Basis::new(&self.model, &changing, &choice.ties)?))
+        Ok(then
+            .difference(&self.model.reading(|| Basis::new(&self.model, &changing, &choice.ties))?))
     }
 
     fn go_back(&mut self, path: &Path, strict: bool) -> Result<BTreeMap<String, String>, Error> {

@@ -122,6 +122,7 @@ impl Trainer {
         let orders = Orders {
             planned,
             batch,
+            source: model.source(),
             scale: counted.map(|count| 1.0 / count.max(1) as f64),
             gains: (loss_scale * planned.factor as f64, each),
             draws: mix(progress.seed, progress.steps),

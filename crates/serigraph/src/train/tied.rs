@@ -81,7 +81,7 @@ fn transposed(matrix: &Weight) -> io::Result<SharedBytes> {
         let mut bytes = io::Cursor::new(Vec::new());
         return write_transposed(matrix, &mut bytes).map(|()| SharedBytes::new(bytes.into_inner()));
     }
-    let mut file = tempfile::tempfile()?;
+    let mut file = tempfile::tempfile_in(serigraph_core::scratch::folder())?;
     write_transposed(matrix, &mut file)?;
     map_open_file(file)
 }
@@ -99,8 +99,8 @@ pub(super) fn add_copies<'a>(
             continue;
         };
         let bytes = if tie.transposed { transposed(new) } else { Ok(new.bytes().clone()) };
-        let bytes =
-            bytes.map_err(|error| Error::OffChip { folder: std::env::temp_dir(), error })?;
+        let bytes = bytes
+            .map_err(|error| Error::OffChip { folder: serigraph_core::scratch::folder(), error })?;
         let info = TensorInfo::new(new.info().dtype(), old.info().shape())?;
         trained.insert(tie.copy.clone(), Weight::new(info, bytes)?);
     }

@@ -133,7 +133,7 @@ impl<'a> Opened<'a> {
         let specs = self.model.inputs();
         let given = match arguments {
             [] => inputs::synthetic(specs, &self.dims(batch), 1)?,
-            _ => inputs::from_files(arguments, specs)?,
+            _ => inputs::from_files(arguments, specs, &[])?,
         };
         let mut data = Data::new(given, specs, &self.options)?;
         let (loss, batch) =

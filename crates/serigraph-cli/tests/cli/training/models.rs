@@ -51,7 +51,7 @@ fn a_new_head_learns_other_classes_on_frozen_layers_from_a_file_or_an_executable
     let folder = Folder::for_training();
     let (_, digits) = array::<i64>(&folder.read("held_out_labels.npy"));
     folder.save("odd.npy", &tensor(DType::Bool, &[360], |row| (digits[row] % 2) as f64));
-    folder.exits(0, "compile digits.onnx -o digits.serigraph");
+    folder.exits(0, "compile digits.onnx --dim rows=32 -o digits.serigraph");
     let flags = "-i held_out.npz --target odd.npy --new-head 2 --untie --train-only head.* --lr 0.02 --epochs 4 --validate 0.2";
     let report = folder.train(&format!("digits.serigraph {flags}"));
     assert!(

@@ -34,8 +34,7 @@ fn inverse_deviation(
 ) -> Built {
     let (axes, mut deviation) = (Vec::from_iter(axis..b.graph().info(x).rank()), b.widened(x)?);
     if centered {
-        let mean = b.mean(deviation, &axes)?;
-        deviation = b.binary(Sub, deviation, mean)?;
+        deviation = b.centered(deviation, &axes)?;
     }
     let squares = times(b, deviation, deviation)?;
     let variance = b.mean(squares, &axes)?;

@@ -1,9 +1,10 @@
 //! The file in which the off-chip tensors of one kind are kept.
 
 use std::fs::File;
+use std::io;
 use std::sync::{Mutex, OnceLock};
-use std::{env, io};
 
+use serigraph_core::scratch;
 use serigraph_device::threads::lock;
 use serigraph_graph::SharedBytes;
 use serigraph_onnx::map_open_file;
@@ -25,7 +26,7 @@ impl Scratch {
 
     fn with_file<T>(&self, act: impl FnOnce(&File) -> io::Result<T>) -> Result<T, Error> {
         let make = || {
-            let file = tempfile::tempfile()?;
+            let file = tempfile::tempfile_in(scratch::folder())?;
             file.set_len(self.len as u64)?;
             Ok(self.file.get_or_init(|| file))
         };
@@ -36,7 +37,7 @@ impl Scratch {
             lock(&TURN)
         };
         let done = self.file.get().map_or_else(make, Ok).and_then(act);
-        done.map_err(|error| Error::OffChip { folder: env::temp_dir(), error })
+        done.map_err(|error| Error::OffChip { folder: scratch::folder(), error })
     }
 
     pub(super) fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {

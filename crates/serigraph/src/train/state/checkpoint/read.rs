@@ -1,13 +1,12 @@
 //! Opens a checkpoint, and starts a replica from it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use serigraph_core::{TensorId, TensorInfo};
 use serigraph_graph::{SharedBytes, Weight, Weights};
-use serigraph_onnx::map_open_file;
+use serigraph_onnx::{OnnxError, map_file};
 use serigraph_train::{Optimizer, Variable};
 
 use super::progress::field;
@@ -41,12 +40,10 @@ fn damaged(what: impl Into<String>) -> CheckpointFault {
 
 /// The header's bytes, and those that follow them.
 fn split(path: &Path) -> Result<(Vec<u8>, SharedBytes), CheckpointFault> {
-    // Asked first, because opening a pipe waits for a writer.
-    let file = path.metadata().and_then(|found| match found.is_file() {
-        true => map_open_file(File::open(path)?),
-        false => Err(io::Error::other("it is not a regular file")),
-    });
-    let file = file.map_err(CheckpointFault::Read)?;
+    let file = map_file(path).map_err(|error| match error {
+        OnnxError::Read { error, .. } => CheckpointFault::Read(error),
+        other => CheckpointFault::Read(io::Error::other(other)),
+    })?;
     let mut start = [0; LENGTH_BYTES + 1];
     if file.len() < start.len() {
         return Err(CheckpointFault::Truncated);
@@ -188,7 +185,9 @@ impl State {
                 let tensor = &checkpoint.tensors[&key(kind, variable.name.as_str())];
                 let start =
                     if kind == WEIGHT { 0 } else { first_own(variable, self.link.replica()) };
-                store.load(tensor.info().dtype(), tensor.bytes(), start)?;
+                let loaded = store.load(tensor.info().dtype(), tensor.bytes(), start);
+                tensor.bytes().check_unchanged().map_err(OnnxError::from)?;
+                loaded?;
             }
         }
         Ok(())
