@@ -16,8 +16,9 @@ use serigraph::core::TensorInfo;
 use serigraph::device::{Context, DeviceManager, DeviceRequest, Environment, lower_for};
 use serigraph::engine_options::EngineOptions;
 use serigraph::onnx::{Dim, Given, TensorSpec};
-use serigraph::{Model, Session, SessionOptions, backend_for};
-use serigraph_compiler::{arena_lower_bound, arrange, check, lay_out, optimize, plan};
+use serigraph::{Model, Session, SessionOptions};
+use serigraph_compiler::{Compiler, arena_lower_bound, check, lay_out};
+use serigraph_runtime::backends::backend_for;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -106,12 +107,13 @@ fn measure(arguments: &Arguments, open: impl FnOnce() -> Result<Model>) -> Resul
     let inputs = model.inputs().iter().map(|input| given(input, &arguments.dim));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
     let graph = timed(&mut row, || model.import(&inputs))?.graph;
-    let graph = timed(&mut row, || optimize(&graph, model.weights(), backend, context))?;
+    let graph =
+        timed(&mut row, || Compiler::new(backend, context).optimize(&graph, model.weights()))?;
     let lowered = timed(&mut row, || lower_for(backend, &graph, context))?;
-    let arranged = timed(&mut row, || arrange(lowered, backend, context))?;
+    let arranged = timed(&mut row, || Compiler::new(backend, context).arrange(lowered))?;
     let program = timed(&mut row, || lay_out(arranged))?;
     timed(&mut row, || check(&program, &graph))?;
-    let schedule = timed(&mut row, || plan(&graph, backend, context, &()))?;
+    let schedule = timed(&mut row, || Compiler::new(backend, context).plan(&graph))?;
     let names = Vec::from_iter(model.inputs().iter().map(|input| input.name().to_string()));
     let shapes =
         names.iter().map(String::as_str).zip(inputs.iter().map(|input| input.info().clone()));

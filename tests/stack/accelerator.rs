@@ -8,7 +8,7 @@ use std::time::Duration;
 use serigraph::core::{Capabilities, Target};
 use serigraph::cpu::CpuBackend;
 use serigraph::device::{
-    Appetite, Backend, BackendError, Context, DeviceError, DeviceInfo, Discovery, Footprint,
+    Backend, BackendError, Context, DeviceError, DeviceInfo, Discovery, Footprint, Granularity,
     LoadedProgram, Lowered, Program, WeightSpec, Worker,
 };
 use serigraph::graph::{Graph, Primitive, SharedBytes, Weights};
@@ -39,14 +39,14 @@ pub(crate) struct Record {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Accelerator {
-    pub(crate) appetite: Appetite,
+    pub(crate) appetite: Granularity,
     pub(crate) version: &'static str,
     shared: Arc<(Mutex<Record>, Condvar)>,
 }
 
 impl Accelerator {
     pub(crate) fn new(runs_in_flight: usize) -> Self {
-        let mut appetite = Appetite::default();
+        let mut appetite = Granularity::default();
         appetite.runs_in_flight = Some(runs_in_flight);
         Self { appetite, version: "1", shared: Arc::default() }
     }
@@ -86,7 +86,7 @@ impl Backend for Accelerator {
         CpuBackend::new().supports(primitive)
     }
 
-    fn appetite(&self, _: Context<'_>) -> Appetite {
+    fn granularity(&self, _: Context<'_>) -> Granularity {
         self.appetite
     }
 

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use serigraph::device::Environment;
 use serigraph::onnx::proto::EntryProto;
 use serigraph::onnx::writer::ModelWriter;
-use serigraph::{CacheFolder, DType, EntryKind, Plan, SessionBuilder, Tensor};
+use serigraph::{DType, Plan, SessionBuilder, Tensor};
+use serigraph_runtime::store::cache::{CacheFolder, EntryKind};
 use tempfile::TempDir;
 
 use crate::accelerator::Accelerator;

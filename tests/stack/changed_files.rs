@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serigraph::onnx::proto::EntryProto;
 use serigraph::onnx::writer::ModelWriter;
-use serigraph::{CacheFolder, DType, EntryKind, Error, Session, Tensor};
+use serigraph::{DType, Error, Session, Tensor};
+use serigraph_runtime::store::cache::{CacheFolder, EntryKind};
 use tempfile::TempDir;
 
 use crate::support::{builder, ints, session};

@@ -13,6 +13,7 @@ use serigraph::onnx::Given;
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::options::{AutodiffStitchStrategy, RecomputationType};
 use serigraph::{DType, Model, SessionOptions, Tensor};
+use serigraph_compiler::Compiler;
 use serigraph_train::{Backward, Gradients, differentiate, reached};
 
 use crate::support::{builder, floats, ints, model};
@@ -153,7 +154,7 @@ fn an_encoder_s_backward_pass_stores_no_scores() {
     let device = DeviceManager::new(Environment::default()).acquire(&DeviceRequest::new()).unwrap();
     let engine = EngineOptions::derive(&options, device.target()).unwrap();
     let (cpu, context) = (CpuBackend::new(), Context::new(&device, &options, &engine));
-    let program = serigraph_compiler::compile(&graph, &cpu, context).unwrap();
+    let program = Compiler::new(&cpu, context).compile(&graph).unwrap();
     let kinds = program.steps().iter().map(|step| cpu.effort(&program, step).kind);
     assert_eq!(kinds.filter(|kind| kind == "AttentionGradient").count(), 1);
     assert!(program.buffers().iter().all(|buffer| buffer.bytes < 2 * 3 * 70 * 70 * 4));

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 /// Each crate, lowest first, and the crates of ours that it may use.
-const LAYERS: [(&str, &str); 14] = [
+const LAYERS: [(&str, &str); 18] = [
     ("serigraph-core", ""),
     ("serigraph-options", "core"),
     ("serigraph-engine-options", "core options"),
@@ -17,9 +17,25 @@ const LAYERS: [(&str, &str); 14] = [
     ("serigraph-cpu", "core options engine-options graph sharding device"),
     ("serigraph-cuda", "core options engine-options graph sharding device"),
     ("serigraph-compiler", "core options engine-options graph sharding device train"),
-    ("serigraph", "core options engine-options graph sharding device onnx train cpu cuda compiler"),
+    (
+        "serigraph-runtime",
+        "core options engine-options graph sharding device onnx train cpu cuda compiler",
+    ),
+    (
+        "serigraph-cluster",
+        "core options engine-options graph sharding device onnx compiler runtime",
+    ),
+    (
+        "serigraph-trainer",
+        "core options graph sharding device onnx train cpu compiler runtime cluster",
+    ),
+    ("serigraph-report", "core options graph sharding device compiler runtime"),
+    (
+        "serigraph",
+        "core options engine-options graph sharding device onnx train cpu cuda compiler runtime cluster trainer report",
+    ),
     ("serigraph-io", "serigraph"),
-    ("serigraph-cli", "serigraph io"),
+    ("serigraph-cli", "train runtime cluster serigraph io"),
 ];
 
 /// The five foundation crates, and the graph that two of them use.

@@ -13,7 +13,7 @@ use serigraph::graph::passes::{expand, fold_parameters, recognize, simplify};
 use serigraph::graph::{Graph, Op, Primitive, SliceAxis, reference};
 use serigraph::options::SessionOptions;
 use serigraph::sharding::{AxisSplit, BatchSplit, ShardingPlan};
-use serigraph_compiler::{arena_lower_bound, compile};
+use serigraph_compiler::{Compiler, arena_lower_bound};
 
 const SEEDS: std::ops::Range<u64> = 0..2000;
 
@@ -102,7 +102,7 @@ fn each_backend_keeps_the_answer_in_the_compilers_layout() {
     for case in SEEDS.map(random_case) {
         let expected = case.evaluate().unwrap();
         for backend in [&CpuBackend::new() as &dyn Backend, &ReferenceBackend::new()] {
-            let program = compile(&case.graph, backend, context);
+            let program = Compiler::new(backend, context).compile(&case.graph);
             let program = program.unwrap_or_else(|error| panic!("{}: {error}", case.name));
             assert!(arena_lower_bound(&program) <= program.arena_bytes(), "{}", case.name);
             let actual = run_program(backend, program, &case, context, &mut worker).unwrap();

@@ -10,7 +10,7 @@ use serigraph::engine_options::EngineOptions;
 use serigraph::onnx::Given;
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::{DType, SessionOptions};
-use serigraph_compiler::{Schedule, check, check_memory, lay_out, plan, spill, spilled_bytes};
+use serigraph_compiler::{Compiler, RunSchedule, check, lay_out, spill, spilled_bytes};
 
 use crate::accelerator::Accelerator;
 use crate::budget::shortfall;
@@ -142,18 +142,20 @@ fn the_checker_holds_each_device_to_its_plan_and_its_budget() {
     let (graph, backend) = (model(&layers()).import(&[input]).unwrap().graph, CpuBackend::new());
     for options in ["", "deviceType = 'ipu-model'"] {
         with_context(options, |context| {
-            let schedule = plan(&graph, &backend, context, &()).unwrap();
-            let verdict = |corrupt: fn(&mut Schedule), limit| {
+            let schedule = Compiler::new(&backend, context).plan(&graph).unwrap();
+            let verdict = |corrupt: fn(&mut RunSchedule), limit| {
                 let mut schedule = schedule.clone();
                 corrupt(&mut schedule);
-                check_memory(&schedule, &backend, context.within(limit)).map_err(|e| e.to_string())
+                Compiler::new(&backend, context.within(limit))
+                    .check_memory(&schedule)
+                    .map_err(|e| e.to_string())
             };
             let total = schedule.footprints[0].total();
             assert_eq!(verdict(|_| {}, total), Ok(()));
             assert!(verdict(|_| {}, total - 1).unwrap_err().contains("device 0 takes"));
-            let forgets = |schedule: &mut Schedule| schedule.footprints[0].working = 0;
+            let forgets = |schedule: &mut RunSchedule| schedule.footprints[0].working = 0;
             assert!(verdict(forgets, total).unwrap_err().contains("device 0 holds"));
-            let strays = |schedule: &mut Schedule| schedule.routes[0].split.stages[0].device = 1;
+            let strays = |schedule: &mut RunSchedule| schedule.routes[0].split.stages[0].device = 1;
             assert!(verdict(strays, total).unwrap_err().contains("device 1 is not planned"));
         });
     }

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory};
 use serigraph::options::ByteSize;
 use serigraph::{Cluster, ClusterError};
+use serigraph_cluster::Ranks;
 
 use crate::args::{Cli, Command, Settings};
 use crate::error::CliError;
@@ -39,12 +40,12 @@ fn confirm_command(cluster: &Cluster) -> Result<(), serigraph::Error> {
     }
     let (grammar, all) = (Cli::command(), Cli::command().get_matches());
     let Some((name, given)) = all.subcommand() else { return Ok(()) };
-    cluster.confirm([("the command".into(), format!("`{name}`"))])?;
+    Ranks::of(cluster).confirm([("the command".into(), format!("`{name}`"))])?;
     let settings = Settings::augment_args(clap::Command::new("settings"));
     let flags = grammar.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments);
     let flags =
         flags.filter(|&flag| settings.get_arguments().all(|own| own.get_id() != flag.get_id()));
-    cluster.confirm(flags.filter_map(|flag| {
+    Ranks::of(cluster).confirm(flags.filter_map(|flag| {
         let is_in = |list: &str| list.split(' ').any(|long| flag.get_long() == Some(long));
         let (long, values) = (flag.get_long()?, given.get_raw(flag.get_id().as_str())?);
         let values = Vec::from_iter(values.map(|value| value.to_string_lossy())).join(" ");
@@ -77,13 +78,13 @@ pub(crate) fn finish(outcome: Result<(), CliError>, cluster: &Cluster) -> ExitCo
     };
     // One write, so that the lines of two ranks do not mix.
     let line = format!("error: {place}{error}\n");
-    cluster.report(&error.to_string(), || drop(io::stderr().write_all(line.as_bytes())));
+    Ranks::of(cluster).report(&error.to_string(), || drop(io::stderr().write_all(line.as_bytes())));
     ExitCode::FAILURE
 }
 
 /// Rank 0's `answer`, on every rank.
 pub(crate) fn follow(cluster: &Cluster, answer: bool) -> Result<bool, CliError> {
-    Ok(cluster.share(&[answer.into()])?[0] == [1])
+    Ok(Ranks::of(cluster).share(&[answer.into()])?[0] == [1])
 }
 
 /// The most that each rank has had resident so far, where the system tells.
@@ -92,7 +93,7 @@ pub(crate) struct Peaks(Vec<u64>);
 impl Peaks {
     pub(crate) fn measure(cluster: &Cluster) -> Result<Self, CliError> {
         let own = process::peak_bytes().map(u64::to_le_bytes);
-        let all = cluster.share(own.as_slice().as_flattened())?.into_iter();
+        let all = Ranks::of(cluster).share(own.as_slice().as_flattened())?.into_iter();
         Ok(Self(all.filter_map(|bytes| bytes.try_into().ok()).map(u64::from_le_bytes).collect()))
     }
 

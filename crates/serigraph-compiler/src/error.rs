@@ -49,6 +49,7 @@ pub enum CompileError {
         "the accumulators and the optimizer's state are sharded over different groups; give both the same `shardingDomain`"
     )]
     ShardingDomains,
+    #[cfg(feature = "train")]
     #[error(transparent)]
     Train(#[from] serigraph_train::TrainError),
     #[error(transparent)]
@@ -80,6 +81,8 @@ fn or_independent(curable: bool) -> String {
 pub struct Shortfall {
     /// The least memory for each device with which a plan fits.
     pub needed: u64,
+    /// The least budget for the host that should keep half the speed of a plan with no limit.
+    pub half_speed: Option<u64>,
     /// What each device may use.
     pub available: u64,
     /// The device of a replica that needs the most.
@@ -103,13 +106,23 @@ impl Shortfall {
     ) -> Self {
         let (needed, of_host) = (footprint.total(), device.is_none());
         let device = device.unwrap_or(0);
-        Self { needed, available, device, footprint, micro_batch, of_host, curable: false }
+        Self {
+            needed,
+            half_speed: None,
+            available,
+            device,
+            footprint,
+            micro_batch,
+            of_host,
+            curable: false,
+        }
     }
 }
 
 impl fmt::Display for Shortfall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { needed, available, device, footprint, micro_batch, of_host, curable } = *self;
+        let Self { needed, available, device, footprint, micro_batch, of_host, curable, .. } =
+            *self;
         let [least, reserved, weights, working] =
             [needed, footprint.reserved, footprint.weights, footprint.working].map(ByteSize::new);
         let (memory, holder, remedy) = match of_host {
@@ -127,6 +140,15 @@ impl fmt::Display for Shortfall {
              a micro-batch of {micro_batch} with the weights that it loads ({working}); raise \
              `memory`,{remedy} or unset the options that fix the micro-batch or keep weights on chip{}",
             or_independent(curable)
-        )
+        )?;
+        match self.half_speed {
+            None => Ok(()),
+            Some(bytes) if bytes <= needed => {
+                f.write_str(". That budget keeps half the speed or more")
+            }
+            Some(bytes) => {
+                write!(f, ". To keep half the speed, give {bytes} bytes ({})", ByteSize::new(bytes))
+            }
+        }
     }
 }

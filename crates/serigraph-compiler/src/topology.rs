@@ -1,8 +1,11 @@
 //! How a session's devices are arranged into replicas and stages.
 
+use serigraph_graph::Graph;
 use serigraph_options::{SessionOptions, VirtualGraphMode};
+use serigraph_sharding::{Balance, place_stages};
 
-use crate::placement::phase_groups;
+use crate::config::Config;
+use crate::error::CompileError;
 
 /// Who gives nodes their devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,43 +34,41 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// The devices that `options` need if they give no count: replicas times stages. `placed` is
+    /// The devices that `config` needs if the options give no count: replicas times stages. `placed` is
     /// the number that the model's nodes are placed on.
-    pub fn default_device_count(options: &SessionOptions, placed: Option<usize>) -> usize {
-        let each = match options.placement_mode() {
+    pub fn default_device_count(config: &Config, placed: Option<usize>) -> usize {
+        let config = &config.placement;
+        let each = match config.mode {
             Some(VirtualGraphMode::Manual) => placed.unwrap_or(1),
             Some(VirtualGraphMode::ExecutionPhases) => {
-                placed.unwrap_or(1).max(phase_groups(options))
+                placed.unwrap_or(1).max(config.phase_devices)
             }
-            Some(VirtualGraphMode::Auto) => options.virtual_graph_split_ratios().len().max(1),
+            Some(VirtualGraphMode::Auto) => config.split_ratios.len().max(1),
             _ => 1,
         };
-        options.local_replicas().saturating_mul(each)
+        config.replicas.unwrap_or(1).saturating_mul(each)
     }
 
-    /// The arrangements of `count` devices that `options` leave open, from the most replicas to
+    /// The arrangements of `count` devices that `config` leaves open, from the most replicas to
     /// the fewest. There is at least one.
-    pub fn choices(options: &SessionOptions, count: usize) -> Vec<Self> {
-        let mode = options.placement_mode();
+    pub fn choices(config: &Config, count: usize) -> Vec<Self> {
+        let (config, mode) = (&config.placement, config.placement.mode);
         let arrange = |replicas: usize| {
             let devices = (count / replicas).max(1);
             let placer = match mode {
                 Some(VirtualGraphMode::Manual | VirtualGraphMode::ExecutionPhases) => Placer::Model,
                 _ if devices == 1 => Placer::Nobody,
-                Some(VirtualGraphMode::Auto)
-                    if !options.virtual_graph_split_ratios().is_empty() =>
-                {
-                    Placer::Ratios
-                }
+                Some(VirtualGraphMode::Auto) if !config.split_ratios.is_empty() => Placer::Ratios,
                 Some(VirtualGraphMode::Auto) | None => Placer::Planner,
                 Some(_) => Placer::Nobody,
             };
-            let own_choice = mode.is_none() && !options.is_set("enablePipelining");
-            let pipelined = devices > 1 && (own_choice || options.enable_pipelining());
+            let pipelined = devices > 1 && config.pipelining.unwrap_or(mode.is_none());
             Self { replicas, devices, pipelined, placer }
         };
+        if let Some(replicas) = config.replicas {
+            return vec![arrange(replicas)];
+        }
         match mode {
-            _ if sets_replicas(options) => vec![arrange(options.local_replicas())],
             None => (1..=count).rev().filter(|&n| count.is_multiple_of(n)).map(arrange).collect(),
             Some(VirtualGraphMode::Off) => vec![arrange(count)],
             Some(_) => vec![arrange(1)],
@@ -76,25 +77,38 @@ impl Topology {
 
     /// `options` with this arrangement in place of what they leave unset, for the rules about
     /// device counts.
-    pub fn fill(self, options: &SessionOptions) -> SessionOptions {
+    pub fn fill(self, options: &SessionOptions, config: &Config) -> SessionOptions {
         let mut filled = options.clone();
-        if !sets_replicas(options) && filled.set_replicated_graph_count(self.replicas).is_ok() {
+        if config.placement.replicas.is_none()
+            && filled.set_replicated_graph_count(self.replicas).is_ok()
+        {
             filled.set_enable_replicated_graphs(true);
         }
         let own_choice = (self.placer == Placer::Planner).then_some(VirtualGraphMode::Auto);
-        if let Some(mode) = options.placement_mode().or(own_choice) {
+        if let Some(mode) = config.placement.mode.or(own_choice) {
             filled.set_virtual_graph_mode(mode);
         }
         filled
     }
 
+    /// `graph` cut into stages, if that is the planner's to do.
+    pub(crate) fn place(
+        self,
+        graph: &Graph,
+        balance: Balance,
+        config: &Config,
+    ) -> Result<Option<Graph>, CompileError> {
+        Ok(match self.placer {
+            Placer::Nobody | Placer::Model => None,
+            Placer::Ratios => {
+                Some(place_stages(graph, &config.placement.split_ratios, Balance::Time)?)
+            }
+            Placer::Planner => Some(place_stages(graph, &vec![1.0; self.devices], balance)?),
+        })
+    }
+
     /// The micro-batches that keep every device at work.
-    pub(crate) fn appetite(self) -> usize {
+    pub(crate) fn depth(self) -> usize {
         self.replicas * if self.pipelined { 2 * self.devices } else { 1 }
     }
-}
-
-pub(crate) fn sets_replicas(options: &SessionOptions) -> bool {
-    options.is_set("replicatedGraphCount")
-        || options.is_set("enableReplicatedGraphs") && !options.enable_replicated_graphs()
 }

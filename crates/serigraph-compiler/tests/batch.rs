@@ -1,6 +1,6 @@
 //! The planner's own choice of micro-batch.
 
-use serigraph_compiler::{Schedule, SplitReason, optimize, plan};
+use serigraph_compiler::{Compiler, RunSchedule, SplitReason};
 use serigraph_core::{DType, TensorInfo};
 use serigraph_device::{Context, DeviceManager, DeviceRequest, Environment, ReferenceBackend};
 use serigraph_engine_options::EngineOptions;
@@ -9,14 +9,15 @@ use serigraph_options::SessionOptions;
 use serigraph_sharding::BatchSplit;
 
 /// The split of `x: [rows, tokens, width]` times a square weight.
-fn split(rows: usize, tokens: usize, width: usize, options: &str) -> Schedule {
+fn split(rows: usize, tokens: usize, width: usize, options: &str) -> RunSchedule {
     let floats = |shape: &[usize]| TensorInfo::new(DType::F32, shape).unwrap();
     let mut b = Builder::new();
     let x = b.input("x", floats(&[rows, tokens, width])).unwrap();
     let w = b.push(Op::Parameter { name: "w".into(), info: floats(&[width, width]) }, &[]).unwrap();
     let y = b.push(Op::MatMul, &[x, w]).unwrap();
     b.output("y", y).unwrap();
-    in_context(options, |context| plan(b.graph(), &ReferenceBackend::new(), context, &())).unwrap()
+    in_context(options, |context| Compiler::new(&ReferenceBackend::new(), context).plan(b.graph()))
+        .unwrap()
 }
 
 fn in_context<T>(options: &str, work: impl FnOnce(Context<'_>) -> T) -> T {
@@ -71,7 +72,7 @@ fn rows_are_followed_through_a_loop_that_the_backend_would_unroll() {
     let y = b.push(Op::Loop { trips: 3, body: body.finish().into() }, &[x]).unwrap();
     b.output("y", y).unwrap();
     let optimized = in_context("", |context| {
-        optimize(b.graph(), &Weights::new(), &ReferenceBackend::new(), context)
+        Compiler::new(&ReferenceBackend::new(), context).optimize(b.graph(), &Weights::new())
     });
     assert!(BatchSplit::prove(b.graph(), 4, |_| Some(0)).is_err());
     assert!(BatchSplit::prove(&optimized.unwrap(), 4, |_| Some(0)).is_ok());

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use serigraph_compiler::{arena_lower_bound, arrange, check, lay_out, spill, spilled_bytes};
+use serigraph_compiler::{Compiler, arena_lower_bound, check, lay_out, spill, spilled_bytes};
 use serigraph_device::{
     BufferId, Context, DeviceManager, DeviceRequest, Environment, Kernel, Lowered, Place, Program,
     ReferenceBackend, Step,
@@ -26,7 +26,9 @@ fn arranged(lowered: Lowered, options: &str) -> Lowered {
     let device = DeviceManager::new(Environment::default()).acquire(&DeviceRequest::new()).unwrap();
     let options = SessionOptions::from_toml(options).unwrap();
     let engine = EngineOptions::derive(&options, device.target()).unwrap();
-    arrange(lowered, &ReferenceBackend::new(), Context::new(&device, &options, &engine)).unwrap()
+    Compiler::new(&ReferenceBackend::new(), Context::new(&device, &options, &engine))
+        .arrange(lowered)
+        .unwrap()
 }
 
 fn checked(lowered: Lowered) -> Program {

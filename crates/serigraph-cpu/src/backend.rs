@@ -8,12 +8,11 @@ use serigraph_device::{
     AlignedBytes, Backend, BackendError, Context, Effort, HostProgram, Kernel, LoadedProgram,
     Lowered, Packing, Program, Sender, Step, WeightPart, WeightSpec, Worker,
 };
-use serigraph_engine_options::SyncMethod;
 use serigraph_graph::{Graph, Primitive, SharedBytes, Weights};
 
 use crate::kernels::{
-    Crew, FastKernel, LevelPanels, PLAIN_BEATS, Panels, Simd, TASK_BEATS, Team, Unstable, load,
-    time_a_beat,
+    Crew, FastKernel, LevelPanels, PLAIN_BEATS, Panels, PoolTeam, Simd, TASK_BEATS, Unstable,
+    calibrate, load,
 };
 use crate::lower::lower;
 
@@ -87,7 +86,7 @@ impl Backend for CpuBackend {
     }
 
     fn lower(&self, graph: &Graph, context: Context<'_>) -> Result<Lowered, BackendError> {
-        lower(graph, self.simd, context.packs_ahead, context.options.enable_winograd())
+        lower(graph, self.simd, context.packs_ahead, context.config.winograd)
     }
 
     fn effort(&self, program: &Program, step: &Step) -> Effort {
@@ -110,8 +109,8 @@ impl Backend for CpuBackend {
         effort
     }
 
-    fn time_a_beat(&self) -> Option<f64> {
-        time_a_beat(self.simd)
+    fn calibrate(&self) -> Option<f64> {
+        calibrate(self.simd)
     }
 
     fn pack(
@@ -172,10 +171,10 @@ impl Backend for CpuBackend {
             host: HostProgram::new(program, weights).without_loads(),
             kernels,
             simd: self.simd,
-            polls: context.engine.sync_method() == SyncMethod::Polling,
+            polls: context.config.polls,
             unstable: Unstable {
-                softmax: context.options.enable_non_stable_softmax(),
-                variance: context.options.wants_one_pass_variance(),
+                softmax: context.config.unstable_softmax,
+                variance: context.config.one_pass_variance,
             },
         }))
     }
@@ -190,12 +189,6 @@ struct Loaded {
     simd: Simd,
     polls: bool,
     unstable: Unstable,
-}
-
-#[derive(Default)]
-struct WorkerState {
-    memory: AlignedBytes,
-    team: Team,
 }
 
 impl LoadedProgram for Loaded {
@@ -218,8 +211,9 @@ impl LoadedProgram for Loaded {
         send: Sender<'_>,
     ) -> Result<(), BackendError> {
         let (threads, go_on) = (worker.threads(), worker.cancel_check());
-        let clock = worker.clock.clone();
-        let WorkerState { memory, team } = worker.state();
+        let clock = worker.clock().clone();
+        worker.ensure_team(|| Box::new(PoolTeam::default()));
+        let (memory, team) = worker.state_and_team::<AlignedBytes>();
         let bytes = self.scratch_bytes.saturating_mul(threads).saturating_add(self.arena_bytes);
         let (arena, scratch) = memory.get(bytes)?.split_at_mut(self.arena_bytes);
         let mut crew = Crew::new(team, self.simd, threads, scratch, self.polls);
@@ -272,6 +266,9 @@ impl Loaded {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::SeqCst;
+
     use serigraph_core::{DType, Tensor, TensorInfo};
     use serigraph_device::{DeviceManager, DeviceRequest, Environment};
     use serigraph_engine_options::EngineOptions;
@@ -279,6 +276,23 @@ mod tests {
     use serigraph_options::SessionOptions;
 
     use super::*;
+
+    /// A team that notes whether it was polling in its last job.
+    struct Watched {
+        polling: bool,
+        polled: Arc<AtomicBool>,
+    }
+
+    impl serigraph_device::Team for Watched {
+        fn run(&mut self, _: usize, work: &(dyn Fn(usize) + Sync)) {
+            self.polled.store(self.polling, SeqCst);
+            work(0);
+        }
+
+        fn set_polling(&mut self, polling: bool) {
+            self.polling = polling;
+        }
+    }
 
     #[test]
     fn the_sync_method_reaches_the_team_and_a_cancellation_the_steps() {
@@ -289,7 +303,9 @@ mod tests {
         let device =
             DeviceManager::new(Environment::default()).acquire(&DeviceRequest::new()).unwrap();
         let (backend, mut worker) = (CpuBackend::new(), Worker::new());
+        let polled = Arc::new(AtomicBool::new(false));
         worker.set_threads(2);
+        worker.ensure_team(|| Box::new(Watched { polling: false, polled: polled.clone() }));
         for (method, polls) in [("polling", true), ("default", false), ("hybrid", false)] {
             let flag = format!("engineOptions = {{ 'target.syncMethod' = '{method}' }}");
             let options = SessionOptions::from_toml(&flag).unwrap();
@@ -298,7 +314,7 @@ mod tests {
             let program = Program::new(backend.lower(&graph, context).unwrap(), Vec::new());
             let loaded = backend.load(Arc::new(program), Vec::new(), context).unwrap();
             loaded.run(&mut worker, &[x.bytes()], &mut [x.clone().bytes_mut()]).unwrap();
-            assert_eq!(worker.state::<WorkerState>().team.polled.take(), Some(polls), "{method}");
+            assert_eq!(polled.load(SeqCst), polls, "{method}");
             let mut cancelled = Worker::new();
             cancelled.set_cancel(Some(Arc::new(true.into())));
             let outcome = loaded.run(&mut cancelled, &[x.bytes()], &mut [x.clone().bytes_mut()]);

@@ -9,5 +9,8 @@ mod backend;
 mod kernels;
 mod lower;
 mod matrix;
+mod pool;
 
 pub use backend::CpuBackend;
+#[doc(hidden)]
+pub use {kernels::PoolTeam, pool::Pool};

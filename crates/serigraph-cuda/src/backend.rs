@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, Once};
 use serigraph_core::DeviceType;
 use serigraph_device::threads::lock;
 use serigraph_device::{
-    Appetite, Backend, BackendError, Context, Footprint, LoadedProgram, Lowered, Packing, Program,
-    WeightSpec,
+    Backend, BackendError, Context, Footprint, Granularity, LoadedProgram, Lowered, Packing,
+    Program, WeightSpec,
 };
 use serigraph_graph::{Graph, Primitive, SharedBytes, Weights};
 use serigraph_options::Effect;
@@ -70,8 +70,8 @@ impl Backend for CudaBackend {
         (key == "enableFloatingPointChecks").then_some(unchecked)
     }
 
-    fn appetite(&self, context: Context<'_>) -> Appetite {
-        let mut appetite = Appetite::default();
+    fn granularity(&self, context: Context<'_>) -> Granularity {
+        let mut appetite = Granularity::default();
         appetite.least_flops = 16 << 30;
         appetite.flops_per_weight_byte = 1536;
         appetite.runs_in_flight = Some(runs_in_flight(context));
@@ -88,7 +88,7 @@ impl Backend for CudaBackend {
 
     fn assemble(&self, program: &Program, context: Context<'_>) -> Result<Vec<u8>, BackendError> {
         let works = Work::of_steps(program)?;
-        let most = context.engine.max_compilation_threads().unwrap_or(usize::MAX);
+        let most = context.config.compile_threads;
         let (kernels, target) =
             (distinct(works.iter().filter_map(Work::launch)), context.device.target());
         encode(&assemble(&kernels, target.architecture(), context.device.host_threads().min(most))?)

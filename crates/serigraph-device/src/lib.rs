@@ -59,17 +59,16 @@ pub mod suite;
 pub mod threads;
 
 pub use backend::{
-    ALIGNMENT, AlignedBytes, Appetite, Backend, BackendError, Buffer, BufferId, Context, Footprint,
-    HostProgram, Kernel, LoadedProgram, Lowered, Packing, Place, Program, Step, WeightSpec, Worker,
+    ALIGNMENT, Activation, AlignedBytes, Backend, BackendConfig, BackendError, Buffer, BufferId,
+    Context, Effort, Footprint, Granularity, HostProgram, Kernel, LoadedProgram, Lowered, Packing,
+    Place, Program, Sender, Step, StepClock, WeightPart, WeightSpec, Worker,
 };
 #[doc(hidden)]
-pub use backend::{
-    Effort, HostShare, Portion, Sender, StepClock, WeightPart, Workbench, lower_for,
-};
+pub use backend::{PackingMemory, Portion, lower_for};
 pub use cards::round_up_ipus;
 pub use collectives::{COLLECTIVE_BYTES, CollectiveError, Collectives, in_process};
 #[doc(hidden)]
-pub use collectives::{Network, Parcel, over_network};
+pub use collectives::{Message, Network, over_network};
 pub use device::{Device, DeviceInfo};
 pub use discovery::Discovery;
 pub use environment::Environment;
@@ -78,7 +77,8 @@ pub use manager::DeviceManager;
 #[cfg(feature = "reference")]
 pub use reference::ReferenceBackend;
 pub use request::{ConnectionType, DeviceRequest, Selection, SyncPattern};
-pub use {
-    serigraph_core as core, serigraph_engine_options as engine_options, serigraph_graph as graph,
-    serigraph_options as options,
-};
+pub use serigraph_core as core;
+pub use serigraph_engine_options as engine_options;
+pub use serigraph_graph as graph;
+pub use serigraph_options as options;
+pub use threads::Team;

@@ -52,7 +52,7 @@ impl LoadedProgram for Loaded {
         inputs: &[&[u8]],
         outputs: &mut [&mut [u8]],
     ) -> Result<(), BackendError> {
-        let clock = worker.clock.clone();
+        let clock = worker.clock().clone();
         let arena = worker.state::<AlignedBytes>().get(self.0.program().arena_bytes())?;
         self.0.run_timed(&clock, arena, inputs, outputs, |step, reads, write| {
             self.0.run_plainly(step, reads, write)

@@ -1,8 +1,50 @@
-//! Runs a few long jobs side by side.
+//! Helpers for work on several threads.
 
 use std::panic::resume_unwind;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
+
+/// Threads that help their caller with one job after another.
+pub trait Team: Send {
+    /// Calls `work(0)` here, and offers `work(1)` to `work(threads - 1)` to helpers.
+    ///
+    /// A helper that comes late stays out, so `work(0)` must finish whatever the others have not
+    /// taken. No call is made twice, and all have ended when this returns.
+    fn run(&mut self, threads: usize, work: &(dyn Fn(usize) + Sync));
+
+    /// While set, helpers wait for the next job without sleeping.
+    fn set_polling(&mut self, _polling: bool) {}
+}
+
+impl dyn Team + '_ {
+    /// As [`run`](Team::run), giving the first error.
+    pub fn try_run<E: Send>(
+        &mut self,
+        threads: usize,
+        work: impl Fn(usize) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        if threads <= 1 {
+            return work(0);
+        }
+        let first = Mutex::new(None);
+        self.run(threads, &|number| {
+            work(number).unwrap_or_else(|error| _ = lock(&first).get_or_insert(error));
+        });
+        first.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
+    }
+}
+
+/// A team that starts its threads for each job.
+pub(crate) struct Spawning;
+
+impl Team for Spawning {
+    fn run(&mut self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
+        let Ok(()) = side_by_side(threads, |number| {
+            work(number);
+            Ok::<_, std::convert::Infallible>(())
+        });
+    }
+}
 
 /// Calls `work(0)` here and `work(1)` to `work(count - 1)` on threads of their own, and gives the
 /// first error. The calls must draw on one queue: where a thread cannot be had, its call is left out.

@@ -30,6 +30,8 @@ pub mod index;
 mod narrowing;
 mod op;
 #[doc(hidden)]
+#[doc(hidden)]
+pub mod overhead;
 pub mod passes;
 pub mod reference;
 mod shape;

@@ -1,10 +1,9 @@
 //! What a parsed model takes of the heap.
 
+use serigraph_graph::overhead::{RETURNED, allocation};
+
 use crate::library::subgraphs;
 use crate::proto::{NodeProto, TensorProto};
-
-/// An allocator gives a block of this size back to the system when it is freed.
-const RETURNED: usize = 256 << 10;
 
 /// What parsing takes of the memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,11 +19,7 @@ pub struct Bulk {
 
 /// What an allocator takes for `list`.
 fn block<T>(list: &Vec<T>) -> usize {
-    room(list.capacity() * size_of::<T>())
-}
-
-fn room(bytes: usize) -> usize {
-    if bytes == 0 { 0 } else { (bytes + 8).next_multiple_of(16).max(32) }
+    allocation(list.capacity() * size_of::<T>())
 }
 
 fn list_bytes(tensor: &TensorProto) -> usize {
@@ -48,7 +43,7 @@ impl Bulk {
         for node in nodes {
             let names = [&node.name, &node.op_type, &node.domain, &node.overload];
             let names = node.input.iter().chain(&node.output).chain(names);
-            self.held += names.map(|name| room(name.capacity())).sum::<usize>();
+            self.held += names.map(|name| allocation(name.capacity())).sum::<usize>();
             self.held += block(&node.input) + block(&node.output) + block(&node.attribute);
             self.held += size_of_val(node);
         }
@@ -58,9 +53,9 @@ impl Bulk {
             let tensors = tensors.map(|t| size_of_val(t) + list_bytes(t) + t.raw_data.len());
             let numbers = size_of_val(&attribute.floats[..]) + size_of_val(&attribute.ints[..]);
             let texts = attribute.strings.iter().chain([&attribute.s]).map(block);
-            self.held += 2 * (tensors.sum::<usize>() + room(numbers));
+            self.held += 2 * (tensors.sum::<usize>() + allocation(numbers));
             self.held += texts.sum::<usize>() + block(&attribute.strings);
-            self.held += room(attribute.name.len());
+            self.held += allocation(attribute.name.len());
         }
         nodes.iter().flat_map(subgraphs).for_each(|graph| self.add_nodes(&graph.node));
     }

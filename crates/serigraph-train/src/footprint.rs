@@ -1,7 +1,7 @@
 //! The memory that a replica holds for its weights, and for updating them.
 
 use serigraph_core::DType;
-use serigraph_options::SessionOptions;
+use serigraph_graph::overhead;
 
 use crate::{Home, Variable};
 
@@ -15,28 +15,29 @@ pub const MESSAGE: usize = 256 << 10;
 /// gradients are added and types converted.
 const BLOCKS_PER_THREAD: usize = 20;
 
-/// The programs for every length of block, and the buffers of a checkpoint.
-const BYTES_PER_REPLICA: usize = 768 << 10;
-
-/// What the heap holds for a variable: its places, its blocks, and its lines in a checkpoint.
-const BYTES_PER_VARIABLE: usize = 2 << 10;
-const BYTES_PER_BLOCK: usize = 192;
-
-/// From this size on, a tensor has pages of its own.
-const LARGE: usize = 64 << 10;
-const PAGE: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
-
 /// The type of the accumulators, and of an update's arithmetic.
 pub fn work_type(variables: &[Variable]) -> DType {
     let is_wide = variables.iter().any(|variable| variable.info.dtype() == DType::F64);
     if is_wide { DType::F64 } else { DType::F32 }
 }
 
-/// The most bytes that an update takes beside the variables: for each replica, and for each thread.
-pub fn update_bytes(work: DType, _options: &SessionOptions, replicas: usize) -> (u64, u64) {
-    // One is sent and one received, and collectives take up to 1 MiB of their own.
-    let messages = if replicas > 1 { 3 * MESSAGE.max(replicas) * work.size() } else { 0 };
-    ((BYTES_PER_REPLICA + messages) as u64, (BLOCKS_PER_THREAD * BLOCK * work.size()) as u64)
+/// The most bytes that an update takes beside the variables.
+#[derive(Clone, Copy, Debug)]
+pub struct UpdateBytes {
+    /// For each replica.
+    pub replica: u64,
+    /// For each thread.
+    pub thread: u64,
+}
+
+impl UpdateBytes {
+    /// For arithmetic in the type `work`, among this many `replicas`.
+    pub fn new(work: DType, replicas: usize) -> Self {
+        // One is sent and one received, and collectives take up to 1 MiB of their own.
+        let messages = if replicas > 1 { 3 * MESSAGE.max(replicas) * work.size() } else { 0 };
+        let thread = (BLOCKS_PER_THREAD * BLOCK * work.size()) as u64;
+        Self { replica: overhead::REPLICA + messages as u64, thread }
+    }
 }
 
 impl Home {
@@ -46,11 +47,8 @@ impl Home {
     }
 
     fn on_chip_bytes(&self, elements: usize, dtype: DType) -> u64 {
-        match self.share(elements).saturating_mul(dtype.size()) {
-            _ if self.off_chip => 0,
-            bytes if bytes < LARGE => bytes as u64 + 128,
-            bytes => (bytes.div_ceil(PAGE) as u64).saturating_mul(PAGE as u64),
-        }
+        let bytes = self.share(elements).saturating_mul(dtype.size());
+        if self.off_chip { 0 } else { overhead::buffer(bytes) }
     }
 }
 
@@ -61,8 +59,8 @@ impl Variable {
         let weight = Home { off_chip: self.off_chip, shared_by: None };
         let tensors = [(weight, self.info.dtype()), (self.accumulator, work)].into_iter();
         let tensors = tensors.chain(state_types.iter().map(|&dtype| (self.state, dtype)));
-        let records = BYTES_PER_VARIABLE + elements / BLOCK * BYTES_PER_BLOCK;
+        let records = overhead::VARIABLE + (elements / BLOCK) as u64 * overhead::VARIABLE_BLOCK;
         let bytes = tensors.map(|(home, dtype)| home.on_chip_bytes(elements, dtype));
-        bytes.fold(records as u64, u64::saturating_add)
+        bytes.fold(records, u64::saturating_add)
     }
 }

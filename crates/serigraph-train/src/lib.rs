@@ -16,7 +16,7 @@ mod variable;
 pub use classes::{class_axis, ends_in_sigmoid};
 pub use error::TrainError;
 #[doc(hidden)]
-pub use footprint::{BLOCK, MESSAGE, update_bytes, work_type};
+pub use footprint::{BLOCK, MESSAGE, UpdateBytes, work_type};
 #[doc(hidden)]
 pub use gradient::{Backward, Gradients, Part, Watch, differentiate, reached};
 pub use loss::Loss;

@@ -16,81 +16,36 @@
 //! # Ok::<(), serigraph::Error>(())
 //! ```
 //!
-//! A [`Trainer`] fine-tunes a model.
+//! A `Trainer` fine-tunes a model. Several sessions can share the threads and the budget of one [`Executor`].
 //!
 //! A session can [export](Session::export) what it compiled as an [`Executable`].
 //!
 //! The crates below this one are re-exported as modules, and each can also be used alone.
 
-mod backends;
-mod budget;
-mod builder;
-mod cache;
-mod callback;
-mod checksum;
-mod cluster;
-mod container;
-mod dispatch;
-mod drawing;
-mod error;
-mod executable;
-mod flow;
-mod gate;
-mod host;
-mod independent;
-mod input;
-mod lanes;
-mod largest;
-mod loaded;
-mod outputs;
-mod packed;
-mod plan;
-mod profile;
-mod progress;
-mod replaced;
-mod report;
-mod request;
 mod session;
-mod specialize;
-mod stream;
-mod synthetic;
-mod total;
-mod train;
-mod turns;
-mod words;
 
-#[doc(hidden)]
-pub use backends::{backend_for, device_manager};
-pub use builder::SessionBuilder;
-#[doc(hidden)]
-pub use builder::derive_engine_options;
-#[doc(hidden)]
-pub use cache::{CacheEntry, CacheFolder, EntryKind, cache_folder};
-pub use callback::CallbackError;
-pub use cluster::{Cluster, ClusterError, RankPlan};
-pub use error::Error;
-pub use executable::{Defect, Executable};
-pub use input::{Input, Source};
-pub use outputs::Outputs;
-pub use plan::{Plan, StagePlan};
-pub use profile::{Profile, StepTime};
-pub use report::Report;
-pub use request::{Request, Sink};
+pub use serigraph_cluster::Cluster;
 pub use serigraph_compiler::{CompileError, Shortfall, SplitReason};
+pub use serigraph_core as core;
 pub use serigraph_core::{DType, DeviceType, Tensor, TensorInfo, TensorView};
-#[doc(hidden)]
-pub use serigraph_onnx::Draft;
+pub use serigraph_cpu as cpu;
+#[cfg(feature = "cuda")]
+pub use serigraph_cuda as cuda;
+pub use serigraph_device as device;
+pub use serigraph_engine_options as engine_options;
+pub use serigraph_graph as graph;
+pub use serigraph_onnx as onnx;
 pub use serigraph_onnx::{Dim, Model, Reason, TensorSpec, Tie};
+pub use serigraph_options as options;
 pub use serigraph_options::SessionOptions;
-pub use serigraph_train::{Loss, Optimizer, TrainError};
-#[doc(hidden)]
-pub use serigraph_train::{class_axis, ends_in_sigmoid};
-pub use session::{RandomState, Session};
-pub use stream::Stream;
-pub use train::{CheckpointFault, LeftAlone, Outcome, Trainer, TrainerBuilder, TrainingPlan};
-pub use {
-    serigraph_core as core, serigraph_cpu as cpu, serigraph_cuda as cuda,
-    serigraph_device as device, serigraph_engine_options as engine_options,
-    serigraph_graph as graph, serigraph_onnx as onnx, serigraph_options as options,
-    serigraph_sharding as sharding,
+pub use serigraph_report::Report;
+pub use serigraph_runtime::{
+    CallbackError, CheckpointFault, ClusterError, Defect, Error, ErrorKind, Executable, Executor,
+    Input, Outputs, Plan, Profile, RankPlan, Sink, Source, StagePlan, StepTime,
 };
+pub use serigraph_sharding as sharding;
+#[cfg(feature = "train")]
+pub use serigraph_train::{Loss, Optimizer, TrainError};
+#[cfg(feature = "train")]
+pub use serigraph_trainer::{LeftAlone, Outcome, Trainer, TrainerBuilder, TrainingPlan};
+pub use session::{RandomState, Request, Session, SessionBuilder, Stream};

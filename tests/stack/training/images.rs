@@ -12,7 +12,7 @@ use serigraph::graph::{BinaryOp, Builder, GraphError, Op, Padding, ReduceOp, Val
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::options::{AutodiffStitchStrategy, RecomputationType};
 use serigraph::{DType, Loss, Optimizer, SessionOptions};
-use serigraph_compiler::compile;
+use serigraph_compiler::Compiler;
 use serigraph_train::{Backward, differentiate, reached};
 
 use super::{Batch, builder, scaled};
@@ -102,7 +102,8 @@ fn a_network_s_gradients_need_no_copy_and_no_plain_step() -> Built<()> {
     let (backend, options) =
         (CpuBackend::new(), SessionOptions::from_toml("constantWeights = false").unwrap());
     let engine = EngineOptions::derive(&options, device.target()).unwrap();
-    let program = compile(&graph, &backend, Context::new(&device, &options, &engine)).unwrap();
+    let program =
+        Compiler::new(&backend, Context::new(&device, &options, &engine)).compile(&graph).unwrap();
     let is_large = |step: &&Step| program.buffers()[step.writes[0].0].bytes > 64;
     let steps = program.steps().iter().filter(is_large);
     let kinds = Vec::from_iter(steps.map(|step| backend.effort(&program, step).kind));

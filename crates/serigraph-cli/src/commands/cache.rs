@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use serde_json::json;
 use serigraph::device::Environment;
 use serigraph::options::ByteSize;
-use serigraph::{CacheEntry, CacheFolder, cache_folder};
+use serigraph_runtime::store::cache::{CacheEntry, CacheFolder, cache_folder};
 
 use crate::args::{CacheAction, CacheArgs, user_cache};
 use crate::error::CliError;

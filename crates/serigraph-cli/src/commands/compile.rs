@@ -5,13 +5,14 @@ use std::io::Write;
 
 use serigraph::options::ByteSize;
 use serigraph::{Cluster, Dim};
+use serigraph_cluster::Ranks;
 
 use super::{Opened, timed};
 use crate::args::CompileArgs;
 use crate::error::CliError;
 
 pub(crate) fn compile(args: &CompileArgs, out: &mut impl Write) -> Result<(), CliError> {
-    let opened = Opened::new(&args.model, &Cluster::default().or_imagined())?;
+    let opened = Opened::new(&args.model, &Ranks::default().or_imagined())?;
     let (session, path) = (&opened.session, &args.output);
     if args.model.inputs.is_empty() && session.options().compile_engine() {
         check_sizes(&opened)?;

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 use serigraph::device::Environment;
-use serigraph::device_manager;
+use serigraph_runtime::backends::device_manager;
 
 use crate::args::DevicesArgs;
 use crate::error::CliError;

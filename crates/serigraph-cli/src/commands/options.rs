@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use serde_json::json;
+use serigraph::Cluster;
 use serigraph::device::Environment;
 use serigraph::options::effect_in_training;
-use serigraph::{Cluster, backend_for, derive_engine_options, device_manager};
+use serigraph_cluster::Ranks;
+use serigraph_runtime::backends::{backend_for, device_manager};
+use serigraph_runtime::config::derive_engine_options;
 
 use crate::args::OptionsArgs;
 use crate::error::CliError;
@@ -18,7 +21,7 @@ pub(crate) fn options(
     out: &mut impl Write,
 ) -> Result<(), CliError> {
     let mut options = args.settings.resolve()?;
-    cluster.or_imagined().fill(&mut options)?;
+    Ranks::of(&Ranks::of(cluster).or_imagined()).fill(&mut options)?;
     options.validate().map_err(serigraph::Error::from)?;
     let engine = derive_engine_options(&options, &device_manager(Environment::from_process()))?;
     let device_type = engine.target().device_type();

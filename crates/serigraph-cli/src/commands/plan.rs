@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use serigraph::Cluster;
+use serigraph_cluster::Ranks;
 
 use super::Opened;
 use crate::args::PlanArgs;
@@ -15,9 +16,9 @@ pub(crate) fn plan(
     out: &mut impl Write,
 ) -> Result<(), CliError> {
     if let Some(flags) = &args.training {
-        return super::train::plan(args, flags, &cluster.or_imagined(), out);
+        return super::train::plan(args, flags, &Ranks::of(cluster).or_imagined(), out);
     }
-    let opened = Opened::new(&args.model, &cluster.or_imagined())?;
+    let opened = Opened::new(&args.model, &Ranks::of(cluster).or_imagined())?;
     let report = opened.session.explain(opened.named())?;
     if let Some(path) = args.html.as_ref().filter(|_| cluster.rank() == 0) {
         let model = &args.model.model;

@@ -3,10 +3,11 @@
 use std::io::Write;
 use std::sync::Mutex;
 
+use serigraph::Error;
 use serigraph::device::suite::{Report, Suite, SuiteError};
 use serigraph::device::threads::{lock, side_by_side};
 use serigraph::device::{DeviceRequest, Environment};
-use serigraph::{Error, backend_for, device_manager};
+use serigraph_runtime::backends::{backend_for, device_manager};
 
 use crate::args::Settings;
 use crate::error::CliError;

@@ -53,7 +53,8 @@ fn a_folder_that_is_not_only_the_caches_keeps_its_permissions() {
         let cache = folder.path(name);
         set_mode(&cache, open);
         run(&folder, &format!("run digits.onnx --cache {name}"));
-        let entries = serigraph::CacheFolder(cache.clone()).entries().unwrap();
+        let entries =
+            serigraph_runtime::store::cache::CacheFolder(cache.clone()).entries().unwrap();
         assert_eq!(Vec::from_iter(entries.iter().map(|entry| mode(&entry.path))), [0o600; 2]);
         assert_eq!((mode(&cache), mode(&folder.path("digits.onnx"))), (open, 0o644));
     }

@@ -26,7 +26,7 @@ pub(crate) const PLAIN_BEATS: f64 = 60.0;
 pub(crate) const TASK_BEATS: f64 = 16e3;
 
 /// The seconds of a beat. The first call takes about 30 ms.
-pub(crate) fn time_a_beat(simd: Simd) -> Option<f64> {
+pub(crate) fn calibrate(simd: Simd) -> Option<f64> {
     static KNOWN: Mutex<BTreeMap<&str, Option<f64>>> = Mutex::new(BTreeMap::new());
     *lock(&KNOWN).entry(simd.backend_name()).or_insert_with(|| time_tiles(simd).ok())
 }

@@ -6,7 +6,9 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Simd, Team, Unstable};
+use serigraph_device::Team;
+
+use super::{Simd, Unstable};
 
 /// Work, in elements touched, that is worth handing to another thread: a few microseconds.
 const TASK_WORK: usize = 1 << 13;
@@ -27,13 +29,13 @@ struct Seat<'a> {
 pub(crate) struct Crew<'a> {
     pub(super) simd: Simd,
     pub(crate) unstable: Unstable,
-    team: &'a mut Team,
+    team: &'a mut dyn Team,
     seats: Vec<Seat<'a>>,
 }
 
 impl<'a> Crew<'a> {
     pub(crate) fn new(
-        team: &'a mut Team,
+        team: &'a mut dyn Team,
         simd: Simd,
         threads: usize,
         scratch: &'a mut [u8],
@@ -190,7 +192,7 @@ mod tests {
 
     #[test]
     fn tapered_tasks_cover_everything_once() {
-        let (mut team, simd) = (Team::default(), Simd::widest(Capabilities::empty()));
+        let (mut team, simd) = (crate::PoolTeam::default(), Simd::widest(Capabilities::empty()));
         for (threads, tasks) in [(1, 3), (3, 2), (3, 3), (3, 17), (2, 0)] {
             let done = Mutex::new(Vec::new());
             let scratch = bytemuck::cast_slice_mut::<f32, _>(&mut []);

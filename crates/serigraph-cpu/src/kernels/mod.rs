@@ -40,7 +40,7 @@ pub(crate) use self::attention_gradient::{AttentionGradient, Mixture, Scores};
 pub(crate) use self::chain::{Chain, Instruction, Register};
 pub(crate) use self::conv::{Conv, FilterGradient, PackFilters};
 pub(crate) use self::copy::Copy;
-pub(crate) use self::cost::{PLAIN_BEATS, TASK_BEATS, time_a_beat};
+pub(crate) use self::cost::{PLAIN_BEATS, TASK_BEATS, calibrate};
 pub(crate) use self::crew::Crew;
 pub(crate) use self::draw::{Counter, Draw};
 pub(crate) use self::gemm::{Gemm, Left};
@@ -55,7 +55,7 @@ pub(crate) use self::pick::Pick;
 pub(crate) use self::pool::{Pool, Sliding, SlidingAxis};
 pub(crate) use self::quantize::{Extremes, Floats, Quantize};
 pub(crate) use self::simd::Simd;
-pub(crate) use self::team::Team;
+pub use self::team::PoolTeam;
 pub(crate) use self::unpool::Unpool;
 
 #[derive(Debug, Serialize, Deserialize)]

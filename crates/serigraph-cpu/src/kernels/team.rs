@@ -1,19 +1,22 @@
-//! Helper threads that join a job within microseconds, and sleep when there is none.
+//! Lends a job to a pool's threads, which join the next within microseconds.
 //!
 //! A transformer row is a hundred steps of tens of microseconds each, so waking a sleeping thread
 //! for each step would cost as much as it gains.
 
+use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Barrier, Condvar, Mutex};
 use std::time::{Duration, Instant};
+use std::{fmt, io, ptr, thread};
 
-use serigraph_device::threads::{current_core, leave_core};
+use serigraph_device::Team;
+use serigraph_device::threads::{current_core, leave_core, lock};
 
-/// How long a helper looks for the next job before it sleeps.
+use crate::pool::{Pool, Task};
+
+/// How long a helper looks for the next job, and a leader for the end of its own, before it sleeps.
 const AWAKE: Duration = Duration::from_micros(300);
 
 /// Spins between offers of the core to other threads, which matter when cores are too few.
@@ -35,57 +38,96 @@ struct Board {
     opened: AtomicUsize,
     /// Helpers that may be holding the job.
     inside: AtomicUsize,
-    asleep: AtomicUsize,
     /// Where the leader opened its last job.
     core: AtomicUsize,
     polling: AtomicBool,
-    panicked: AtomicBool,
     disbanded: AtomicBool,
+    is_leader_asleep: AtomicBool,
+    /// What a helper panicked with. The leader also sleeps on it.
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    emptied: Condvar,
 }
 
+/// The place of one helper, whichever thread that is.
 #[derive(Default)]
-pub(crate) struct Team {
-    board: Arc<Board>,
-    helpers: Vec<JoinHandle<()>>,
-    /// Whether the helpers were polling in the last job.
-    #[cfg(test)]
-    pub(crate) polled: Option<bool>,
+struct Seat {
+    /// Whether a thread is in it, or has been asked for.
+    is_taken: AtomicBool,
+    /// The serial of the last job that it worked on.
+    joined: AtomicUsize,
 }
 
-impl Team {
-    /// While set, helpers wait for jobs without sleeping.
-    pub(super) fn set_polling(&self, polling: bool) {
-        self.board.polling.store(polling, SeqCst);
+/// A [`Team`] whose helpers are borrowed from a [`Pool`], and go back when they have nothing to do.
+pub struct PoolTeam {
+    pool: Arc<Pool>,
+    board: Arc<Board>,
+    seats: Vec<Arc<Seat>>,
+}
+
+impl PoolTeam {
+    /// A team with no helpers yet.
+    pub fn new(pool: Arc<Pool>) -> Self {
+        Self { pool, board: Arc::default(), seats: Vec::new() }
     }
 
-    /// Calls `work(0)` here, and offers `work(1)` to `work(threads - 1)` to the helpers.
-    ///
-    /// A helper that comes late stays out, so `work(0)` must finish whatever the others have not
-    /// taken. No call is made twice, and all have ended when this returns.
-    pub(super) fn run(&mut self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
-        while self.helpers.len() + 1 < threads {
-            let (board, number) = (self.board.clone(), self.helpers.len() + 1);
-            let builder = thread::Builder::new().name(format!("serigraph-{number}"));
-            // Where the system allows no more threads, fewer do the same work.
-            let Ok(helper) = builder.spawn(move || help(&board, number)) else { break };
-            self.helpers.push(helper);
+    /// Makes all the calls of [`run`](Team::run) at once, so that they can wait for each other.
+    pub fn run_all(
+        pool: Arc<Pool>,
+        threads: usize,
+        work: &(dyn Fn(usize) + Sync),
+    ) -> io::Result<()> {
+        pool.start(threads.saturating_sub(1))?;
+        let all_here = Barrier::new(threads);
+        Self::new(pool).run(threads, &|number| {
+            all_here.wait();
+            work(number);
+        });
+        Ok(())
+    }
+
+    /// Asks the pool for a thread for each of the first `helpers` seats that has none.
+    fn recruit(&mut self, helpers: usize) {
+        self.seats.resize_with(self.seats.len().max(helpers), Arc::default);
+        let seats = self.seats[..helpers].iter().zip(1..);
+        let claim = |seat: &Seat| !seat.is_taken.load(SeqCst) && !seat.is_taken.swap(true, SeqCst);
+        let mut empty = seats.filter(|(seat, _)| claim(seat)).peekable();
+        if empty.peek().is_some() {
+            let task = |(seat, number): (&Arc<Seat>, usize)| -> Task {
+                let (board, seat) = (self.board.clone(), seat.clone());
+                Box::new(move |is_short| board.help(&seat, number, is_short))
+            };
+            self.pool.submit(Arc::as_ptr(&self.board).addr(), empty.map(task));
         }
-        let board = &*self.board;
-        let job = Job { serial: board.opened.load(SeqCst), threads, work };
-        board.panicked.store(false, Relaxed);
+    }
+}
+
+impl Default for PoolTeam {
+    /// A team with a pool of its own.
+    fn default() -> Self {
+        Self::new(Pool::new(usize::MAX).into())
+    }
+}
+
+impl Team for PoolTeam {
+    fn run(&mut self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
+        let board = self.board.clone();
+        let job = Job { serial: board.opened.load(SeqCst) + 1, threads, work };
         board.core.store(current_core(), Relaxed);
-        #[cfg(test)]
-        self.polled.replace(board.polling.load(SeqCst));
-        {
-            let _open = OpenJob(board);
+        let own = {
+            let _open = OpenJob(&board);
             board.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
             board.opened.fetch_add(1, SeqCst);
-            if board.asleep.load(SeqCst) > 0 {
-                self.helpers.iter().take(threads - 1).for_each(|helper| helper.thread().unpark());
-            }
-            work(0);
+            self.recruit(threads.saturating_sub(1));
+            panic::catch_unwind(AssertUnwindSafe(|| work(0)))
+        };
+        let theirs = lock(&board.panic).take();
+        if let Some(panic) = own.err().or(theirs) {
+            panic::resume_unwind(panic);
         }
-        assert!(!board.panicked.load(SeqCst), "a kernel panicked on a helper thread");
+    }
+
+    fn set_polling(&mut self, polling: bool) {
+        self.board.polling.store(polling, SeqCst);
     }
 }
 
@@ -94,19 +136,34 @@ struct OpenJob<'a>(&'a Board);
 
 impl Drop for OpenJob<'_> {
     fn drop(&mut self) {
-        self.0.job.store(ptr::null_mut(), SeqCst);
-        while !spin_until(|| self.0.inside.load(SeqCst) == 0) {}
+        let (board, mut since) = (self.0, None);
+        board.job.store(ptr::null_mut(), SeqCst);
+        let is_empty = || board.inside.load(SeqCst) == 0;
+        while !spin_until(is_empty) {
+            if since.get_or_insert_with(Instant::now).elapsed() > AWAKE
+                && !board.polling.load(SeqCst)
+            {
+                board.is_leader_asleep.store(true, SeqCst);
+                drop(board.emptied.wait_while(lock(&board.panic), |_| !is_empty()));
+                board.is_leader_asleep.store(false, SeqCst);
+            }
+        }
     }
 }
 
-impl Drop for Team {
+impl Drop for PoolTeam {
     fn drop(&mut self) {
         self.board.disbanded.store(true, SeqCst);
         self.board.opened.fetch_add(1, SeqCst);
-        for helper in self.helpers.drain(..) {
-            helper.thread().unpark();
-            let _ = helper.join();
+        if self.seats.iter().any(|seat| seat.is_taken.load(SeqCst)) {
+            self.pool.withdraw(Arc::as_ptr(&self.board).addr());
         }
+    }
+}
+
+impl fmt::Debug for PoolTeam {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolTeam").finish_non_exhaustive()
     }
 }
 
@@ -122,60 +179,80 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
     false
 }
 
-fn help(board: &Board, number: usize) {
-    let (mut seen, mut joined) = (0, None);
-    let mut last_work = Instant::now();
-    loop {
-        while !spin_until(|| board.opened.load(SeqCst) != seen) {
-            if last_work.elapsed() > AWAKE && !board.polling.load(SeqCst) {
-                board.asleep.fetch_add(1, SeqCst);
-                if board.opened.load(SeqCst) == seen {
-                    thread::park();
-                }
-                board.asleep.fetch_sub(1, SeqCst);
+impl Board {
+    /// Joins each job until there has been none for a while, or until another team needs the thread.
+    fn help(&self, seat: &Seat, number: usize, is_short: &AtomicBool) {
+        let mut last_work = Instant::now();
+        loop {
+            let seen = self.opened.load(SeqCst);
+            if self.disbanded.load(SeqCst) {
+                break;
+            }
+            if self.join(seat, number) {
                 last_work = Instant::now();
             }
+            while !spin_until(|| self.opened.load(SeqCst) != seen) {
+                if is_short.load(Relaxed)
+                    || last_work.elapsed() > AWAKE && !self.polling.load(SeqCst)
+                {
+                    seat.is_taken.store(false, SeqCst);
+                    // A leader that has just found the seat taken counts on this thread.
+                    let is_late = self.opened.load(SeqCst) != seen;
+                    if !is_late || seat.is_taken.swap(true, SeqCst) {
+                        return;
+                    }
+                }
+            }
         }
-        seen = board.opened.load(SeqCst);
-        if board.disbanded.load(SeqCst) {
-            return;
-        }
-        leave_core(board.core.load(Relaxed));
-        board.inside.fetch_add(1, SeqCst);
+    }
+
+    /// Works on the open job, if it has a place for this seat. Says whether it did.
+    fn join(&self, seat: &Seat, number: usize) -> bool {
+        leave_core(self.core.load(Relaxed));
+        self.inside.fetch_add(1, SeqCst);
         // SAFETY: the leader clears the pointer and then waits for `inside` to be zero before its
         // job goes away. We raised `inside` first, so a job that we see here outlives our use.
-        let job = unsafe { board.job.load(SeqCst).cast::<Job<'_>>().as_ref() };
-        // A late helper may find the next job before `opened` counts it, and then come again.
-        let job = job.filter(|job| number < job.threads && joined != Some(job.serial));
-        joined = job.map(|job| job.serial).or(joined);
+        let job = unsafe { self.job.load(SeqCst).cast::<Job<'_>>().as_ref() };
+        // A helper may find a job before `opened` counts it, and then come again.
+        let job = job.filter(|job| {
+            number < job.threads && seat.joined.swap(job.serial, SeqCst) != job.serial
+        });
         let worked = job.is_some();
-        if panic::catch_unwind(AssertUnwindSafe(|| job.map(|job| (job.work)(number)))).is_err() {
-            board.panicked.store(true, SeqCst);
+        if let Err(panic) =
+            panic::catch_unwind(AssertUnwindSafe(|| job.map(|job| (job.work)(number))))
+        {
+            lock(&self.panic).get_or_insert(panic);
         }
-        board.inside.fetch_sub(1, SeqCst);
-        if worked {
-            last_work = Instant::now();
+        if self.inside.fetch_sub(1, SeqCst) == 1 && self.is_leader_asleep.load(SeqCst) {
+            let _asleep = lock(&self.panic);
+            self.emptied.notify_one();
         }
+        worked
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Barrier;
+    use std::collections::HashSet;
 
     use super::*;
 
+    fn helpers(team: &PoolTeam) -> usize {
+        team.seats.iter().filter(|seat| seat.is_taken.load(SeqCst)).count()
+    }
+
     #[test]
-    fn every_helper_joins_a_job_that_waits_for_it_even_after_sleeping() {
-        let mut team = Team::default();
+    fn every_helper_joins_a_job_that_waits_for_it_even_after_leaving() {
+        let mut team = PoolTeam::default();
         for threads in [3, 2, 4] {
             let (all_here, sum) = (Barrier::new(threads), AtomicUsize::new(0));
             team.run(threads, &|number| {
                 all_here.wait();
+                thread::sleep(AWAKE * 3 * number as u32);
                 sum.fetch_add(1 << number, SeqCst);
             });
             assert_eq!(sum.into_inner(), (1 << threads) - 1);
-            while team.board.asleep.load(SeqCst) < team.helpers.len() {
+            while helpers(&team) > 0 {
                 thread::yield_now();
             }
         }
@@ -183,7 +260,7 @@ mod tests {
 
     #[test]
     fn a_panic_on_either_side_reaches_the_leader_and_spares_the_team() {
-        let mut team = Team::default();
+        let mut team = PoolTeam::default();
         for culprits in [&[0][..], &[1], &[], &[0, 1], &[]] {
             let both_here = Barrier::new(2);
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
@@ -197,29 +274,32 @@ mod tests {
     }
 
     #[test]
-    fn a_helper_that_is_called_again_to_its_job_stays_out() {
-        let mut team = Team::default();
-        let (board, calls) = (team.board.clone(), AtomicUsize::new(0));
-        team.set_polling(true);
-        team.run(2, &|number| {
-            if number == 1 && calls.fetch_add(1, SeqCst) == 0 {
-                board.opened.fetch_add(1, SeqCst);
-                board.polling.store(false, SeqCst);
+    fn many_teams_share_a_pools_threads_and_no_call_is_made_twice() {
+        let (pool, threads) = (Arc::new(Pool::new(3)), Mutex::new(HashSet::new()));
+        let lead = || {
+            let mut team = PoolTeam::new(pool.clone());
+            for _ in 0..200 {
+                let calls = [0; 4].map(AtomicUsize::new);
+                team.run(4, &|number| {
+                    assert_eq!(calls[number].fetch_add(1, SeqCst), 0);
+                    lock(&threads).extend((number > 0).then(|| thread::current().id()));
+                    thread::yield_now();
+                });
             }
-            // The helper sleeps only once it has answered every call.
-            while number == 0 && (calls.load(SeqCst) == 0 || board.asleep.load(SeqCst) == 0) {
-                thread::yield_now();
-            }
-        });
-        assert_eq!(calls.into_inner(), 1);
+            let all = AtomicUsize::new(0);
+            PoolTeam::run_all(pool.clone(), 4, &|_| _ = all.fetch_add(1, SeqCst)).unwrap();
+            assert_eq!(all.into_inner(), 4);
+        };
+        thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(lead)));
+        assert!(lock(&threads).len() <= 3);
     }
 
     #[test]
-    fn a_polling_helper_stays_awake() {
-        let mut team = Team::default();
+    fn a_polling_helper_stays() {
+        let mut team = PoolTeam::default();
         team.set_polling(true);
         team.run(2, &|_| {});
         thread::sleep(AWAKE * 50);
-        assert_eq!(team.board.asleep.load(SeqCst), 0);
+        assert_eq!(helpers(&team), 1);
     }
 }

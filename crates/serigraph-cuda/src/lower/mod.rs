@@ -44,10 +44,7 @@ pub(crate) fn lower(graph: &Graph, context: Context<'_>) -> Result<Lowered> {
     let graph = &if constant_weights { merge_products(&graph)? } else { simplify(&graph)? };
 
     let target = context.device.target();
-    let precision = match context.options.paddle_settings().enable_fp16() {
-        true => ComputePrecision::Float16,
-        false => context.options.compute_precision(),
-    };
+    let precision = context.config.precision;
     let mut lowering = Lowering {
         graph,
         precision,

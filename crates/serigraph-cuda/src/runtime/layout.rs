@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use serigraph_device::{Context, Footprint, Place, Program};
-use serigraph_options::StreamKind;
 
 /// Buffers that we place start at multiples of this, as cuBLASLt's workspace must.
 const ALIGNMENT: usize = 256;
@@ -27,12 +26,7 @@ pub(super) fn paged(bytes: usize) -> u64 {
 /// The slots of each device: one for the run that computes, and with prefetching one more for
 /// each buffer of the deepest stream.
 pub(crate) fn runs_in_flight(context: Context<'_>) -> usize {
-    let options = context.options;
-    let defaults =
-        [StreamKind::Input, StreamKind::Anchor].map(|kind| options.buffering_depth("", kind));
-    let depths =
-        defaults.into_iter().flatten().chain(options.buffering_depth_map().values().copied());
-    if context.engine.prefetch() { depths.max().unwrap_or(1).saturating_add(1) } else { 1 }
+    context.config.prefetch_depth.saturating_add(1)
 }
 
 /// One allocation holds the library's workspace, the arena, and then each slot.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use serigraph_core::Tensor;
-use serigraph_device::threads::{lock, side_by_side};
+use serigraph_device::threads::lock;
 use serigraph_device::{
     BackendError, BufferId, Context, LoadedProgram, Place, Program, Step, Worker,
 };
@@ -92,7 +92,7 @@ impl Loaded {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             layout: Layout::new(&program, context),
             memory_limit: context.memory_limit.unwrap_or(u64::MAX),
-            timed: !context.engine.deterministic_workers(),
+            timed: !context.config.deterministic,
             program,
             works,
             functions,
@@ -126,11 +126,11 @@ impl LoadedProgram for Loaded {
             return Err(BackendError::Mismatch("the inputs or outputs have other sizes".into()));
         }
         let mut lease = self.gpu.lease(&self.resolved)?;
-        let (slot, threads) = (lease.address, worker.threads());
-        upload(lease.parts().0, slot, &layout.inputs, inputs, threads)?;
+        let slot = lease.address;
+        upload(lease.parts().0, slot, &layout.inputs, inputs, worker)?;
         lease.compute()?;
         let (staging, replay) = lease.parts();
-        download(staging, slot, &layout.outputs, outputs, threads)?;
+        download(staging, slot, &layout.outputs, outputs, worker)?;
         let Some(faults) = &mut replay.faults else { return Ok(()) };
         let mut records =
             self.resolved.program.steps().iter().zip(faults.bytes().as_chunks::<FAULT_BYTES>().0);
@@ -143,12 +143,13 @@ impl LoadedProgram for Loaded {
 fn share<T>(
     pieces: impl Iterator<Item = T> + Send,
     span: &Range<usize>,
-    threads: usize,
+    worker: &mut Worker,
     work: impl Fn(T) -> Result<()> + Sync,
 ) -> Result<()> {
     let queue = Mutex::new(pieces);
-    let threads = threads.min(MOST_THREADS).min(span.len() / PIECE);
-    side_by_side(threads, |_| std::iter::from_fn(|| lock(&queue).next()).try_for_each(&work))
+    let threads = worker.threads().min(MOST_THREADS).min(span.len() / PIECE);
+    let (_, team) = worker.state_and_team::<()>();
+    team.try_run(threads, |_| std::iter::from_fn(|| lock(&queue).next()).try_for_each(&work))
 }
 
 fn span(ranges: &[Range<usize>]) -> Range<usize> {
@@ -161,12 +162,12 @@ fn upload(
     slot: Address,
     places: &[Range<usize>],
     inputs: &[&[u8]],
-    threads: usize,
+    worker: &mut Worker,
 ) -> Result<()> {
     let (Staging { stream, pinned }, span) = (staging, span(places));
     let host = pinned.address();
     let pieces = pinned.bytes()[span.clone()].chunks_mut(PIECE).zip((span.start..).step_by(PIECE));
-    share(pieces, &span, threads, |(piece, first)| {
+    share(pieces, &span, worker, |(piece, first)| {
         for (place, input) in places.iter().zip(inputs) {
             let (start, end) = (place.start.max(first), place.end.min(first + piece.len()));
             if start < end {
@@ -185,7 +186,7 @@ fn download(
     slot: Address,
     places: &[Range<usize>],
     outputs: &mut [&mut [u8]],
-    threads: usize,
+    worker: &mut Worker,
 ) -> Result<()> {
     let (Staging { stream, pinned }, span) = (staging, span(places));
     let first = span.start as Address;
@@ -195,7 +196,7 @@ fn download(
     share(
         outputs.iter_mut().flat_map(|output| output.chunks_mut(PIECE)),
         &span,
-        threads,
+        worker,
         |piece| {
             piece.iter_mut().step_by(HOST_PAGE).for_each(|byte| *byte = 0);
             Ok(())
@@ -206,7 +207,7 @@ fn download(
     let pieces = outputs.iter_mut().zip(places).flat_map(|(output, place)| {
         output.chunks_mut(PIECE).zip(staged[place.clone()].chunks(PIECE))
     });
-    share(pieces, &span, threads, |(to, from)| {
+    share(pieces, &span, worker, |(to, from)| {
         to.copy_from_slice(from);
         Ok(())
     })

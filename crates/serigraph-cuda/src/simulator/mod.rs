@@ -9,8 +9,8 @@ use std::sync::Arc;
 use serigraph_core::DeviceType;
 use serigraph_device::threads::lock;
 use serigraph_device::{
-    AlignedBytes, Appetite, Backend, BackendError, Context, DeviceError, DeviceInfo, Discovery,
-    Footprint, HostProgram, LoadedProgram, Lowered, Program, WeightSpec, Worker,
+    AlignedBytes, Backend, BackendError, Context, DeviceError, DeviceInfo, Discovery, Footprint,
+    Granularity, HostProgram, LoadedProgram, Lowered, Program, WeightSpec, Worker,
 };
 use serigraph_graph::{Graph, Primitive, SharedBytes, Weights};
 
@@ -77,8 +77,8 @@ impl Backend for Simulator {
         self.cuda.supports(primitive)
     }
 
-    fn appetite(&self, context: Context<'_>) -> Appetite {
-        self.cuda.appetite(context)
+    fn granularity(&self, context: Context<'_>) -> Granularity {
+        self.cuda.granularity(context)
     }
 
     fn lower(&self, graph: &Graph, context: Context<'_>) -> Result<Lowered, BackendError> {

@@ -188,7 +188,7 @@ fn a_node_s_name_does_not_reach_its_kernel() {
 fn prefetching_and_buffering_depth_decide_the_runs_in_flight() {
     let runs = |settings: &[(&str, &str)]| {
         with_context(settings, |simulator, context| {
-            simulator.appetite(context).runs_in_flight.unwrap()
+            simulator.granularity(context).runs_in_flight.unwrap()
         })
     };
     let deep = ("defaultBufferingDepth", "3");

@@ -1,12 +1,9 @@
 //! Host memory for arenas and staged tensors.
 
 use memmap2::MmapMut;
+use serigraph_graph::overhead::OWN_PAGES;
 
 use super::{ALIGNMENT, BackendError};
-
-/// From this size on, memory comes straight from the system. An allocator would keep it once it is
-/// freed, and a budget counts what the process keeps.
-const LARGE: usize = 64 << 10;
 
 /// Host memory that starts at a multiple of [`ALIGNMENT`] and grows as needed.
 #[derive(Debug, Default)]
@@ -18,7 +15,7 @@ pub struct AlignedBytes {
 impl AlignedBytes {
     /// The first `bytes` bytes. They hold zeros, or whatever an earlier use left.
     pub fn get(&mut self, bytes: usize) -> Result<&mut [u8], BackendError> {
-        if bytes >= LARGE && self.large.as_ref().is_none_or(|large| large.len() < bytes) {
+        if bytes >= OWN_PAGES && self.large.as_ref().is_none_or(|large| large.len() < bytes) {
             // The old memory goes first, so that the two are never held together.
             *self = Self::default();
             let large = MmapMut::map_anon(bytes);
@@ -35,14 +32,12 @@ impl AlignedBytes {
     }
 
     /// Asks for large pages, which are quicker to fill and to stream through. It is only a hint.
-    #[doc(hidden)]
     pub fn prefer_large_pages(&self) {
         #[cfg(target_os = "linux")]
         let _ = self.large.as_ref().map(|large| large.advise(memmap2::Advice::HugePage));
     }
 
     /// All that it has.
-    #[doc(hidden)]
     pub fn all(&self) -> &[u8] {
         self.large.as_deref().or(self.small.get(first_aligned(&self.small)..)).unwrap_or_default()
     }

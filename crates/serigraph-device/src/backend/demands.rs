@@ -2,10 +2,10 @@
 
 use super::{Place, Program};
 
-/// How a backend likes to be given work. The default suits a CPU.
+/// The sizes of work that suit a backend. The default suits a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Appetite {
+pub struct Granularity {
     /// The fewest operations that make a micro-batch worth handing over.
     pub least_flops: u64,
     /// Each micro-batch reads the weights of every product from memory. With this many operations
@@ -17,7 +17,7 @@ pub struct Appetite {
     pub runs_in_flight: Option<usize>,
 }
 
-impl Default for Appetite {
+impl Default for Granularity {
     fn default() -> Self {
         // The least work is about 100 µs of one core.
         Self { least_flops: 16 << 20, flops_per_weight_byte: 64, runs_in_flight: None }
@@ -58,29 +58,5 @@ impl Footprint {
     /// All of it.
     pub fn total(&self) -> u64 {
         self.reserved.saturating_add(self.weights).saturating_add(self.working)
-    }
-}
-
-/// How a session uses the host's memory, where its devices have none of their own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct HostShare {
-    /// What is held whatever the plan.
-    pub reserved: u64,
-    /// What is held beside that while the model is read.
-    pub reading: u64,
-    /// The nodes of the model or of its imported graph, whichever has more.
-    pub imported_nodes: usize,
-    /// The other plans that the session may keep beside this one.
-    pub other_plans: usize,
-    /// Set where weights stay in files, and are packed in parts. Each that is resident is then
-    /// mapped apart, and takes whole pages of this size.
-    pub page: Option<u64>,
-}
-
-impl HostShare {
-    /// The most that a resident weight of this size takes.
-    pub fn resident(self, bytes: usize) -> u64 {
-        let pages = |page| (bytes as u64).div_ceil(page).saturating_add(1).saturating_mul(page);
-        self.page.map_or(bytes as u64, pages)
     }
 }

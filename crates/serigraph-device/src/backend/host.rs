@@ -1,6 +1,5 @@
 //! Walks a program whose buffers are all in host memory.
 
-use std::mem;
 use std::sync::Arc;
 
 use serigraph_graph::{Fault, GraphError, Op, SharedBytes, reference};
@@ -23,7 +22,6 @@ impl HostProgram {
     }
 
     /// Makes [`run`](Self::run) hand the loads to its `kernel`, like any other step.
-    #[doc(hidden)]
     #[must_use]
     pub fn without_loads(self) -> Self {
         Self { loads: false, ..self }
@@ -59,7 +57,6 @@ impl HostProgram {
     }
 
     /// As [`run`](Self::run), telling `clock` of each step.
-    #[doc(hidden)]
     pub fn run_timed(
         &self,
         clock: &StepClock,
@@ -152,20 +149,22 @@ impl HostProgram {
         let overwritten =
             |id| step.may_overwrite.contains(&id) && self.program.coincide(id, target);
         let target = self.program.buffers().get(target.0)?;
-        let mut readable: Vec<&[u8]> = Vec::with_capacity(outputs.len());
-        for (position, output) in outputs.iter_mut().enumerate() {
-            let mut output = &mut **output;
-            if target.place.output() == Some(position) {
-                write = mem::take(&mut output);
-            }
-            readable.push(output);
+        let written = target.place.output().filter(|&position| position < outputs.len());
+        let (earlier, rest) = outputs.split_at_mut(written.unwrap_or(outputs.len()));
+        let (own, later) = rest.split_at_mut(written.is_some().into());
+        if let [own] = own {
+            write = own;
         }
+        let output = |position: usize| match position.checked_sub(earlier.len()) {
+            None => Some(&*earlier[position]),
+            Some(after) => later.get(after.checked_sub(1)?).map(|bytes| &**bytes),
+        };
         let read = |&id: &BufferId| {
             let buffer = self.program.buffers().get(id.0)?;
             let bytes = match &buffer.place {
                 _ if buffer.bytes == 0 || overwritten(id) => return Some(&[][..]),
                 Place::Input(position) => *inputs.get(*position)?,
-                Place::Output(position) | Place::InOutput(position) => readable.get(*position)?,
+                Place::Output(position) | Place::InOutput(position) => output(*position)?,
                 Place::Weight(position) | Place::Remote(position) => {
                     &self.weights.get(*position)?[..]
                 }

@@ -57,15 +57,15 @@ pub struct Buffer {
     /// Its size.
     pub bytes: usize,
     /// Whether the options forbid spilling it.
-    #[doc(hidden)]
     pub stays_on_chip: bool,
 }
 
 /// A tensor that lies in a buffer of the arena, or that is a view of one.
-#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Activation {
+    /// Where it lies.
     pub buffer: BufferId,
+    /// Its element type.
     pub dtype: DType,
     /// The source node that it is a result of, unless it is one of that node's intermediates.
     pub node: Option<Arc<str>>,
@@ -89,7 +89,6 @@ pub enum Kernel {
     Reload,
     /// Hands the outputs at these positions, which are the first buffers that it reads, to the
     /// caller. Only a backend that [sends outputs](super::Backend::sends_outputs) is given it.
-    #[doc(hidden)]
     Send(Vec<usize>),
 }
 
@@ -100,7 +99,6 @@ pub struct Step {
     /// The source node that it mainly stands for.
     pub origin: Origin,
     /// The names of the others.
-    #[doc(hidden)]
     pub fused: Vec<Arc<str>>,
     /// What it computes.
     pub kernel: Kernel,
@@ -141,7 +139,6 @@ impl Step {
     }
 
     /// Notes that it also stands for the source of `node`.
-    #[doc(hidden)]
     pub fn fuse(&mut self, node: &Node) {
         let name = &node.origin().name;
         if *name != self.origin.name && !self.fused.contains(name) {
@@ -210,7 +207,6 @@ impl WeightSpec {
     }
 
     /// The parameters that it is made of.
-    #[doc(hidden)]
     pub fn parameters(&self) -> impl Iterator<Item = (&TensorId, &TensorInfo)> {
         self.recipe.nodes().iter().filter_map(|node| match node.op() {
             Op::Parameter { name, info } => Some((name, info)),
@@ -219,14 +215,12 @@ impl WeightSpec {
     }
 
     /// The parameter that it is, byte for byte.
-    #[doc(hidden)]
     pub fn parameter(&self) -> Option<&TensorId> {
         let is_bare = self.recipe.nodes().len() == 1 && !matches!(self.packing, Packing::Custom(_));
         self.parameters().next().map(|(name, _)| name).filter(|_| is_bare)
     }
 
     /// Whether it is read where the model keeps it, and so needs no packing.
-    #[doc(hidden)]
     pub fn stays_in_place(&self) -> bool {
         self.packing == Packing::Unaligned && self.parameter().is_some()
     }
@@ -264,7 +258,6 @@ pub struct Lowered {
     /// The steps.
     pub steps: Vec<Step>,
     /// What the buffers hold, for the options that place activations. A program has none.
-    #[doc(hidden)]
     pub activations: Vec<Activation>,
 }
 
@@ -320,7 +313,6 @@ impl Lowered {
     }
 
     /// Records which of the arena's buffers each value of `held` lies in.
-    #[doc(hidden)]
     pub fn name_activations(
         &mut self,
         graph: &Graph,

@@ -1,6 +1,7 @@
 //! What a backend is: it lowers graphs to steps, packs weights, and runs programs.
 
 mod aligned;
+mod config;
 mod demands;
 mod error;
 mod host;
@@ -11,24 +12,27 @@ mod spill_file;
 mod timing;
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use aligned::AlignedBytes;
-pub use demands::{Appetite, Footprint, HostShare};
+pub use config::BackendConfig;
+pub use demands::{Footprint, Granularity};
 pub use error::BackendError;
 pub use host::HostProgram;
-pub use lowered::{Buffer, BufferId, Kernel, Lowered, Packing, Place, Step, WeightSpec};
-pub use parts::{Portion, WeightPart, Workbench};
+pub use lowered::{
+    Activation, Buffer, BufferId, Kernel, Lowered, Packing, Place, Step, WeightSpec,
+};
+pub use parts::{PackingMemory, Portion, WeightPart};
 pub use program::{ALIGNMENT, Program};
 use serigraph_engine_options::EngineOptions;
 use serigraph_graph::passes::{expand, simplify};
 use serigraph_graph::{Graph, Op, Primitive, SharedBytes, Weights};
-use serigraph_options::{Effect, SessionOptions, TensorStorage};
+use serigraph_options::{Effect, SessionOptions};
 pub use timing::{Effort, StepClock};
 
 use crate::Device;
+use crate::threads::{Spawning, Team};
 
 /// What a backend is told of the session that uses it.
 #[derive(Clone, Copy, Debug)]
@@ -48,11 +52,8 @@ pub struct Context<'a> {
     /// Whether work on weights alone may be done when they are packed. It may under
     /// `constantWeights`, and in a session, which packs a replaced weight again.
     pub packs_ahead: bool,
-    #[doc(hidden)]
-    pub host: HostShare,
-    /// The source nodes whose results `tensorLocationSettingsOverride` names.
-    #[doc(hidden)]
-    pub located_nodes: &'a BTreeMap<Arc<str>, TensorStorage>,
+    /// What the options and the flags ask of kernels.
+    pub config: BackendConfig,
 }
 
 impl<'a> Context<'a> {
@@ -66,8 +67,7 @@ impl<'a> Context<'a> {
             member: 0,
             memory_limit,
             packs_ahead: options.constant_weights(),
-            host: HostShare::default(),
-            located_nodes: const { &BTreeMap::new() },
+            config: BackendConfig::new(options, engine),
         }
     }
 
@@ -108,13 +108,11 @@ pub trait Backend: Send + Sync {
 
     /// Whether its own softmax, attention and normalisation obey `enableNonStableSoftmax` and
     /// `enableStableNorm`. If not, it is given the forms that they ask for spelled out.
-    #[doc(hidden)]
     fn has_unstable_forms(&self) -> bool {
         false
     }
 
     /// Whether its programs can have [`Kernel::Send`] steps.
-    #[doc(hidden)]
     fn sends_outputs(&self) -> bool {
         false
     }
@@ -124,9 +122,9 @@ pub trait Backend: Send + Sync {
         None
     }
 
-    /// How it likes to be given work.
-    fn appetite(&self, _context: Context<'_>) -> Appetite {
-        Appetite::default()
+    /// The sizes of work that suit it.
+    fn granularity(&self, _context: Context<'_>) -> Granularity {
+        Granularity::default()
     }
 
     /// Turns a graph of supported primitives into steps, without reading any weight. The default
@@ -144,14 +142,12 @@ pub trait Backend: Send + Sync {
     }
 
     /// What profiles and estimates are told of one of `program`'s steps.
-    #[doc(hidden)]
     fn effort(&self, _program: &Program, step: &Step) -> Effort {
         Effort::plain(step)
     }
 
     /// Measures the seconds of the unit in which an [`Effort`] is counted, if it has one.
-    #[doc(hidden)]
-    fn time_a_beat(&self) -> Option<f64> {
+    fn calibrate(&self) -> Option<f64> {
         None
     }
 
@@ -173,7 +169,6 @@ pub trait Backend: Send + Sync {
     }
 
     /// The parts in which a large weight can be packed, in order. With none it is packed whole.
-    #[doc(hidden)]
     fn weight_parts(&self, spec: &WeightSpec) -> Vec<WeightPart> {
         WeightPart::of_dense(spec)
     }
@@ -201,7 +196,6 @@ pub trait LoadedProgram: Send + Sync {
 
     /// As [`run`](Self::run), calling `send` at each [`Kernel::Send`]. What is sent is not written
     /// to `outputs`.
-    #[doc(hidden)]
     fn run_sending(
         &self,
         worker: &mut Worker,
@@ -214,20 +208,18 @@ pub trait LoadedProgram: Send + Sync {
 }
 
 /// Takes the positions of some outputs, and their bytes.
-#[doc(hidden)]
 pub type Sender<'a> = &'a mut dyn FnMut(&[usize], &[&[u8]]) -> Result<(), BackendError>;
 
 /// Runs one program at a time, and keeps what the backend reuses between them: its arena, and
 /// its threads or streams.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Worker {
     threads: usize,
     cancel: Option<Arc<AtomicBool>>,
-    /// Runs during a profile.
-    #[doc(hidden)]
-    pub clock: StepClock,
+    clock: StepClock,
+    team: Option<Box<dyn Team>>,
     state: Option<Box<dyn Any + Send>>,
-    /// The process that made the state.
+    /// The process that made the state and the team.
     process: u32,
 }
 
@@ -261,12 +253,29 @@ impl Worker {
         }
     }
 
+    /// The clock that the next runs tell of their steps. It is off but during a profile.
+    pub fn clock(&mut self) -> &mut StepClock {
+        &mut self.clock
+    }
+
+    /// Gives it the `team` that its runs share their work with, unless it has one.
+    pub fn ensure_team(&mut self, team: impl FnOnce() -> Box<dyn Team>) {
+        self.abandon_inherited_state();
+        self.team.get_or_insert_with(team);
+    }
+
     /// The backend's own state, which starts as `T`'s default.
     pub fn state<T: Any + Send + Default>(&mut self) -> &mut T {
+        self.state_and_team().0
+    }
+
+    /// That state, and the team. Unless it was given one, that starts threads for each job.
+    pub fn state_and_team<T: Any + Send + Default>(&mut self) -> (&mut T, &mut dyn Team) {
         self.abandon_inherited_state();
         self.state.take_if(|state| !state.is::<T>());
         let state = self.state.get_or_insert_with(|| Box::new(T::default()));
-        state.downcast_mut().expect("a state of any other type was just dropped")
+        let state = state.downcast_mut().expect("a state of any other type was just dropped");
+        (state, &mut **self.team.get_or_insert_with(|| Box::new(Spawning)))
     }
 
     /// A forked child has none of its parent's threads, and shares its temporary files, so it can
@@ -274,8 +283,14 @@ impl Worker {
     fn abandon_inherited_state(&mut self) {
         let process = std::process::id();
         if std::mem::replace(&mut self.process, process) != process {
-            std::mem::forget(self.state.take());
+            std::mem::forget((self.state.take(), self.team.take()));
         }
+    }
+}
+
+impl std::fmt::Debug for Worker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Worker").field("threads", &self.threads()).finish_non_exhaustive()
     }
 }
 
@@ -286,7 +301,6 @@ impl Drop for Worker {
 }
 
 /// Spells out what `backend` lacks in `graph`, and lowers it.
-#[doc(hidden)]
 pub fn lower_for(
     backend: &dyn Backend,
     graph: &Graph,

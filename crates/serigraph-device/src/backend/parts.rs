@@ -76,9 +76,9 @@ struct Read {
 /// The memory in which one thread computes portions. None comes from the allocator, which would
 /// keep it for that thread.
 #[derive(Clone, Default)]
-pub struct Workbench(Arc<AlignedBytes>);
+pub struct PackingMemory(Arc<AlignedBytes>);
 
-impl ByteSource for Workbench {
+impl ByteSource for PackingMemory {
     fn bytes(&self) -> &[u8] {
         self.0.all()
     }
@@ -112,7 +112,7 @@ impl Portion {
         self.spec.bytes
     }
 
-    /// What it takes of a [`Workbench`].
+    /// What it takes of a [`PackingMemory`].
     pub fn bench_bytes(&self) -> usize {
         let recipe = &self.spec.recipe;
         let sizes = recipe.nodes().iter().map(|node| recipe.info(node.result()).bytes());
@@ -124,12 +124,12 @@ impl Portion {
         &self,
         backend: &dyn Backend,
         weights: &Weights,
-        bench: &mut Workbench,
+        bench: &mut PackingMemory,
         packed: &mut [u8],
     ) -> Result<(), BackendError> {
         // A backend may have kept what it was last lent.
         if Arc::strong_count(&bench.0) > 1 {
-            *bench = Workbench::default();
+            *bench = PackingMemory::default();
         }
         let memory = Arc::get_mut(&mut bench.0).expect("it was just made unique");
         let range = self.evaluate(weights, memory.get(self.bench_bytes())?)?;

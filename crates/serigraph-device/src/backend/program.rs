@@ -22,13 +22,11 @@ pub struct Program {
 
 impl Program {
     /// `offsets` has an entry for each buffer; only those of arena and spilled buffers are read.
-    #[doc(hidden)]
     pub fn new(lowered: Lowered, offsets: Vec<usize>) -> Self {
         Self { lowered, offsets, code: Vec::new() }
     }
 
     /// Adds what [`Backend::assemble`](super::Backend::assemble) gave.
-    #[doc(hidden)]
     pub fn with_code(self, code: Vec<u8>) -> Self {
         Self { code, ..self }
     }

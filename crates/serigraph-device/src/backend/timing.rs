@@ -13,7 +13,7 @@ use crate::threads::lock;
 pub struct Effort {
     /// The kind of its kernel, in a word or two.
     pub kind: String,
-    /// The [beats](super::Backend::time_a_beat) that it takes one host thread, with its operands
+    /// The [beats](super::Backend::calibrate) that it takes one host thread, with its operands
     /// in cache, if known.
     pub beats: Option<f64>,
     /// The most threads that share those.

@@ -1,4 +1,4 @@
-//! The three collectives, as rounds in which each member hands a parcel to each other member.
+//! The three collectives, as rounds in which each member hands a message to each other member.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,27 +12,27 @@ use super::fold::fold;
 use super::hub::Hub;
 use super::{COLLECTIVE_BYTES, CollectiveError, Collectives};
 
-/// The size of the largest element, so that a parcel ends between two of any type.
+/// The size of the largest element, so that a message ends between two of any type.
 const GRAIN: usize = 8;
 
 pub(super) struct End {
     hub: Arc<Hub>,
     replica: usize,
     /// One for each member of the group, kept between calls for their memory.
-    parcels: Mutex<Vec<Vec<u8>>>,
+    messages: Mutex<Vec<Vec<u8>>>,
 }
 
 /// One call under way.
 struct Rounds<'a> {
     end: &'a End,
     call: Call,
-    parcels: MutexGuard<'a, Vec<Vec<u8>>>,
+    messages: MutexGuard<'a, Vec<Vec<u8>>>,
     first: bool,
 }
 
 impl End {
     pub(super) fn new(hub: Arc<Hub>, replica: usize) -> Self {
-        Self { hub, replica, parcels: Mutex::default() }
+        Self { hub, replica, messages: Mutex::default() }
     }
 
     /// Gives none where the replica is alone in its group.
@@ -45,16 +45,16 @@ impl End {
         if call.group.size == 1 {
             return Ok(None);
         }
-        let mut parcels = self.parcels.lock().unwrap_or_else(PoisonError::into_inner);
-        if parcels.len() != call.group.size {
-            *parcels = vec![Vec::new(); call.group.size];
+        let mut messages = self.messages.lock().unwrap_or_else(PoisonError::into_inner);
+        if messages.len() != call.group.size {
+            *messages = vec![Vec::new(); call.group.size];
         }
-        Ok(Some(Rounds { end: self, call, parcels, first: true }))
+        Ok(Some(Rounds { end: self, call, messages, first: true }))
     }
 }
 
 impl Rounds<'_> {
-    /// The most bytes in a parcel. Half of the memory is left for what a network receives.
+    /// The most bytes in a message. Half of the memory is left for what a network receives.
     fn parcel_bytes(&self) -> usize {
         (COLLECTIVE_BYTES / 2 / self.call.group.size / GRAIN).max(1) * GRAIN
     }
@@ -65,15 +65,15 @@ impl Rounds<'_> {
         len: usize,
         bytes: impl Fn(usize) -> &'b [u8],
     ) -> Result<&[Vec<u8>], CollectiveError> {
-        for (position, parcel) in self.parcels.iter_mut().enumerate() {
-            parcel.clear();
-            parcel.reserve_exact(len);
-            parcel.extend_from_slice(bytes(position));
-            parcel.resize(len, 0);
+        for (position, message) in self.messages.iter_mut().enumerate() {
+            message.clear();
+            message.reserve_exact(len);
+            message.extend_from_slice(bytes(position));
+            message.resize(len, 0);
         }
         let first = std::mem::take(&mut self.first);
-        self.end.hub.meet(self.end.replica, self.call, first, &mut self.parcels)?;
-        Ok(&self.parcels)
+        self.end.hub.meet(self.end.replica, self.call, first, &mut self.messages)?;
+        Ok(&self.messages)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Where a process's replicas meet. The last to arrive delivers everybody's parcels.
+//! Where a process's replicas meet. The last to arrive delivers everybody's messages.
 
 use std::mem::{swap, take};
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use serigraph_options::ReplicaGrouping;
 
 use super::call::Call;
-use super::{CollectiveError, Network, Parcel};
+use super::{CollectiveError, Message, Network};
 
 pub(super) struct Hub {
     local: Range<usize>,
@@ -22,8 +22,8 @@ struct Round {
     number: u64,
     /// The local replicas that have arrived, and what they called.
     calls: Vec<(usize, Call)>,
-    /// Each local replica's parcels, by the position of the member that they go to or came from.
-    parcels: Vec<Vec<Vec<u8>>>,
+    /// Each local replica's messages, by the position of the member that they go to or came from.
+    messages: Vec<Vec<Vec<u8>>>,
     /// Whether an end has been dropped, so that no further round can be complete.
     deserted: bool,
     failure: Option<CollectiveError>,
@@ -35,8 +35,9 @@ impl Hub {
         replicas: usize,
         network: Option<Arc<dyn Network>>,
     ) -> Self {
-        let parcels = vec![Vec::new(); local.len()];
-        let round = Round { number: 0, calls: Vec::new(), parcels, deserted: false, failure: None };
+        let messages = vec![Vec::new(); local.len()];
+        let round =
+            Round { number: 0, calls: Vec::new(), messages, deserted: false, failure: None };
         Self { local, replicas, network, round: Mutex::new(round), changed: Condvar::new() }
     }
 
@@ -52,25 +53,25 @@ impl Hub {
         self.round.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Replaces the parcel for each member of `replica`'s group with that member's parcel for it.
+    /// Replaces the message for each member of `replica`'s group with that member's message for it.
     /// The `first` round of a call also compares it with the other processes' calls.
     pub(super) fn meet(
         &self,
         replica: usize,
         call: Call,
         first: bool,
-        parcels: &mut Vec<Vec<u8>>,
+        messages: &mut Vec<Vec<u8>>,
     ) -> Result<(), CollectiveError> {
         let mut round = self.lock();
         if let Some(failure) = &round.failure {
             return Err(failure.clone());
         }
         let (seat, number) = (replica - self.local.start, round.number);
-        round.parcels[seat] = take(parcels);
+        round.messages[seat] = take(messages);
         round.calls.push((replica, call));
         if round.calls.len() == self.local.len() {
             let delivered = self.compare(&mut round.calls, first);
-            match delivered.and_then(|()| self.deliver(call.group, &mut round.parcels)) {
+            match delivered.and_then(|()| self.deliver(call.group, &mut round.messages)) {
                 Ok(()) => round.number += 1,
                 Err(failure) => round.failure = Some(failure),
             }
@@ -86,7 +87,7 @@ impl Hub {
             self.network.iter().for_each(|network| network.abandon());
             return Err(failure);
         }
-        *parcels = take(&mut round.parcels[seat]);
+        *messages = take(&mut round.messages[seat]);
         Ok(())
     }
 
@@ -103,9 +104,9 @@ impl Hub {
         let description = ours.description();
         let mut theirs = vec![description.clone(); network.processes()];
         let others = theirs.iter_mut().enumerate().filter(|(at, _)| *at != network.process());
-        let mut parcels: Vec<_> =
-            others.map(|(process, bytes)| Parcel { process, bytes }).collect();
-        network.trade(&mut parcels)?;
+        let mut messages: Vec<_> =
+            others.map(|(process, bytes)| Message { process, bytes }).collect();
+        network.trade(&mut messages)?;
         match theirs.iter().position(|theirs| *theirs != description) {
             Some(process) => {
                 let call = String::from_utf8_lossy(&theirs[process]).trim_end().to_owned();
@@ -118,32 +119,32 @@ impl Hub {
     fn deliver(
         &self,
         group: ReplicaGrouping,
-        parcels: &mut [Vec<Vec<u8>>],
+        messages: &mut [Vec<Vec<u8>>],
     ) -> Result<(), CollectiveError> {
         for (seat, replica) in self.local().enumerate() {
             let own = group.position(replica);
             for position in own + 1..group.size {
                 let member = group.member(replica, position);
                 if self.local.contains(&member) {
-                    let (before, after) = parcels.split_at_mut(member - self.local.start);
+                    let (before, after) = messages.split_at_mut(member - self.local.start);
                     swap(&mut before[seat][position], &mut after[0][own]);
                 }
             }
         }
         let Some(network) = &self.network else { return Ok(()) };
         let mut remote = Vec::new();
-        for (replica, parcels) in self.local().zip(parcels) {
-            for (position, bytes) in parcels.iter_mut().enumerate() {
+        for (replica, messages) in self.local().zip(messages) {
+            for (position, bytes) in messages.iter_mut().enumerate() {
                 let member = group.member(replica, position);
                 if !self.local.contains(&member) {
                     let pair = (replica.min(member), replica.max(member));
-                    remote.push((pair, Parcel { process: member / self.local.len(), bytes }));
+                    remote.push((pair, Message { process: member / self.local.len(), bytes }));
                 }
             }
         }
         // Both processes list the pairs between them in this order.
         remote.sort_unstable_by_key(|(pair, _)| *pair);
-        network.trade(&mut remote.into_iter().map(|(_, parcel)| parcel).collect::<Vec<_>>())
+        network.trade(&mut remote.into_iter().map(|(_, message)| message).collect::<Vec<_>>())
     }
 
     pub(super) fn abandon(&self) {

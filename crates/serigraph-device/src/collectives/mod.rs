@@ -7,12 +7,11 @@ mod hub;
 
 use std::sync::Arc;
 
+use end::End;
+use hub::Hub;
 use serigraph_core::DType;
 use serigraph_graph::ReduceOp;
 use serigraph_options::ReplicaGrouping;
-
-use end::End;
-use hub::Hub;
 
 /// The most memory that collectives take for each replica, whatever the size of the data. A
 /// replica that is alone in its groups takes none.
@@ -113,7 +112,7 @@ fn ends(hub: Hub) -> Vec<Arc<dyn Collectives>> {
 }
 
 /// Bytes to send to another process, and to replace with as many that it sends.
-pub struct Parcel<'a> {
+pub struct Message<'a> {
     /// The other process.
     pub process: usize,
     /// What to send, and then what came.
@@ -128,8 +127,8 @@ pub trait Network: Send + Sync {
     /// How many there are.
     fn processes(&self) -> usize;
 
-    /// Trades every parcel. Those between two processes pair up in the order that each lists them.
-    fn trade(&self, parcels: &mut [Parcel<'_>]) -> Result<(), CollectiveError>;
+    /// Trades every message. Those between two processes pair up in the order that each lists them.
+    fn trade(&self, messages: &mut [Message<'_>]) -> Result<(), CollectiveError>;
 
     /// Makes every process's trades fail, now and later.
     fn abandon(&self);

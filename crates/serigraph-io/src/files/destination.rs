@@ -5,7 +5,8 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use serigraph::core::TensorId;
-use serigraph::{Draft, Sink, TensorInfo};
+use serigraph::onnx::Draft;
+use serigraph::{Sink, TensorInfo};
 
 use super::{FileError, Region, has_extension, holds_named_tensors, npy, npz, safetensors};
 

@@ -42,7 +42,7 @@ impl Download<'_> {
                 fs::rename(&path, &blob).map_err(cannot_write(&blob))?;
             } else {
                 // Without a lock, processes can share no partial file.
-                let draft = serigraph::Draft::new(&blob).map_err(cannot_write(&blob))?;
+                let draft = serigraph::onnx::Draft::new(&blob).map_err(cannot_write(&blob))?;
                 self.fill_verified(draft.file(), &blob)?;
                 draft.close().and_then(|rename| rename()).map_err(cannot_write(&blob))?;
             }

@@ -5,14 +5,14 @@ use std::sync::Mutex;
 use std::{io, process};
 
 use serde::{Deserialize, Serialize};
+use serigraph_cluster::Ranks;
 use serigraph_core::{DType, Tensor, TensorInfo};
 use serigraph_device::threads::lock;
 use serigraph_graph::reference::{GOLDEN, mix};
 use serigraph_onnx::{Model, TensorSpec};
-
-use crate::builder::Setup;
-use crate::input::Inputs;
-use crate::{Error, Input, Source};
+use serigraph_runtime::config::Config;
+use serigraph_runtime::input::Inputs;
+use serigraph_runtime::{Error, Input, Source};
 
 /// All that decides what a session's random operators draw next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,10 +41,10 @@ fn fresh_seed() -> u64 {
 }
 
 impl Random {
-    pub(super) fn new(model: &Model, setup: &Setup) -> Result<Self, Error> {
-        let given = setup.options.paddle_settings().random_seed();
+    pub(super) fn new(model: &Model, config: &Config, ranks: &Ranks) -> Result<Self, Error> {
+        let given = config.options.paddle_settings().random_seed();
         // All ranks take the first one's.
-        let seeds = setup.cluster.share(&given.unwrap_or_else(fresh_seed).to_le_bytes())?;
+        let seeds = ranks.share(&given.unwrap_or_else(fresh_seed).to_le_bytes())?;
         let state = RandomState { seed: u64::from_le_bytes(seeds[0].as_chunks().0[0]), batches: 0 };
         let sequence = Sequence { state, chosen_by: given.is_none().then(process::id) };
         Ok(Self { inputs: model.random_inputs(), sequence: Mutex::new(sequence) })

@@ -6,7 +6,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serigraph::{Draft, Trainer};
+use serigraph::Trainer;
+use serigraph::onnx::Draft;
 
 use super::error::TrainingError;
 use super::job::Course;

@@ -14,6 +14,7 @@ use std::io::Write;
 
 use serigraph::graph::Weights;
 use serigraph::{Cluster, Error, Outcome, Trainer};
+use serigraph_cluster::Ranks;
 
 use self::checkpoints::Checkpoints;
 use self::data::{Batch, Data, Part};
@@ -47,7 +48,7 @@ pub(crate) fn train(
     let flags = &args.training;
     let opened = Opened::new(&args.model, flags)?;
     let course = (flags.epochs > 0).then(|| opened.course(false)).transpose()?;
-    cluster.confirm(course.iter().flat_map(Course::facts))?;
+    Ranks::of(cluster).confirm(course.iter().flat_map(Course::facts))?;
     let mut sources = opened.files().to_vec();
     sources.extend(course.iter().flat_map(Course::files));
     let writes = cluster.rank() == 0;
@@ -66,7 +67,8 @@ pub(crate) fn train(
 
     let mut trainer = opened.into_trainer(course.as_ref(), args.json, cluster)?;
     checkpoints.resume(&mut trainer, course.as_ref())?;
-    cluster.confirm([("the step to resume from".into(), trainer.steps().to_string())])?;
+    Ranks::of(cluster)
+        .confirm([("the step to resume from".into(), trainer.steps().to_string())])?;
     let mut report = Report::new(out, args.json, trainer.steps());
     if let Some(course) = &course {
         report.start(&course.plan(&mut trainer)?, course.schedule);

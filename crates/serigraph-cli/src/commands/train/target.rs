@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use serigraph::onnx::Dropout;
-use serigraph::{DType, Dim, Model, TensorInfo, class_axis, ends_in_sigmoid};
+use serigraph::{DType, Dim, Model, TensorInfo};
+use serigraph_train::{class_axis, ends_in_sigmoid};
 
 use super::data::{Column, Data};
 use super::error::TrainingError;

@@ -7,7 +7,7 @@ use serigraph_device::lowering::{Dim, Walk, dense_dims};
 use serigraph_graph::{BinaryOp, Padding, Window};
 
 use super::*;
-use crate::kernels::{Instruction, Panels, SlidingAxis, Team};
+use crate::kernels::{Instruction, Panels, SlidingAxis};
 use crate::matrix::Matrix;
 
 pub(super) const SAME: Window = Window {
@@ -149,7 +149,7 @@ impl Layer {
             let at = rng.usize(..input.len());
             input[at] = oddity;
         }
-        let (mut expected, mut team) = (self.plainly(&input, &filters), Team::default());
+        let (mut expected, mut team) = (self.plainly(&input, &filters), crate::PoolTeam::default());
         for (at, sum) in expected.iter_mut().enumerate() {
             *sum = ending.plainly(*sum, scales[at % self.filters].into(), residual[at].into());
         }

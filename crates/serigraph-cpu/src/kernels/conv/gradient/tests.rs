@@ -53,7 +53,7 @@ fn check(layer: &Layer, rng: &mut Rng, oddities: &[f32]) {
         let at = rng.usize(..input.len());
         input[at] = oddity;
     }
-    let (expected, mut team) = (plainly(layer, &input, &slopes), Team::default());
+    let (expected, mut team) = (plainly(layer, &input, &slopes), crate::PoolTeam::default());
     let (reads, squares) = ([cast_slice(&input), cast_slice(&slopes)], Squares::new(&gradient));
     let tolerance = 5e-6 * (positions.max(SIDE * SIDE) as f64).sqrt();
     let sets = [Capabilities::all(), Capabilities::AVX2, Capabilities::empty()];
@@ -127,7 +127,7 @@ fn a_tap_that_meets_only_zeros_stays_zero() {
     assert!(squares.is_some() && expected.contains(&0.0));
     for set in [Capabilities::all(), Capabilities::AVX2, Capabilities::empty()] {
         let mut scratch = vec![0u64; gradient.scratch_floats_with(squares.as_ref()) / 2];
-        let (mut team, mut result) = (Team::default(), vec![7f32; expected.len()]);
+        let (mut team, mut result) = (crate::PoolTeam::default(), vec![7f32; expected.len()]);
         let crew =
             &mut Crew::new(&mut team, Simd::widest(set), 1, cast_slice_mut(&mut scratch), false);
         gradient.run_with(squares.as_ref(), crew, &reads, cast_slice_mut(&mut result));

@@ -1,0 +1,37 @@
+//! Tidies an imported graph, before its rows are split.
+
+mod numerics;
+mod placement;
+
+use serigraph_graph::passes::{expand, fold_parameters, recenter, recognize, simplify, widen};
+use serigraph_graph::{Graph, Primitive, Weights};
+
+pub use self::placement::placed_devices;
+use crate::compiler::Compiler;
+use crate::error::CompileError;
+
+impl Compiler<'_> {
+    /// Simplifies `graph`, recognises the whole forms that its exporter spelled out, and applies the
+    /// options that change how numbers are computed or checked.
+    ///
+    /// Weights of one element become constants unless they can change, since exporters keep the
+    /// numbers of those formulas among the weights.
+    pub fn optimize(&self, graph: &Graph, weights: &Weights) -> Result<Graph, CompileError> {
+        let Self { backend, config, .. } = self;
+        // Rows cannot be followed into a loop, so one that must be unrolled is unrolled now.
+        let mut graph = expand(graph, &|kind| kind != Primitive::Loop || backend.supports(kind))?;
+        // Each graph goes once the next is made, since a memory budget counts them.
+        graph = numerics::guard(placement::place(graph, &config.placement)?, weights, self)?;
+        graph = fold_parameters(&graph, weights, |name, info| {
+            let is_located = config.storage.overrides.contains_key(name);
+            !config.is_variable(name.as_str()) && info.elements() == 1 && !is_located
+        })?;
+        if backend.widens_floats() {
+            graph = widen(graph)?;
+        }
+        graph = simplify(&graph)?;
+        graph = recognize(&graph)?;
+        graph = recenter(graph)?;
+        placement::phase(numerics::destabilize(graph, self)?, &config.placement)
+    }
+}

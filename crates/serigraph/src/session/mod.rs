@@ -1,0 +1,353 @@
+//! One model on one group of devices.
+
+mod builder;
+mod largest;
+mod random;
+mod request;
+mod stream;
+mod synthetic;
+
+use std::convert::Infallible;
+use std::fmt;
+use std::io::Write;
+use std::path::Path;
+
+use serigraph_cluster::Ranks;
+use serigraph_core::{TensorId, TensorInfo, TensorView};
+use serigraph_onnx::{Model, TensorSpec};
+use serigraph_options::SessionOptions;
+use serigraph_report::Report;
+use serigraph_runtime::config::Config;
+use serigraph_runtime::executor::Member;
+use serigraph_runtime::flow::Flow;
+use serigraph_runtime::input::{Inputs, ReadInput, arrange, missing};
+use serigraph_runtime::outputs::Spares;
+use serigraph_runtime::plans::{self, Binding, Compilations, Planned};
+use serigraph_runtime::run::{Run, RunInputs, RunOptions};
+use serigraph_runtime::{CallbackError, Error, Input, Outputs, Plan};
+
+pub use self::builder::SessionBuilder;
+use self::random::Random;
+pub use self::random::RandomState;
+pub use self::request::Request;
+use self::stream::Depths;
+pub use self::stream::Stream;
+use self::synthetic::Synthetic;
+
+/// One model on one group of devices. Several threads may run it at once, on one copy of its weights.
+pub struct Session {
+    model: Model,
+    config: Config,
+    executor: Member,
+    ranks: Ranks,
+    depths: Depths,
+    synthetic: Option<Vec<Synthetic>>,
+    compilations: Compilations,
+    spares: Spares,
+    random: Random,
+}
+
+impl Session {
+    /// A session for a file, with no options set; see [`SessionBuilder::open`].
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::builder().open(path)
+    }
+
+    /// Starts to set up a session.
+    pub fn builder() -> SessionBuilder {
+        SessionBuilder::default()
+    }
+
+    fn new(
+        model: Model,
+        config: Config,
+        executor: Member,
+        compilations: Compilations,
+        ranks: Ranks,
+    ) -> Result<Self, Error> {
+        let synthetic = Synthetic::all(config.options.synthetic_data_mode(), model.inputs())?;
+        let depths = Depths::new(model.inputs(), model.outputs(), &config)?;
+        model.check_operators()?;
+        let (spares, random) = (Spares::default(), Random::new(&model, &config, &ranks)?);
+        Ok(Self { model, config, executor, ranks, depths, synthetic, compilations, spares, random })
+    }
+
+    fn binding(&self) -> Binding<'_> {
+        Binding { model: &self.model, config: &self.config, executor: &self.executor }
+    }
+
+    /// Counts `bytes`, which the rest of the process holds, against the budget. The session is then
+    /// taken to serve one set of shapes.
+    #[doc(hidden)]
+    pub fn count_beside(&mut self, bytes: u64) {
+        self.config.budget.beside = Some(bytes);
+    }
+
+    /// Plans for inputs whose named axes have the sizes in `largest`, and loads nothing.
+    fn check_fit(&self, largest: &[(String, usize)]) -> Result<(), Error> {
+        let shapes = largest::shapes(self.inputs(), largest)?;
+        let values = shapes.into_iter().map(Input::from).collect();
+        let shapes = self.with_random(Inputs { values, further: Vec::new() })?;
+        let imported = plans::import(&self.model, &self.config, &shapes)?;
+        Planned::new(
+            &imported.graph,
+            self.model.weights(),
+            &self.config,
+            self.executor.others(),
+            &(),
+        )
+        .map(drop)
+    }
+
+    /// The inputs that a run must be given, as each of its batches has them.
+    pub fn inputs(&self) -> &[TensorSpec] {
+        self.model.inputs()
+    }
+
+    /// The inputs that a run may be given. Each has a default in the model.
+    pub fn optional_inputs(&self) -> &[TensorSpec] {
+        self.model.optional_inputs()
+    }
+
+    /// The names of the outputs.
+    pub fn outputs(&self) -> &[TensorId] {
+        self.model.outputs()
+    }
+
+    /// The options that it was built with.
+    pub fn options(&self) -> &SessionOptions {
+        &self.config.options
+    }
+
+    /// The files of the model's external data, relative to its folder.
+    #[doc(hidden)]
+    pub fn data_files(&self) -> impl Iterator<Item = &str> {
+        self.model.source().data.keys().map(String::as_str)
+    }
+
+    /// Compiles for `inputs` without running, and tells how they would run. A [`TensorInfo`] will
+    /// do for an input, unless its values decide a shape.
+    pub fn prepare<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
+        &self,
+        inputs: impl IntoIterator<Item = (Name, Data)>,
+    ) -> Result<Plan, Error> {
+        Ok(self.compilations.get(&self.to_compile(inputs)?, self.binding())?.plan.clone())
+    }
+
+    /// Compiles as [`prepare`](Self::prepare) does, and gives the type and shape of each of the
+    /// [`outputs`](Self::outputs).
+    pub fn output_infos<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
+        &self,
+        inputs: impl IntoIterator<Item = (Name, Data)>,
+    ) -> Result<Vec<TensorInfo>, Error> {
+        let batch = self.compilations.get(&self.to_compile(inputs)?, self.binding())?;
+        Flow(self.options()).output_infos(self.outputs(), &batch.output_infos)
+    }
+
+    /// Tells in detail how `inputs` would run, and why. It packs no weight and loads no program.
+    pub fn explain<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
+        &self,
+        inputs: impl IntoIterator<Item = (Name, Data)>,
+    ) -> Result<Report, Error> {
+        let inputs = self.to_compile(inputs)?;
+        let imported = plans::import(&self.model, &self.config, &inputs)?;
+        self.model
+            .reading(|| {
+                serigraph_report::explain(
+                    &imported.graph,
+                    self.model.weights(),
+                    &self.config,
+                    self.executor.others(),
+                )
+            })
+            .map_err(|error| error.in_terms_of(&self.model))
+    }
+
+    /// Compiles for `inputs`, and writes an [`Executable`](crate::Executable) with their programs and
+    /// those of any other shapes that the session remembers.
+    pub fn export<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
+        &self,
+        inputs: impl IntoIterator<Item = (Name, Data)>,
+        writer: impl Write,
+    ) -> Result<(), Error> {
+        let inputs = self.to_compile(inputs)?;
+        self.compilations.export(&inputs, self.binding(), |export| {
+            export.write(writer).map_err(|error| Error::Export { path: None, error })
+        })
+    }
+
+    /// As [`export`](Self::export), to a file that appears whole or not at all. Missing folders are
+    /// made.
+    pub fn export_file<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
+        &self,
+        inputs: impl IntoIterator<Item = (Name, Data)>,
+        path: impl AsRef<Path>,
+    ) -> Result<(), Error> {
+        let path = path.as_ref();
+        let inputs = self.to_compile(inputs)?;
+        self.compilations.export(&inputs, self.binding(), |export| {
+            export
+                .write_file(path)
+                .map_err(|error| Error::Export { path: Some(path.into()), error })
+        })
+    }
+
+    /// Runs the model on named [inputs](Input), which it does not copy. It compiles first if their
+    /// shapes are new.
+    pub fn run<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
+        &self,
+        inputs: impl IntoIterator<Item = (Name, Data)>,
+    ) -> Result<Outputs, Error> {
+        self.execute(&self.in_order(inputs)?, RunOptions::default())
+    }
+
+    /// As [`run`](Self::run), with outputs in the caller's buffers, progress or cancellation.
+    pub fn request<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
+        &'a self,
+        inputs: impl IntoIterator<Item = (Name, Data)>,
+    ) -> Request<'a> {
+        Request::new(self, self.in_order(inputs))
+    }
+
+    /// One run for each of `items`, whose shapes may differ. The next items are read while one
+    /// runs, as far ahead as the options' buffering depths allow.
+    pub fn stream<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
+        &'a self,
+        items: impl IntoIterator<Item: IntoIterator<Item = (Name, Data)> + 'a, IntoIter: Send + 'a>,
+    ) -> Stream<'a> {
+        self.try_stream(items.into_iter().map(Ok::<_, Infallible>))
+    }
+
+    /// As [`stream`](Self::stream), from a producer that can fail.
+    pub fn try_stream<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
+        &'a self,
+        items: impl IntoIterator<
+            Item = Result<impl IntoIterator<Item = (Name, Data)>, impl Into<CallbackError>>,
+            IntoIter: Send + 'a,
+        >,
+    ) -> Stream<'a> {
+        Stream::new(self, self.depths, items.into_iter())
+    }
+
+    /// Gives weights new values of their own types and shapes, and compiles nothing again. It needs
+    /// `constantWeights = false`, or their names in `updatableNamedBuffers`.
+    ///
+    /// The values are copied. A run in progress ends on the old ones, and after an error none is
+    /// replaced.
+    pub fn replace_weights<'a, Name: AsRef<str>, Data: Into<TensorView<'a>>>(
+        &self,
+        weights: impl IntoIterator<Item = (Name, Data)>,
+    ) -> Result<(), Error> {
+        let values = weights.into_iter().map(|(name, data)| (name.as_ref().into(), data.into()));
+        match Vec::from_iter(values) {
+            none if none.is_empty() => Ok(()),
+            values => self.compilations.replace(&values, self.binding()),
+        }
+    }
+
+    /// What its random operators would draw from next. It needs `enableLoadAndOffloadRNGState`.
+    pub fn random_state(&self) -> Result<RandomState, Error> {
+        Ok(self.open_random_state()?.advance(0))
+    }
+
+    /// Makes the next runs draw what those after [`random_state`](Self::random_state) drew.
+    pub fn set_random_state(&self, state: RandomState) -> Result<(), Error> {
+        self.open_random_state().map(|random| random.set(state))
+    }
+
+    fn open_random_state(&self) -> Result<&Random, Error> {
+        let is_open = self.options().enable_load_and_offload_rng_state();
+        is_open.then_some(&self.random).ok_or(Error::RandomStateClosed)
+    }
+
+    fn execute(&self, inputs: &Inputs<'_>, request: RunOptions<'_>) -> Result<Outputs, Error> {
+        let infos =
+            inputs.iter(&self.model).map(|(spec, input)| (spec.name().as_str(), input.info()));
+        self.ranks.one_run(infos, || self.compile_and_run(inputs, request))
+    }
+
+    fn compile_and_run(
+        &self,
+        given: &Inputs<'_>,
+        request: RunOptions<'_>,
+    ) -> Result<Outputs, Error> {
+        if self.config.is_offline() {
+            return Err(Error::Offline);
+        }
+        request.cancel.check()?;
+        let flow = Flow(self.options());
+        let mut of_batch = flow.one_batch(&self.model, given)?;
+        let (batches, offsets) = (flow.batches(), self.random.take(flow.batches()));
+        let values = given.values.iter().map(Input::borrowed).collect();
+        let mut inputs = Inputs { values, further: given.further.clone() };
+        for offsets in &offsets {
+            match &mut of_batch {
+                None => offsets.add_to_batch(&mut inputs, batches)?,
+                Some(of_batch) => {
+                    offsets.add_to_batch(of_batch, batches)?;
+                    offsets.add_to_run(&mut inputs, batches)?;
+                }
+            }
+        }
+        let of_batch = of_batch.as_ref().unwrap_or(&inputs);
+        let admitted = self.compilations.start(of_batch, self.binding(), &request.cancel)?;
+        let run = Run::new(admitted, &self.config, &self.executor, &self.spares);
+        let (whole, of_batch) = (&inputs.values[..], &of_batch.values[..]);
+        let made_up = self
+            .synthetic
+            .as_ref()
+            .map(|all| synthetic::stand_ins(all, whole, of_batch, &run.compiled));
+        let inputs = RunInputs { whole: made_up.as_deref().unwrap_or(whole), of_batch };
+        Ok(run.outputs(self.ranks.execute(&run, inputs, request)?))
+    }
+
+    /// One batch of `inputs`, in order.
+    fn to_compile<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
+    ) -> Result<Inputs<'a>, Error> {
+        let inputs = self.in_order(inputs)?;
+        self.with_random(Flow(self.options()).one_batch(&self.model, &inputs)?.unwrap_or(inputs))
+    }
+
+    /// One batch, with the random inputs that the next run would have.
+    fn with_random<'a>(&self, mut inputs: Inputs<'a>) -> Result<Inputs<'a>, Error> {
+        for offsets in self.random.take(0) {
+            offsets.add_to_batch(&mut inputs, self.options().batches_per_step())?;
+        }
+        Ok(inputs)
+    }
+
+    fn in_order<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Input<'a>>)>,
+    ) -> Result<Inputs<'a>, Error> {
+        let inputs = inputs.into_iter().map(|(name, data)| (name, data.into()));
+        let mut ordered = arrange(&self.model, self.optional_inputs(), inputs)?.into_iter();
+        let mut inputs = Inputs::default();
+        for (spec, input) in self.inputs().iter().zip(&mut ordered) {
+            let batches = self.options().batches_per_step();
+            let made_up = || self.synthetic.as_ref().and(synthetic::declared(spec, batches));
+            let input = input.or_else(|| made_up().map(Input::from));
+            inputs
+                .values
+                .push(input.ok_or_else(|| missing(spec, &self.model))?.settled(spec.name())?);
+        }
+        for (spec, input) in self.optional_inputs().iter().zip(ordered) {
+            if let Some(input) = input {
+                inputs.push(spec.clone(), input.settled(spec.name())?);
+            }
+        }
+        Ok(inputs)
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let target = self.config.device.target();
+        f.debug_struct("Session")
+            .field("model", &self.model)
+            .field("target", target)
+            .finish_non_exhaustive()
+    }
+}
