@@ -168,7 +168,7 @@ impl LoadedProgram for OnMember {
     ) -> Result<(), BackendError> {
         self.begin(worker.threads());
         // As on a real one, the host does not see its steps.
-        worker.clock = Default::default();
+        *worker.clock() = Default::default();
         let outcome = self.host.run(worker, inputs, outputs);
         let running = &mut self.device.record().running;
         running.remove(running.iter().position(|&member| member == self.member).unwrap());

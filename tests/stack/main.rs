@@ -31,6 +31,7 @@ mod reports;
 mod requests;
 mod rounding;
 mod rows;
+mod serving;
 mod session;
 mod spills;
 mod streams;

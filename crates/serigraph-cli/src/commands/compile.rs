@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
+use serigraph::Dim;
 use serigraph::options::ByteSize;
-use serigraph::{Cluster, Dim};
 use serigraph_cluster::Ranks;
 
 use super::{Opened, timed};

@@ -7,7 +7,6 @@ use serigraph_device::lowering::{Dim, Walk};
 use serigraph_graph::Window;
 
 use super::*;
-use crate::kernels::Team;
 use crate::kernels::conv::tests::{Layer, SAME, any_layer, padding};
 use crate::kernels::conv::transforms::SIDE;
 
