@@ -3,8 +3,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use serigraph_compiler::rank_rows;
 use serigraph_core::{Tensor, TensorId, TensorInfo};
@@ -108,8 +107,8 @@ struct SharedRun<'a, 'r> {
     run: &'a Run<'r>,
     inputs: RunInputs<'a>,
     transport: &'a dyn Transport,
-    /// Whether a delivery failed only because the job has.
-    is_lost: AtomicBool,
+    /// Why the job has failed, if a delivery failed only for that.
+    lost: OnceLock<CollectiveError>,
 }
 
 impl Ranks {
@@ -140,7 +139,7 @@ impl Ranks {
         // The values of a small input can decide these.
         let names = batch.schedule.routes[0].split.outputs.iter().map(TensorId::as_str);
         self.confirm(tensor_facts("output", names.zip(&batch.output_infos)))?;
-        let run = SharedRun { run, inputs, transport, is_lost: AtomicBool::new(false) };
+        let run = SharedRun { run, inputs, transport, lost: OnceLock::new() };
         let outputs = match self.rank() {
             0 => run.collect(request)?,
             _ => run.contribute(request).map(|()| Vec::new())?,
@@ -152,8 +151,8 @@ impl Ranks {
 }
 
 impl SharedRun<'_, '_> {
-    fn lose(&self) -> io::Error {
-        self.is_lost.store(true, Ordering::Relaxed);
+    fn lose(&self, cause: CollectiveError) -> io::Error {
+        self.lost.get_or_init(|| cause);
         io::ErrorKind::BrokenPipe.into()
     }
 
@@ -192,13 +191,8 @@ impl SharedRun<'_, '_> {
         let destinations = sinks.iter().map(|sink| Some(Destination::Sink(sink))).collect();
         let request =
             RunOptions { destinations, cancel, progress: progress.map(|it| it as _), profile };
-        match self.run.execute(RunInputs { whole: &inputs, of_batch: &of_batch }, request) {
-            Ok(_) => Ok(()),
-            Err(_) if self.is_lost.load(Ordering::Relaxed) => {
-                Err(CollectiveError::Abandoned.into())
-            }
-            Err(error) => Err(error),
-        }
+        let outcome = self.run.execute(RunInputs { whole: &inputs, of_batch: &of_batch }, request);
+        outcome.map(drop).map_err(|error| self.lost.get().map_or(error, |cause| cause.clone().into()))
     }
 
     /// The part of a rank other than the first.
@@ -208,7 +202,7 @@ impl SharedRun<'_, '_> {
             let mut message = lock(&message);
             while !bytes.is_empty() {
                 if message.len() + HEADER_BYTES + GRAIN > MESSAGE_BYTES {
-                    self.transport.send(&mut message).map_err(|_| self.lose())?;
+                    self.transport.send(&mut message).map_err(|cause| self.lose(cause))?;
                     message.clear();
                 }
                 let room = (MESSAGE_BYTES - message.len() - HEADER_BYTES) / GRAIN * GRAIN;
@@ -244,7 +238,7 @@ impl SharedRun<'_, '_> {
         let deliver = |position: usize, at, piece: &[u8]| {
             let has_failed = lock(&failure).is_some();
             let written = || wholes[position].write(&names[position], [(at, piece)].into_iter());
-            if has_failed || written().map_err(fail).is_err() { Err(self.lose()) } else { Ok(()) }
+            if has_failed || written().map_err(fail).is_err() { Err(self.lose(CollectiveError::Abandoned)) } else { Ok(()) }
         };
         let (request, executor) = (Mutex::new(request), self.run.executor);
         executor.allow_threads(batch.lanes.count.max(batch.lanes.threads) + 1);

@@ -2,8 +2,9 @@
 //!
 //! No call blocks, since MPI cannot take one back. A rank polls for its messages, and for notices
 //! that another has left or failed, and sleeps in between so that it keeps no core from work.
+//! TCP does not tell of a lost link for many minutes, if at all, so each rank also sends the next a heartbeat.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{mem, slice, thread};
 
@@ -20,6 +21,13 @@ use super::{ClusterError, Launch, Transport};
 const TRADE: Tag = 1;
 const STREAM: Tag = 2;
 const NOTICE: Tag = 3;
+const HEARTBEAT: Tag = 4;
+
+/// The seconds that a rank may be silent, unless this variable gives another number.
+const LINK_TIMEOUT: (u64, &str) = (60, "SERIGRAPH_LINK_TIMEOUT");
+
+/// Open MPI looks at its sockets only in some of its calls.
+const PROBES: usize = 64;
 
 /// A rank that waits spins this long after any progress, and then sleeps for a part of the time that
 /// it has waited.
@@ -46,7 +54,7 @@ pub(super) struct Mpi {
     rank: usize,
     ranks: usize,
     /// Held during every call into MPI.
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
     /// What a trade receives into, kept for its memory.
     spares: Mutex<Vec<Vec<u8>>>,
 }
@@ -56,6 +64,8 @@ struct State {
     trades: u64,
     /// Each rank's latest, this one's included.
     notices: Vec<Option<Notice>>,
+    /// A rank that has gone silent.
+    lost: Option<usize>,
 }
 
 impl State {
@@ -75,6 +85,33 @@ impl State {
             self.notices[status.source_rank() as usize] = Some(notice);
         }
     }
+}
+
+/// Each second, sends the next rank a sign of life and looks for the previous one's. It counts its own
+/// seconds, so a job that is suspended as a whole loses nobody.
+fn keep_watch(state: &Mutex<State>, rank: usize, ranks: usize) {
+    let timeout = std::env::var(LINK_TIMEOUT.1).ok().and_then(|seconds| seconds.parse().ok());
+    let (next, previous, mut silence) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks, 0);
+    let mut sending: Option<Request<'static, [u8]>> = None;
+    while silence <= timeout.unwrap_or(LINK_TIMEOUT.0) {
+        thread::sleep(Duration::from_secs(1));
+        let state = lock(state);
+        if state.universe.is_none() {
+            return mem::forget(sending);
+        }
+        let world = SimpleCommunicator::world();
+        let send = || world.process_at_rank(next as i32).immediate_send_with_tag(StaticScope, &[0u8][..], HEARTBEAT);
+        sending = sending.and_then(|request| request.test().err()).or_else(|| Some(send()));
+        silence += 1;
+        // A probe that finds nothing may itself bring a message in.
+        let probe = || world.any_process().immediate_matched_probe_with_tag(HEARTBEAT);
+        while let Some((message, _)) = (0..PROBES).find_map(|_| probe()) {
+            message.matched_receive_into(&mut [0u8][..]);
+            silence = 0;
+        }
+    }
+    mem::forget(sending);
+    lock(state).lost = Some(previous);
 }
 
 /// Starts to send or receive `bytes`.
@@ -124,8 +161,12 @@ impl Mpi {
                 "another MPI launched this process; use the `mpirun` that Serigraph was built with",
             ));
         }
-        let state = State { universe: Some(universe), trades: 0, notices: vec![None; ranks] };
-        Ok(Self { rank, ranks, state: Mutex::new(state), spares: Mutex::default() })
+        let state = State { universe: Some(universe), trades: 0, notices: vec![None; ranks], lost: None };
+        let state = Arc::new(Mutex::new(state));
+        let watched = state.clone();
+        let watch = thread::Builder::new().spawn(move || keep_watch(&watched, rank, ranks));
+        watch.map_err(|error| refuse(&format!("its thread did not start: {error}")))?;
+        Ok(Self { rank, ranks, state, spares: Mutex::default() })
     }
 
     /// Polls until `step` gives an outcome. It is told how long nothing has moved, and may reset that.
@@ -152,13 +193,12 @@ impl Mpi {
         messages: Vec<(Direction, &mut Vec<u8>)>,
     ) -> Result<usize, CollectiveError> {
         let is_doomed = |state: &State| {
-            state.notices[self.rank].is_some() || state.heard().any(|it| it.trades <= state.trades)
+            state.lost.is_some() || state.notices[self.rank].is_some() || state.heard().any(|it| it.trades <= state.trades)
         };
         let state = lock(&self.state);
         if is_doomed(&state) {
             drop(state);
-            self.abandon();
-            return Err(CollectiveError::Abandoned);
+            return Err(self.give_up());
         }
         // Held apart from their owners, so that not even a panic frees them under MPI.
         let mut lent = mem::ManuallyDrop::new(Vec::with_capacity(messages.len()));
@@ -185,12 +225,17 @@ impl Mpi {
         });
         if !is_complete {
             pending.into_iter().for_each(mem::forget);
-            self.abandon();
-            return Err(CollectiveError::Abandoned);
+            return Err(self.give_up());
         }
         let lent = mem::ManuallyDrop::into_inner(lent);
         homes.into_iter().zip(lent).for_each(|(home, bytes)| *home = bytes);
         Ok(length)
+    }
+
+    /// Ends this rank's part in a job that cannot go on, and tells why.
+    fn give_up(&self) -> CollectiveError {
+        self.abandon();
+        lock(&self.state).lost.map_or(CollectiveError::Abandoned, |rank| CollectiveError::Lost { rank })
     }
 
     /// Tells the other ranks that this one trades no more, unless it has said as much.
@@ -233,14 +278,14 @@ impl Network for Mpi {
         if spares.len() != messages.len() {
             *spares = vec![Vec::new(); messages.len()];
         }
-        let mut messages = Vec::new();
+        let mut transfers = Vec::new();
         for (message, spare) in messages.iter_mut().zip(spares.iter_mut()) {
             spare.reserve_exact(message.bytes.len().saturating_sub(spare.len()));
             spare.resize(message.bytes.len(), 0);
-            messages.push((Direction::From(message.process), spare));
-            messages.push((Direction::To(message.process), message.bytes));
+            transfers.push((Direction::From(message.process), spare));
+            transfers.push((Direction::To(message.process), message.bytes));
         }
-        self.transfer(TRADE, messages)?;
+        self.transfer(TRADE, transfers)?;
         for (message, spare) in messages.iter_mut().zip(spares.iter_mut()) {
             mem::swap(message.bytes, spare);
         }
@@ -286,7 +331,7 @@ impl Drop for Mpi {
     fn drop(&mut self) {
         self.announce(thread::panicking(), 0);
         let (universe, has_failed) = self.poll(|state, _| {
-            let has_failed = state.heard().any(|it| it.has_failed);
+            let has_failed = state.lost.is_some() || state.heard().any(|it| it.has_failed);
             (has_failed || state.heard().count() == self.ranks)
                 .then(|| (state.universe.take(), has_failed))
         });

@@ -68,6 +68,12 @@ pub enum CollectiveError {
     /// Another replica failed, and its own error has the cause.
     #[error("another replica has failed, so this one stopped too")]
     Abandoned,
+    /// Nothing has come from a process for too long.
+    #[error("rank {rank} has gone silent; check the network, or raise the seconds in `SERIGRAPH_LINK_TIMEOUT`")]
+    Lost {
+        /// Its number.
+        rank: usize,
+    },
     /// Two replicas made different calls.
     #[error(
         "replica {replica} called {call}, where replica {other} called {other_call}; all must \
