@@ -1,5 +1,7 @@
 //! Why a command was refused.
 
+mod training;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
@@ -9,7 +11,7 @@ use serigraph::core::{TensorError, TensorId};
 use serigraph_io::files::FileError;
 use serigraph_io::hub::HubError;
 
-use crate::commands::TrainingError;
+pub(crate) use self::training::TrainingError;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CliError {

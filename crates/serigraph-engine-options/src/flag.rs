@@ -50,9 +50,4 @@ impl Flag {
     pub fn source(&self) -> FlagSource {
         self.source
     }
-
-    /// Whether Serigraph's runtime reads it.
-    pub fn is_read(&self) -> bool {
-        crate::runtime::READ.contains(&self.key())
-    }
 }

@@ -11,7 +11,7 @@ pub(crate) const REPLICA_COUNT: &str = "target.numberRuntimeReplica";
 const SYNC_METHOD: &str = "target.syncMethod";
 const MAX_COMPILATION_THREADS: &str = "opt.maxCompilationThreads";
 
-pub(crate) const READ: [&str; 6] = [
+const READ: [&str; 6] = [
     ENABLE_PREFETCH,
     DETERMINISTIC_WORKERS,
     SYNC_METHOD,
@@ -19,6 +19,13 @@ pub(crate) const READ: [&str; 6] = [
     FIRST_REPLICA,
     REPLICA_COUNT,
 ];
+
+impl Flag {
+    /// Whether Serigraph's runtime reads it.
+    pub fn is_read(&self) -> bool {
+        READ.contains(&self.key())
+    }
+}
 
 /// How idle worker threads wait for work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -2,106 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::fmt;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use serigraph_core::TensorId;
 
-use crate::choice::by_name;
-use crate::codec::{Codec, Limits, MapValue, POSITIVE_COUNT};
-use crate::error::excerpt;
-use crate::input::Input;
-use crate::value::Value;
-use crate::{AnchorReturnTypeId, ExchangeStrategy, SessionOptions, TileSet};
-
-/// Why a [`DataFlow`] could not be built.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each message says what its fields are")]
-pub enum DataFlowError {
-    #[error("a step cannot have {batches_per_step} batches; give from 1 to {}", u32::MAX)]
-    BatchesPerStep { batches_per_step: usize },
-    #[error(
-        "\"{tensor}\" cannot be returned every {period} batches of a step of {batches_per_step}; \
-         give a period that divides {batches_per_step}"
-    )]
-    Period { tensor: TensorId, period: usize, batches_per_step: usize },
-    #[error("\"{tensor}\" is anchored twice, in different ways; keep one of them")]
-    Conflict { tensor: TensorId },
-    #[error("`{text}` is not an anchor's return type; use All, Final, Sum or EveryN(period)")]
-    UnknownReturnType { text: String },
-}
-
-/// Which of a step's values of a tensor are returned.
-///
-/// It displays as `All`, `Final`, `Sum` or `EveryN(2)`, and parses from those in any case.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum AnchorReturnType {
-    /// That of the last micro-batch.
-    Final,
-    /// Those of every Nth batch. N must divide the batches per step.
-    EveryN(usize),
-    /// Those of every micro-batch. Inputs are laid out like this, too.
-    #[default]
-    All,
-    /// Their sum, over batches and micro-batches.
-    Sum,
-}
-
-impl AnchorReturnType {
-    /// The return type without its period.
-    pub fn id(self) -> AnchorReturnTypeId {
-        match self {
-            Self::Final => AnchorReturnTypeId::Final,
-            Self::EveryN(_) => AnchorReturnTypeId::EveryN,
-            Self::All => AnchorReturnTypeId::All,
-            Self::Sum => AnchorReturnTypeId::Sum,
-        }
-    }
-}
-
-impl fmt::Display for AnchorReturnType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::EveryN(period) => f.pad(&format!("{}({period})", self.id())),
-            _ => self.id().fmt(f),
-        }
-    }
-}
-
-impl FromStr for AnchorReturnType {
-    type Err = DataFlowError;
-
-    fn from_str(text: &str) -> Result<Self, DataFlowError> {
-        let call = text.trim().strip_suffix(')').and_then(|call| call.split_once('('));
-        let period = call.map(|(_, period)| period.trim().parse());
-        match (by_name(call.map_or(text, |(name, _)| name)), period) {
-            (Some(AnchorReturnTypeId::Final), None) => Ok(Self::Final),
-            (Some(AnchorReturnTypeId::EveryN), Some(Ok(period @ 1..))) => Ok(Self::EveryN(period)),
-            (Some(AnchorReturnTypeId::All), None) => Ok(Self::All),
-            (Some(AnchorReturnTypeId::Sum), None) => Ok(Self::Sum),
-            _ => Err(DataFlowError::UnknownReturnType { text: excerpt(text) }),
-        }
-    }
-}
-
-impl Codec for AnchorReturnType {
-    fn describe(_: Limits) -> String {
-        "All, Final, Sum or EveryN(period)".into()
-    }
-
-    fn read(input: &Input) -> Option<Self> {
-        input.text()?.parse().ok()
-    }
-
-    fn write(&self) -> Value {
-        Value::Text(self.to_string())
-    }
-}
-
-impl MapValue for AnchorReturnType {}
+use crate::codec::{Codec, POSITIVE_COUNT};
+use crate::{AnchorReturnType, DataFlowError, ExchangeStrategy, SessionOptions, TileSet};
 
 /// How a tensor is returned. Make one from an [`AnchorReturnType`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

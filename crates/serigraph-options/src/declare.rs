@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::codec::{Codec, Expected, Limits};
 use crate::effect::Support;
 use crate::error::{OptionsError, ProblemKind};
-use crate::fingerprint::Role;
 use crate::input::Input;
+use crate::role::Role;
 use crate::value::Value;
 
 /// What is known about an option, whatever its value.

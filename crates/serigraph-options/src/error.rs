@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use serigraph_core::TensorId;
+
 /// Everything that was wrong with a file, a text or a value given for an option.
 #[derive(Debug, thiserror::Error)]
 pub struct OptionsError {
@@ -125,4 +127,22 @@ pub(crate) fn excerpt(text: &str) -> String {
         }
     }
     shown
+}
+
+/// Why a [`DataFlow`](crate::DataFlow) could not be built.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum DataFlowError {
+    #[error("a step cannot have {batches_per_step} batches; give from 1 to {}", u32::MAX)]
+    BatchesPerStep { batches_per_step: usize },
+    #[error(
+        "\"{tensor}\" cannot be returned every {period} batches of a step of {batches_per_step}; \
+         give a period that divides {batches_per_step}"
+    )]
+    Period { tensor: TensorId, period: usize, batches_per_step: usize },
+    #[error("\"{tensor}\" is anchored twice, in different ways; keep one of them")]
+    Conflict { tensor: TensorId },
+    #[error("`{text}` is not an anchor's return type; use All, Final, Sum or EveryN(period)")]
+    UnknownReturnType { text: String },
 }

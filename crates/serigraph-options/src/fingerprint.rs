@@ -4,62 +4,42 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::SessionOptions;
 use crate::declare::leaves;
+use crate::role::{Feature, Role};
 use crate::value::Value;
+use crate::{MergeVarUpdateType, SessionOptions, VirtualGraphMode};
 
-/// An option's part in the fingerprint. Every declaration must name one.
-#[derive(Clone, Copy)]
-pub(crate) enum Role {
-    /// Its value can change the program.
-    Program,
-    /// So can setting it to its default, since the planner may choose it while it is unset.
-    Planned,
-    /// As `Program`, unless the feature that it belongs to has been switched off.
-    Unless(fn(&SessionOptions) -> bool),
-    /// As `Program`, but for the entries that only ask for a profile.
-    EngineFlags,
-    /// It only logs, dumps, checks, seeds or locates files.
-    Ignored,
-}
-
-/// Which features the user switched off. An unset switch is not off: the planner, or the
-/// launcher of a distributed run, may still turn it on.
-pub(crate) mod off {
-    use crate::{MergeVarUpdateType, SessionOptions, VirtualGraphMode};
-
-    pub(crate) fn automatic_merging(options: &SessionOptions) -> bool {
-        let chosen = options.merge_var_update.chosen();
-        matches!(chosen, Some(MergeVarUpdateType::None | MergeVarUpdateType::All))
-    }
-
-    pub(crate) fn automatic_placement(options: &SessionOptions) -> bool {
-        options.virtual_graph_mode.chosen().is_some_and(|mode| *mode != VirtualGraphMode::Auto)
-    }
-
-    pub(crate) fn batch_serialization(options: &SessionOptions) -> bool {
-        matches!(options.batch_serialization_settings.factor.chosen(), Some(0 | 1))
-            && options.micro_batch_size().is_none()
-    }
-
-    pub(crate) fn cycle_counter(options: &SessionOptions) -> bool {
-        options.instrument_with_hardware_cycle_counter.chosen() == Some(&false)
-    }
-
-    pub(crate) fn distribution(options: &SessionOptions) -> bool {
-        options.enable_distributed_replicated_graphs.chosen() == Some(&false)
-    }
-
-    pub(crate) fn loss_scaling(options: &SessionOptions) -> bool {
-        options.automatic_loss_scaling_settings.enabled.chosen() == Some(&false)
-    }
-
-    pub(crate) fn outlining(options: &SessionOptions) -> bool {
-        !options.enable_outlining()
-    }
-
-    pub(crate) fn phases(options: &SessionOptions) -> bool {
-        matches!(options.execution_phase_settings.phases.chosen(), Some(0 | 1))
+impl Feature {
+    /// Whether the user switched it off. An unset switch is not off: the planner, or the launcher
+    /// of a distributed run, may still turn it on.
+    fn is_off(self, options: &SessionOptions) -> bool {
+        match self {
+            Self::AutomaticMerging => {
+                let chosen = options.merge_var_update.chosen();
+                matches!(chosen, Some(MergeVarUpdateType::None | MergeVarUpdateType::All))
+            }
+            Self::AutomaticPlacement => options
+                .virtual_graph_mode
+                .chosen()
+                .is_some_and(|mode| *mode != VirtualGraphMode::Auto),
+            Self::BatchSerialization => {
+                matches!(options.batch_serialization_settings.factor.chosen(), Some(0 | 1))
+                    && options.micro_batch_size().is_none()
+            }
+            Self::CycleCounter => {
+                options.instrument_with_hardware_cycle_counter.chosen() == Some(&false)
+            }
+            Self::Distribution => {
+                options.enable_distributed_replicated_graphs.chosen() == Some(&false)
+            }
+            Self::LossScaling => {
+                options.automatic_loss_scaling_settings.enabled.chosen() == Some(&false)
+            }
+            Self::Outlining => !options.enable_outlining(),
+            Self::Phases => {
+                matches!(options.execution_phase_settings.phases.chosen(), Some(0 | 1))
+            }
+        }
     }
 }
 
@@ -110,7 +90,7 @@ impl SessionOptions {
             let mut value = leaf.slot.value();
             let pinned = match (leaf.declaration.role, &mut value) {
                 (Role::Ignored, _) => continue,
-                (Role::Unless(is_off), _) if is_off(self) => continue,
+                (Role::UnlessOff(feature), _) if feature.is_off(self) => continue,
                 (Role::EngineFlags, Value::Table(flags)) => {
                     flags.retain(|(key, _)| !PROFILING_FLAGS.iter().any(|p| key.starts_with(p)));
                     false

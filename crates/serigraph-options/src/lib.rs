@@ -60,26 +60,30 @@ mod paddle;
 mod placement;
 #[cfg(test)]
 mod reference;
+mod return_type;
+mod role;
 mod rules;
 mod serialize;
 mod session;
 mod settings;
 mod size;
+mod support;
 mod training;
 mod value;
 mod violation;
 
 pub use choice::UnknownVariant;
-pub use data_flow::{Anchor, AnchorReturnType, DataFlow, DataFlowError};
+pub use data_flow::{Anchor, DataFlow};
 pub use derived::{Pipelining, StreamKind};
 pub use effect::Effect;
 pub use enums::*;
-pub use error::{OptionsError, Problem, ProblemKind};
+pub use error::{DataFlowError, OptionsError, Problem, ProblemKind};
 pub use facts::Facts;
 pub use fingerprint::Fingerprint;
 pub use listing::OptionInfo;
 pub use location::{CommGroup, ReplicaGrouping, TensorLocation, TensorLocationSettings};
 pub use paddle::{PaddleRuntimeOptions, PaddleSettings};
+pub use return_type::AnchorReturnType;
 pub use session::SessionOptions;
 pub use settings::{
     AccumulateOuterFragmentSettings, AutodiffSettings, AutomaticLossScalingSettings,

@@ -7,8 +7,8 @@ use std::hash::{Hash, Hasher};
 use crate::codec::{COUNT, Codec, Expected, Limits, MapValue, map_key};
 use crate::declare::{MemberMut, Place, find, leaves, options, table};
 use crate::effect::{IO_TILES, SHARDING, Support};
-use crate::fingerprint::Role::{Planned, Program};
 use crate::input::Input;
+use crate::role::Role::{Planned, Program};
 use crate::value::Value;
 use crate::{CommGroupType, ReplicatedTensorSharding, TensorStorage, TileSet};
 

@@ -7,12 +7,9 @@ use crate::declare::{leaves, options};
 use crate::effect::{
     INFERENCE_ONLY, OBEYED, POPLAR_TUNING, PRECISION, Support, TRAINING, no_effect, not_supported,
 };
-use crate::fingerprint::Role::{Ignored, Program};
 use crate::input::Input;
-use crate::{
-    OptimizerStateType, ReductionType, ReplicatedTensorSharding, SessionOptions, TensorStorage,
-    WeightDecayMode,
-};
+use crate::role::Role::{Ignored, Program};
+use crate::{OptimizerStateType, WeightDecayMode};
 
 /// The table that takes Paddle's keys.
 pub(crate) const TABLE: &str = "ipu_strategy";
@@ -90,26 +87,6 @@ options! {
     pub struct PaddleRuntimeOptions {
         /// Run only the forward pass of a training session.
         "enableEval" => value enable_eval: bool = false; Program, TRAINING;
-    }
-}
-
-impl SessionOptions {
-    /// Options with the defaults of Paddle's `IpuStrategy`, as an `[ipu_strategy]` table gives:
-    /// gradients combine by their mean, and the optimizer's state is off chip and sharded.
-    ///
-    /// They are defaults, so no option counts as set.
-    pub fn with_paddle_defaults() -> Self {
-        let mut options = Self::default();
-        options.adopt_paddle_defaults();
-        options
-    }
-
-    pub(crate) fn adopt_paddle_defaults(&mut self) {
-        self.paddle_defaults = true;
-        self.accumulation_and_replication_reduction_type.default = ReductionType::Mean;
-        let location = &mut self.optimizer_state_tensor_location_settings.location;
-        location.storage.default = TensorStorage::OffChip;
-        location.replicated_tensor_sharding.default = ReplicatedTensorSharding::On;
     }
 }
 

@@ -5,8 +5,8 @@ use std::{env, fs};
 use crate::SessionOptions;
 use crate::declare::{Leaf, leaves};
 use crate::effect::{Effect, INFERENCE_ONLY, NO_SPILLS, NOT_AN_IPU, Support};
-use crate::fingerprint::Role;
 use crate::paddle::{Becomes, PADDLE_KEYS};
+use crate::role::Role;
 use crate::value::Value;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/options.md");
@@ -40,7 +40,7 @@ fn row(name: &str, leaf: &Leaf<'_>) -> String {
     let hashed = match declaration.role {
         Role::Program => "yes",
         Role::Planned => "yes, and whether set",
-        Role::Unless(_) => "unless switched off",
+        Role::UnlessOff(_) => "unless switched off",
         Role::EngineFlags => "yes, but for profiling",
         Role::Ignored => "no",
     };

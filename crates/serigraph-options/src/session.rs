@@ -10,15 +10,16 @@ use crate::effect::{
     CODELETS, CROSSING, IO_TILES, OBEYED, OUTLINING, POPART_IR, POPLAR_DUMPS, POPLAR_TUNING,
     PRECISION, Support, TRAINING, no_effect, not_supported,
 };
-use crate::fingerprint::Role::{EngineFlags, Ignored, Planned, Program, Unless};
-use crate::fingerprint::off;
+use crate::role::Feature;
+use crate::role::Role::{EngineFlags, Ignored, Planned, Program, UnlessOff};
 use crate::{
     AccumulateOuterFragmentSettings, AnchorReturnType, AutodiffSettings,
     AutomaticLossScalingSettings, BatchSerializationSettings, ByteSize, ComputePrecision,
     DeveloperSettings, ExecutionPhaseSettings, ExperimentalSettings, Instrumentation,
     KahnTieBreaker, MeanReductionStrategy, MergeVarUpdateType, PaddleSettings, PartialsType,
-    RecomputationType, ReductionType, ReplicatedCollectivesSettings, SubgraphCopyingStrategy,
-    SyntheticDataMode, TensorLocation, TensorLocationSettings, VirtualGraphMode,
+    RecomputationType, ReductionType, ReplicatedCollectivesSettings, ReplicatedTensorSharding,
+    SubgraphCopyingStrategy, SyntheticDataMode, TensorLocation, TensorLocationSettings,
+    TensorStorage, VirtualGraphMode,
 };
 
 const THREADS: Limits = Limits { min: 1.0, max: 4096.0 };
@@ -85,10 +86,10 @@ options! {
             = false; Program, OBEYED;
         /// The replicas over all processes, when they are distributed.
         "globalReplicationFactor" => value global_replication_factor: usize = 1, in POSITIVE_COUNT;
-            Unless(off::distribution), OBEYED;
+            UnlessOff(Feature::Distribution), OBEYED;
         /// The index of this process's first replica, when they are distributed.
         "globalReplicaOffset" => value global_replica_offset: usize = 0, in COUNT;
-            Unless(off::distribution), OBEYED;
+            UnlessOff(Feature::Distribution), OBEYED;
 
         /// Add up the gradients of several micro-batches before each update.
         "enableGradientAccumulation" => value enable_gradient_accumulation: bool = false;
@@ -121,7 +122,7 @@ options! {
             = BTreeMap::new(), in COUNT; Program, OBEYED;
         /// Each device's share of the cost, in mode Auto. When empty, the shares are equal.
         "virtualGraphSplitRatios" => lent(&[f32]) virtual_graph_split_ratios: Vec<f32>
-            = Vec::new(), in ANY; Unless(off::automatic_placement), OBEYED;
+            = Vec::new(), in ANY; UnlessOff(Feature::AutomaticPlacement), OBEYED;
         /// Run the stages on different devices at once, on different micro-batches.
         "enablePipelining" => value enable_pipelining: bool = false; Planned, OBEYED;
         /// Give an implicit training pipeline a second program that only runs forward.
@@ -145,13 +146,13 @@ options! {
         "enableOutlining" => value enable_outlining: bool = true; Program, OUTLINING;
         /// Count the copies that a call needs against the gain of outlining it.
         "enableOutliningCopyCostPruning" => value enable_outlining_copy_cost_pruning: bool = true;
-            Unless(off::outlining), OUTLINING;
+            UnlessOff(Feature::Outlining), OUTLINING;
         /// The least gain for which a subgraph is outlined. Below 0, all are.
         "outlineThreshold" => value outline_threshold: f32 = 1.0, in ANY;
-            Unless(off::outlining), OUTLINING;
+            UnlessOff(Feature::Outlining), OUTLINING;
         /// The penalty for an outlined subgraph that cuts a run of related operators.
         "outlineSequenceBreakCost" => value outline_sequence_break_cost: f32 = 10000.0, in ANY;
-            Unless(off::outlining), OUTLINING;
+            UnlessOff(Feature::Outlining), OUTLINING;
         /// When the arguments of a call are copied.
         "subgraphCopyingStrategy" => value subgraph_copying_strategy: SubgraphCopyingStrategy
             = SubgraphCopyingStrategy::OnEnterAndExit; Program, OUTLINING;
@@ -163,10 +164,10 @@ options! {
             Program, TRAINING;
         /// The most bytes in a fused group of updates, for AutoLoose and AutoTight.
         "mergeVarUpdateMemThreshold" => value merge_var_update_mem_threshold: u64 = 1_000_000;
-            Unless(off::automatic_merging), TRAINING;
+            UnlessOff(Feature::AutomaticMerging), TRAINING;
         /// The bytes that AutoLoose may add to the peak of live memory.
         "looseThresholdAtPeak" => value loose_threshold_at_peak: u64 = 8000;
-            Unless(off::automatic_merging), TRAINING;
+            UnlessOff(Feature::AutomaticMerging), TRAINING;
         /// Keep a micro-batch's gradients until its end, and only then add them to their
         /// accumulators. Unset, each is added as soon as it exists.
         "delayVarUpdates" => value delay_var_updates: bool = true; Planned, TRAINING;
@@ -282,7 +283,7 @@ options! {
         /// What the cycle counter times.
         "hardwareInstrumentations" =>
             lent(&BTreeSet<Instrumentation>) hardware_instrumentations: BTreeSet<Instrumentation>
-            = [Instrumentation::Outer].into(); Unless(off::cycle_counter), CYCLE_COUNTER;
+            = [Instrumentation::Outer].into(); UnlessOff(Feature::CycleCounter), CYCLE_COUNTER;
 
         /// Engine flags, which win over those derived from other options.
         "engineOptions" => lent(&BTreeMap<String, String>) engine_options: BTreeMap<String, String>
@@ -398,5 +399,25 @@ options! {
         "developerSettings" => developer_settings: DeveloperSettings;
         /// The options of Paddle's `IpuStrategy` that have no counterpart above.
         "paddleSettings" => paddle_settings: PaddleSettings;
+    }
+}
+
+impl SessionOptions {
+    /// Options with the defaults of Paddle's `IpuStrategy`, as an `[ipu_strategy]` table gives:
+    /// gradients combine by their mean, and the optimizer's state is off chip and sharded.
+    ///
+    /// They are defaults, so no option counts as set.
+    pub fn with_paddle_defaults() -> Self {
+        let mut options = Self::default();
+        options.adopt_paddle_defaults();
+        options
+    }
+
+    pub(crate) fn adopt_paddle_defaults(&mut self) {
+        self.paddle_defaults = true;
+        self.accumulation_and_replication_reduction_type.default = ReductionType::Mean;
+        let location = &mut self.optimizer_state_tensor_location_settings.location;
+        location.storage.default = TensorStorage::OffChip;
+        location.replicated_tensor_sharding.default = ReplicatedTensorSharding::On;
     }
 }

@@ -9,8 +9,8 @@ use crate::declare::options;
 use crate::effect::{
     COLLECTIVES, OBEYED, POPLAR_DUMPS, POPLAR_TUNING, TRAINING, no_effect, not_supported,
 };
-use crate::fingerprint::Role::{Ignored, Planned, Program, Unless};
-use crate::fingerprint::off;
+use crate::role::Feature;
+use crate::role::Role::{Ignored, Planned, Program, UnlessOff};
 use crate::{
     AccumulateOuterFragmentSchedule, AutodiffStitchStrategy, BatchSerializationBatchSchedule,
     BatchSerializationMethod, BatchSerializationTransformContext, ExecutionPhaseIOSchedule,
@@ -34,14 +34,16 @@ options! {
             Planned, OBEYED;
         /// Whether the batch is split before or after gradients are built.
         "transformContext" => value transform_context: BatchSerializationTransformContext
-            = BatchSerializationTransformContext::Fwd; Unless(off::batch_serialization), TRAINING;
+            = BatchSerializationTransformContext::Fwd;
+            UnlessOff(Feature::BatchSerialization), TRAINING;
         /// How the batch is split.
         "method" => value method: BatchSerializationMethod = BatchSerializationMethod::UnrollDynamic;
-            Unless(off::batch_serialization), OBEYED;
+            UnlessOff(Feature::BatchSerialization), OBEYED;
         /// How the pieces are ordered.
         "batchSchedule" => value batch_schedule: BatchSerializationBatchSchedule
             = BatchSerializationBatchSchedule::Isomorphic;
-            Unless(off::batch_serialization), no_effect("pieces have no transfers of their own to overlap");
+            UnlessOff(Feature::BatchSerialization),
+            no_effect("pieces have no transfers of their own to overlap");
     }
 }
 
@@ -58,14 +60,14 @@ options! {
             = ExecutionPhaseIOSchedule::Preload; Program, OBEYED;
         /// When activations are loaded.
         "activationIOSchedule" => value activation_io_schedule: ExecutionPhaseIOSchedule
-            = ExecutionPhaseIOSchedule::Preload; Unless(off::phases),
+            = ExecutionPhaseIOSchedule::Preload; UnlessOff(Feature::Phases),
             no_effect("an activation is reloaded just before its reader");
         /// When the optimizer's state is loaded.
         "optimizerStateIOSchedule" => value optimizer_state_io_schedule: ExecutionPhaseIOSchedule
-            = ExecutionPhaseIOSchedule::OnDemand; Unless(off::phases), TRAINING;
+            = ExecutionPhaseIOSchedule::OnDemand; UnlessOff(Feature::Phases), TRAINING;
         /// When gradient accumulators are loaded.
         "accumulatorIOSchedule" => value accumulator_io_schedule: ExecutionPhaseIOSchedule
-            = ExecutionPhaseIOSchedule::Preload; Unless(off::phases), TRAINING;
+            = ExecutionPhaseIOSchedule::Preload; UnlessOff(Feature::Phases), TRAINING;
         /// Whether a phase that loads on demand loads weight by weight, or all as it starts.
         "schedule" => value schedule: ExecutionPhaseSchedule = ExecutionPhaseSchedule::Interleaving;
             Program, OBEYED;
@@ -80,21 +82,21 @@ options! {
         "enabled" => value enabled: bool = false; Program, TRAINING;
         /// The edge between the two bins of the gradients' histogram, as a share of 65504.
         "binEdgeLocation" => value bin_edge_location: f32 = 0.125, in ANY;
-            Unless(off::loss_scaling), TRAINING;
+            UnlessOff(Feature::LossScaling), TRAINING;
         /// The share of gradients in the upper bin above which the scale is lowered.
         "thresholdUpperCountProportion" => value threshold_upper_count_proportion: f32 = 1e-7,
-            in ANY; Unless(off::loss_scaling), TRAINING;
+            in ANY; UnlessOff(Feature::LossScaling), TRAINING;
         /// The tensors whose gradients are watched, for GradientsOfUserSpecifiedTensors.
         "toTrackTensors" => lent(Option<&[TensorId]>) to_track_tensors: Option<Vec<TensorId>>
-            = None; Unless(off::loss_scaling), TRAINING;
+            = None; UnlessOff(Feature::LossScaling), TRAINING;
         /// The optimizer steps between adjustments.
         "updatePeriod" => value update_period: usize = 1, in POSITIVE_COUNT;
-            Unless(off::loss_scaling), TRAINING;
+            UnlessOff(Feature::LossScaling), TRAINING;
         /// Which gradients are watched.
         "gradientTensorTrackingMethod" =>
             value gradient_tensor_tracking_method: GradientTensorTrackingMethod
             = GradientTensorTrackingMethod::AllNonViewChangingGradientTensors;
-            Unless(off::loss_scaling), TRAINING;
+            UnlessOff(Feature::LossScaling), TRAINING;
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serigraph_core::{TensorId, TensorInfo};
-use serigraph_graph::{Graph, GraphError, Node, Op, ReduceOp, Value};
+use serigraph_graph::{Graph, Node, Op, ReduceOp, Value};
 
 use crate::rules::{AxisFlow, Link, Split, links};
 use crate::{AxisSplit, ShardTensorInfo, ShardingError, ShardingMethod, ShardingPlan};
@@ -154,18 +154,6 @@ impl<'g> BatchSplit<'g> {
             )
         });
         partial.unwrap_or_else(|| vec![None; node.inputs().len()])
-    }
-
-    /// The graph that runs a shard of `rows` rows.
-    ///
-    /// It has the whole graph's inputs and outputs. If it must know where its shard lies, as for
-    /// a range over the rows or a random draw, it has one more input: the number of its first
-    /// row, as an `int64` scalar.
-    ///
-    /// Nothing else in it tells of the other rows, unless their count reaches the data, as in
-    /// `x / rows`. Two equal shard graphs can therefore share a program, whatever their batches.
-    pub fn shard_graph(&self, rows: usize) -> Result<Graph, GraphError> {
-        crate::shard_graph::build(self, rows)
     }
 
     /// How the inputs are cut when the rows are split as `rows` says. Whole inputs are left out.

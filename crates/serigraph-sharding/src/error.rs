@@ -1,6 +1,7 @@
-//! Why a split or a plan is refused.
+//! Why a split, a plan or a placement is refused.
 
 use serigraph_core::{TensorId, TensorInfo};
+use serigraph_graph::GraphError;
 
 /// Why a split or a plan is refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,4 +36,26 @@ pub enum ShardingError {
     Conflict { id: TensorId },
     #[error("`{id}` has {count} shards in a plan of {total}; give it {total} shards, or one")]
     CountMismatch { id: TensorId, count: usize, total: usize },
+}
+
+/// Why a graph cannot be split into stages.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum StageError {
+    #[error(
+        "node `{node}` is in pipeline stage {stage}, but reads what a later stage or device makes; \
+         give it a later stage"
+    )]
+    Backwards { node: String, stage: u32 },
+    #[error(
+        "node `{node}` is in execution phase {phase}, but reads from a later one; raise its phase"
+    )]
+    EarlyPhase { node: String, phase: u32 },
+    #[error(
+        "node `{node}` is in execution phase {phase}; raise `executionPhaseSettings.phases` above that"
+    )]
+    NoSuchPhase { node: String, phase: u32 },
+    #[error(transparent)]
+    Graph(#[from] GraphError),
 }

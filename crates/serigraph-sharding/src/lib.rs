@@ -58,7 +58,7 @@ mod stages;
 
 pub use axis_split::AxisSplit;
 pub use batch::{BatchSplit, RowsMix};
-pub use error::ShardingError;
+pub use error::{ShardingError, StageError};
 pub use lift::LiftError;
 #[doc(hidden)]
 pub use lift::lift_rows;
@@ -76,4 +76,4 @@ pub use shard_info::{ShardTensorInfo, ShardTensorType};
 #[doc(hidden)]
 pub use stage_cut::cut_evenly;
 pub use stage_cut::{Balance, place_stages};
-pub use stages::{Port, Stage, StageError, Stages};
+pub use stages::{Port, Stage, Stages};

@@ -15,7 +15,21 @@ pub const FIRST_ROW: &str = "serigraph::first_row";
 /// A value as the shard needs it: split in some way, or whole.
 type Form = Option<Split>;
 
-pub(crate) fn build(proof: &BatchSplit<'_>, rows: usize) -> Result<Graph, GraphError> {
+impl BatchSplit<'_> {
+    /// The graph that runs a shard of `rows` rows.
+    ///
+    /// It has the whole graph's inputs and outputs. If it must know where its shard lies, as for
+    /// a range over the rows or a random draw, it has one more input: the number of its first
+    /// row, as an `int64` scalar.
+    ///
+    /// Nothing else in it tells of the other rows, unless their count reaches the data, as in
+    /// `x / rows`. Two equal shard graphs can therefore share a program, whatever their batches.
+    pub fn shard_graph(&self, rows: usize) -> Result<Graph, GraphError> {
+        build(self, rows)
+    }
+}
+
+fn build(proof: &BatchSplit<'_>, rows: usize) -> Result<Graph, GraphError> {
     let graph = proof.graph;
     let needed = needed_forms(proof);
     let built = vec![Vec::new(); graph.value_count()];

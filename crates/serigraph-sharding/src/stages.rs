@@ -6,31 +6,10 @@ use serigraph_core::{TensorId, TensorInfo};
 use serigraph_graph::passes::{sensitivities, with_sensitivities};
 use serigraph_graph::{Builder, Graph, GraphError, Node, Op, Origin, Placement, Value};
 
+use crate::StageError;
 use crate::copy::copy_node;
 use crate::placing::{Key, keys};
 use crate::roots::Roots;
-
-/// Why a graph cannot be split into stages.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each message says what its fields are")]
-pub enum StageError {
-    #[error(
-        "node `{node}` is in pipeline stage {stage}, but reads what a later stage or device makes; \
-         give it a later stage"
-    )]
-    Backwards { node: String, stage: u32 },
-    #[error(
-        "node `{node}` is in execution phase {phase}, but reads from a later one; raise its phase"
-    )]
-    EarlyPhase { node: String, phase: u32 },
-    #[error(
-        "node `{node}` is in execution phase {phase}; raise `executionPhaseSettings.phases` above that"
-    )]
-    NoSuchPhase { node: String, phase: u32 },
-    #[error(transparent)]
-    Graph(#[from] GraphError),
-}
 
 /// A tensor that a stage reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -27,7 +27,7 @@ pub(crate) use self::options::options;
 pub(crate) use self::plan::plan;
 pub(crate) use self::run::run;
 pub(crate) use self::selftest::selftest;
-pub(crate) use self::train::{TrainingError, train};
+pub(crate) use self::train::train;
 use crate::args::{ModelArgs, user_cache};
 use crate::error::CliError;
 use crate::inputs::Supplied;

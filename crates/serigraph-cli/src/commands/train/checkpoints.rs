@@ -9,11 +9,10 @@ use std::path::{Path, PathBuf};
 use serigraph::Trainer;
 use serigraph::onnx::Draft;
 
-use super::error::TrainingError;
 use super::job::Course;
 use super::notes::Notes;
 use crate::args::Training;
-use crate::error::CliError;
+use crate::error::{CliError, TrainingError};
 use crate::files;
 
 fn is_same(path: &Path, other: &Path) -> bool {

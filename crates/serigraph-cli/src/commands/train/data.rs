@@ -9,8 +9,7 @@ use serigraph::{
     DType, Error, Input, SessionOptions, Source, Tensor, TensorInfo, TensorSpec, TensorView,
 };
 
-use super::error::TrainingError;
-use crate::error::CliError;
+use crate::error::{CliError, TrainingError};
 use crate::files::cannot_read;
 use crate::inputs::Supplied;
 

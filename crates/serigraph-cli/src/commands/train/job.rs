@@ -8,12 +8,11 @@ use serigraph::{
 };
 
 use super::data::{Data, Part};
-use super::error::TrainingError;
 use super::report::BYTES_PER_STEP;
 use super::schedule::Schedule;
 use super::target::{Scored, class_only_held_out};
 use crate::args::{LossName, ModelArgs, OptimizerName, Training};
-use crate::error::CliError;
+use crate::error::{CliError, TrainingError};
 use crate::{hub, inputs, process};
 
 const DEFAULT_BATCH: usize = 32;

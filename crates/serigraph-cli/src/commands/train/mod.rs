@@ -2,7 +2,6 @@
 
 mod checkpoints;
 mod data;
-mod error;
 mod job;
 mod notes;
 mod order;
@@ -18,7 +17,6 @@ use serigraph_cluster::Ranks;
 
 use self::checkpoints::Checkpoints;
 use self::data::{Batch, Data, Part};
-pub(crate) use self::error::TrainingError;
 use self::job::{Course, Opened};
 use self::report::{Mean, Report};
 use super::timed;

@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 
 use super::data::Column;
-use super::error::TrainingError;
 use super::job::{Course, optimizer};
 use super::order::mix;
-use crate::error::CliError;
+use crate::error::{CliError, TrainingError};
 
 type Found = BTreeMap<String, String>;
 

@@ -8,9 +8,8 @@ use serigraph::{DType, Dim, Model, TensorInfo};
 use serigraph_train::{class_axis, ends_in_sigmoid};
 
 use super::data::{Column, Data};
-use super::error::TrainingError;
 use crate::args::LossName;
-use crate::error::CliError;
+use crate::error::{CliError, TrainingError};
 use crate::inputs::Supplied;
 
 /// The class that cross-entropy leaves out.
