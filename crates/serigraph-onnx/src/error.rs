@@ -7,7 +7,7 @@ use serigraph_core::TensorInfo;
 use serigraph_graph::{FileChanged, GraphError};
 
 use crate::TensorSpec;
-use crate::model::OPSETS;
+use crate::limits::OPSETS;
 
 /// Why a model could not be read or imported.
 #[derive(Debug, thiserror::Error)]

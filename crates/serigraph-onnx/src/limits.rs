@@ -1,5 +1,10 @@
 //! What bounds the time and memory of an import. Each limit lies far above real models.
 
+use std::ops::RangeInclusive;
+
+/// The versions of the standard domain that are imported.
+pub(crate) const OPSETS: RangeInclusive<i64> = 7..=29;
+
 /// NumPy's limit. Some operators take time and memory by the square of the rank.
 pub(crate) const LARGEST_RANK: usize = 64;
 

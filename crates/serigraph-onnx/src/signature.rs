@@ -4,10 +4,6 @@ use std::fmt;
 
 use serigraph_core::{DType, TensorId, TensorInfo};
 
-use crate::error::{Refusal, refuse};
-use crate::proto::{DimProto, ValueInfoProto};
-use crate::tensor;
-
 /// The declared size of one axis.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -18,16 +14,6 @@ pub enum Dim {
     Named(String),
     /// Any size.
     Unnamed,
-}
-
-impl Dim {
-    pub(crate) fn read(proto: &DimProto) -> Self {
-        match proto.dim_value.map(usize::try_from) {
-            Some(Ok(size)) => Self::Fixed(size),
-            _ if proto.dim_param.is_empty() => Self::Unnamed,
-            _ => Self::Named(proto.dim_param.clone()),
-        }
-    }
 }
 
 impl fmt::Display for Dim {
@@ -43,23 +29,12 @@ impl fmt::Display for Dim {
 /// An input of a model. It displays its type alone, as in `int64[batch, 128]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorSpec {
-    name: TensorId,
-    dtype: DType,
-    dims: Option<Vec<Dim>>,
+    pub(crate) name: TensorId,
+    pub(crate) dtype: DType,
+    pub(crate) dims: Option<Vec<Dim>>,
 }
 
 impl TensorSpec {
-    pub(crate) fn read(proto: &ValueInfoProto) -> Result<Self, Refusal> {
-        let Some(declared) = proto.r#type.as_ref().and_then(|t| t.tensor_type.as_ref()) else {
-            refuse!("Serigraph takes tensors, not sequences, maps or optional values");
-        };
-        Ok(Self {
-            name: proto.name.as_str().into(),
-            dtype: tensor::dtype(declared.elem_type.into())?,
-            dims: declared.shape.as_ref().map(|shape| shape.dim.iter().map(Dim::read).collect()),
-        })
-    }
-
     pub(crate) fn exactly(name: &str, info: &TensorInfo) -> Self {
         let dims = Some(info.shape().iter().copied().map(Dim::Fixed).collect());
         Self { name: name.into(), dtype: info.dtype(), dims }

@@ -6,8 +6,8 @@ use super::elementwise::unary;
 use super::transcendental::{expm1, log1p};
 use super::{Results, Table, apply, map, one};
 use crate::error::Refusal;
-use crate::formula::Term;
 use crate::node::Node;
+use crate::node::formula::Term;
 
 pub(super) const TABLE: Table = &[
     ("Celu", celu),

@@ -6,9 +6,9 @@ use serigraph_graph::{BinaryOp, UnaryOp, Value};
 use super::elementwise::{binary, unary};
 use super::{Results, Table, apply, one};
 use crate::error::{Refusal, refuse};
-use crate::formula::Operand;
+use crate::file::tensor;
 use crate::node::Node;
-use crate::tensor;
+use crate::node::formula::Operand;
 
 pub(super) const TABLE: Table = &[
     ("BitCast", bit_cast),

@@ -6,7 +6,7 @@ use serigraph_graph::{Op, Value};
 
 use super::{ItemTable, Items};
 use crate::error::{Refusal, refuse};
-use crate::item::Item;
+use crate::node::item::Item;
 use crate::node::{Node, resolve_axis};
 
 pub(super) const TABLE: ItemTable = &[

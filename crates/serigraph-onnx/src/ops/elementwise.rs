@@ -5,9 +5,9 @@ use serigraph_graph::{BinaryOp, UnaryOp, Value};
 
 use super::{Results, Table, apply, one};
 use crate::error::Refusal;
-use crate::formula::Term;
+use crate::file::tensor;
 use crate::node::Node;
-use crate::tensor;
+use crate::node::formula::Term;
 
 pub(super) const TABLE: Table = &[
     ("Abs", |n| unary(n, UnaryOp::Abs)),

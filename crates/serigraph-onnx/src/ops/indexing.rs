@@ -7,8 +7,8 @@ use serigraph_graph::{Op, SliceAxis, Value};
 use super::flattened::gather_by_rows;
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
+use crate::file::tensor::sizes;
 use crate::node::{Node, distinct_axes, resolve_axis};
-use crate::tensor::sizes;
 
 pub(super) const TABLE: Table = &[
     ("Compress", compress),

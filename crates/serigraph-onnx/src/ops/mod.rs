@@ -33,18 +33,18 @@ use std::sync::LazyLock;
 
 use serigraph_graph::Value;
 
+pub(crate) use self::random::random_inputs;
 use crate::error::Refusal;
-use crate::formula::Term;
-use crate::item::Item;
-use crate::library::is_standard;
+use crate::file::nodes::is_standard;
+use crate::file::proto::NodeProto;
 use crate::node::Node;
-use crate::proto::NodeProto;
+use crate::node::formula::Term;
+use crate::node::item::Items;
 
 type Results = Result<Vec<Value>, Refusal>;
 type Import = fn(&mut Node<'_, '_>) -> Results;
 type Table = &'static [(&'static str, Import)];
 
-pub(crate) type Items = Result<Vec<Item>, Refusal>;
 type ImportItems = fn(&mut Node<'_, '_>) -> Items;
 type ItemTable = &'static [(&'static str, ImportItems)];
 

@@ -8,9 +8,9 @@ use super::scatter::scatter_flat;
 use super::windows::{reach, setting, spatial, tap_positions, windows};
 use super::{Results, Table, apply, map, one};
 use crate::error::{Refusal, refuse};
-use crate::formula::{Operand, Term};
+use crate::file::tensor::sizes;
 use crate::node::Node;
-use crate::tensor::sizes;
+use crate::node::formula::{Operand, Term};
 
 pub(super) const TABLE: Table = &[
     ("AveragePool", average_pool),

@@ -8,8 +8,8 @@ use super::linear::product_by;
 use super::windows::{add_bias, convolution, groups};
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
-use crate::formula::{Operand, Term};
 use crate::node::Node;
+use crate::node::formula::{Operand, Term};
 
 pub(super) const TABLE: Table = &[
     ("ConvInteger", |n| one(integer_conv(n, [0, 2], [1, 3]))),

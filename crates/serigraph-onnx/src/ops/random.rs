@@ -8,9 +8,10 @@ use serigraph_graph::{Distribution, Op, ReduceOp, Value};
 use super::normalization::softmax;
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
+use crate::file::proto::NodeProto;
+use crate::file::tensor::sizes;
 use crate::node::Node;
-use crate::tensor::sizes;
-use crate::{Dropout, Model, TensorSpec};
+use crate::{Dropout, TensorSpec};
 
 pub(super) const TABLE: Table = &[
     ("Bernoulli", bernoulli),
@@ -25,18 +26,14 @@ pub(super) const TABLE: Table = &[
 const OFFSET: &str = "serigraph::random_offset";
 const SEEDED_OFFSET: &str = "serigraph::seeded_random_offset";
 
-impl Model {
-    /// If the model can draw random numbers, two `float64` scalars that are whole numbers: where the
-    /// draws of the nodes without a `seed` start, and where those of the others do. An import that
-    /// is not given them starts at 0.
-    pub fn random_inputs(&self) -> Vec<TensorSpec> {
-        let draws = self.library.reachable(&self.nodes).into_iter().any(|node| {
-            let never_drops = node.op_type == "Dropout" && node.input.len() < 3;
-            TABLE.iter().any(|(operator, _)| node.op_type == *operator) && !never_drops
-        });
-        let spec = |name| TensorSpec::exactly(name, &TensorInfo::scalar(DType::F64));
-        if draws { [OFFSET, SEEDED_OFFSET].map(spec).into() } else { Vec::new() }
-    }
+/// The inputs that say where the draws of `nodes` start, if any of them can draw.
+pub(crate) fn random_inputs(nodes: &[&NodeProto]) -> Vec<TensorSpec> {
+    let draws = nodes.iter().any(|node| {
+        let never_drops = node.op_type == "Dropout" && node.input.len() < 3;
+        TABLE.iter().any(|(operator, _)| node.op_type == *operator) && !never_drops
+    });
+    let spec = |name| TensorSpec::exactly(name, &TensorInfo::scalar(DType::F64));
+    if draws { [OFFSET, SEEDED_OFFSET].map(spec).into() } else { Vec::new() }
 }
 
 fn declared(n: &Node<'_, '_>) -> Result<TensorInfo, Refusal> {

@@ -6,9 +6,9 @@ use serigraph_graph::{Op, Padding, Value};
 use super::shapes::diagonals;
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
-use crate::formula::Term;
+use crate::file::tensor::sizes;
+use crate::node::formula::Term;
 use crate::node::{Node, distinct_axes};
-use crate::tensor::sizes;
 
 pub(super) const TABLE: Table = &[
     ("CenterCropPad", center_crop_pad),

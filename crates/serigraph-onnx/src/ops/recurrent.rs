@@ -6,8 +6,8 @@ use serigraph_graph::Value;
 use super::activations::{Activation, OF_RECURRENT_LAYERS};
 use super::{Results, Table};
 use crate::error::{Refusal, refuse};
-use crate::formula::Term;
 use crate::node::Node;
+use crate::node::formula::Term;
 
 pub(super) const TABLE: Table =
     &[("GRU", |n| layer(n, &GRU)), ("LSTM", |n| layer(n, &LSTM)), ("RNN", |n| layer(n, &RNN))];

@@ -7,7 +7,7 @@ use super::shapes::drop_axes;
 use super::transcendental::log1p;
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
-use crate::formula::Term;
+use crate::node::formula::Term;
 use crate::node::{Node, resolve_axes, resolve_axis};
 
 pub(super) const TABLE: Table = &[

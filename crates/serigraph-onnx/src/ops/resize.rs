@@ -6,8 +6,8 @@ use serigraph_graph::{BinaryOp, Value};
 use super::rearranging::listed_axes;
 use super::{Results, Table};
 use crate::error::{Refusal, refuse};
+use crate::file::tensor::sizes;
 use crate::node::Node;
-use crate::tensor::sizes;
 
 pub(super) const TABLE: Table = &[("Resize", resize), ("Upsample", resize)];
 

@@ -7,9 +7,9 @@ use super::rearranging::mirrored;
 use super::windows::{add_bias, groups, setting, spatial, stops, tap_positions, windows};
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
-use crate::formula::{Operand, Term};
+use crate::file::tensor::sizes;
 use crate::node::Node;
-use crate::tensor::sizes;
+use crate::node::formula::{Operand, Term};
 
 pub(super) const TABLE: Table = &[
     ("AffineGrid", affine_grid),

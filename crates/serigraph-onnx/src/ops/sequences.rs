@@ -6,9 +6,9 @@ use serigraph_graph::Value;
 use super::indexing::cut;
 use super::{ItemTable, Items};
 use crate::error::{Refusal, refuse};
-use crate::item::Item;
+use crate::file::tensor::sizes;
+use crate::node::item::Item;
 use crate::node::{Node, resolve_axis};
-use crate::tensor::sizes;
 
 pub(super) const TABLE: ItemTable = &[
     ("ConcatFromSequence", concat),

@@ -8,9 +8,9 @@ use super::indexing::coordinates;
 use super::scatter::{scatter, scatter_flat};
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
+use crate::file::proto::SparseTensorProto;
+use crate::file::tensor::{self, sizes};
 use crate::node::{Node, distinct_axes, resolve_axes, resolve_axis};
-use crate::proto::SparseTensorProto;
-use crate::tensor::{self, sizes};
 
 pub(super) const TABLE: Table = &[
     ("Constant", constant),

@@ -8,7 +8,7 @@ use serigraph_graph::UnaryOp;
 
 use super::elementwise::unary;
 use super::{Table, map};
-use crate::formula::Term;
+use crate::node::formula::Term;
 
 pub(super) const TABLE: Table = &[
     ("Cos", |n| unary(n, UnaryOp::Cos)),

@@ -7,9 +7,9 @@ use super::normalization::per_channel;
 use super::scatter::scatter;
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
+use crate::file::tensor::sizes;
 use crate::limits::{LARGEST_RANK, LARGEST_SETTING};
 use crate::node::Node;
-use crate::tensor::sizes;
 
 pub(super) const TABLE: Table = &[
     ("CausalConvWithState", causal_conv),

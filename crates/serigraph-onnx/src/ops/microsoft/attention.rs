@@ -119,7 +119,7 @@ fn from_joined(
     bias: Option<Value>,
 ) -> Results {
     let [.., width] = n.dims::<3>(qkv)?;
-    let given = n.ints("qkv_hidden_sizes").map(crate::tensor::sizes).transpose()?;
+    let given = n.ints("qkv_hidden_sizes").map(crate::file::tensor::sizes).transpose()?;
     let widths = given.unwrap_or(vec![width / 3; 3]);
     if widths.len() != 3 || widths.iter().fold(0, |sum, w| w.saturating_add(sum)) != width {
         refuse!("its queries, keys and values are {widths:?} wide, but its weights give {width}");

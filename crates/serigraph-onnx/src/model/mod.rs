@@ -1,0 +1,90 @@
+//! A parsed model: its signature, weights and nodes.
+
+mod anchors;
+pub(crate) mod contents;
+pub(crate) mod library;
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serigraph_core::TensorId;
+use serigraph_graph::Weights;
+
+use self::library::Library;
+use crate::file::proto::NodeProto;
+use crate::file::{Bulk, Source};
+use crate::{OnnxError, TensorSpec};
+
+/// An ONNX model, parsed but not yet specialised for any input shape.
+pub struct Model {
+    pub(crate) opset: i64,
+    pub(crate) nodes: Vec<NodeProto>,
+    pub(crate) library: Library,
+    pub(crate) inputs: Vec<TensorSpec>,
+    pub(crate) optional_inputs: Vec<TensorSpec>,
+    /// The inputs and outputs that the anchors left out.
+    pub(crate) pruned: Vec<TensorId>,
+    pub(crate) outputs: Vec<TensorId>,
+    pub(crate) weights: Weights,
+    /// Those of the weights that are the main graph's initializers, in the file's order.
+    pub(crate) initializers: Vec<TensorId>,
+    /// Those that are its `Constant` nodes, if the exporter kept the layers' weights there.
+    pub(crate) constants: Vec<TensorId>,
+    /// The file that it was opened from.
+    pub(crate) path: Option<PathBuf>,
+    pub(crate) source: Source,
+    pub(crate) bulk: Bulk,
+}
+
+impl Model {
+    /// The inputs that a run must be given.
+    pub fn inputs(&self) -> &[TensorSpec] {
+        &self.inputs
+    }
+
+    /// The inputs that a run may be given. Each has an initializer as its default.
+    pub fn optional_inputs(&self) -> &[TensorSpec] {
+        &self.optional_inputs
+    }
+
+    /// The names of the outputs. One that the model lists twice is here once.
+    pub fn outputs(&self) -> &[TensorId] {
+        &self.outputs
+    }
+
+    /// The weights, which every imported graph refers to by name.
+    pub fn weights(&self) -> &Weights {
+        &self.weights
+    }
+
+    /// Does `work`, which reads the model's files. If one of them changes before it ends, that is the
+    /// error, whatever else came of it.
+    pub fn reading<T, E: From<OnnxError>>(
+        &self,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.source.check_unchanged()?;
+        let outcome = work();
+        self.source.check_unchanged()?;
+        outcome
+    }
+
+    /// Refuses a model with operators that cannot be imported, naming them all.
+    pub fn check_operators(&self) -> Result<(), OnnxError> {
+        let census = self.library.census(&self.nodes).into_iter();
+        let operators: Vec<_> =
+            census.filter_map(|(name, usage)| (!usage.supported).then_some(name)).collect();
+        if operators.is_empty() {
+            Ok(())
+        } else {
+            Err(OnnxError::UnsupportedOperators { operators })
+        }
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut model = f.debug_struct("Model");
+        model.field("inputs", &self.inputs).field("outputs", &self.outputs).finish_non_exhaustive()
+    }
+}
