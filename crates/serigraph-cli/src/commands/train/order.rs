@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serigraph::graph::reference::{self, GOLDEN};
+
 const ROUNDS: u64 = 8;
 
 /// A Feistel network over fewer bits than this mixes badly.
@@ -9,10 +11,7 @@ const LEAST_HALF_BITS: u32 = 3;
 
 /// SplitMix64's step.
 pub(super) fn mix(x: u64) -> u64 {
-    let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ x >> 31
+    reference::mix(x.wrapping_add(GOLDEN))
 }
 
 /// A permutation that is computed a place at a time, and so takes no memory.

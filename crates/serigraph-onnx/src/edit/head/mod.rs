@@ -5,6 +5,7 @@ mod encoder;
 mod softmax;
 
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
+use serigraph_graph::reference::{GOLDEN, mix};
 
 use self::classifier::Classifier;
 use crate::edit::Edit;
@@ -53,10 +54,8 @@ impl Head {
 
 /// SplitMix64's number at `index`, as a fraction of one.
 fn fraction(seed: u64, index: usize) -> f64 {
-    let mut x = seed.wrapping_add((index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    ((x ^ x >> 31) >> 11) as f64 / (1u64 << 53) as f64
+    let state = seed.wrapping_add((index as u64 + 1).wrapping_mul(GOLDEN));
+    (mix(state) >> 11) as f64 / (1u64 << 53) as f64
 }
 
 impl Model {
