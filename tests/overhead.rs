@@ -82,7 +82,7 @@ fn the_overheads_cover_what_is_allocated() {
     let weights = model.weights().iter().count() as u64;
     assert_covers(
         "a model",
-        model.bulk().held as u64 + weights * overhead::PARSED_WEIGHT,
+        model.parse_memory().held as u64 + weights * overhead::PARSED_WEIGHT,
         parsing.kept,
     );
 

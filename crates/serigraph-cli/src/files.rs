@@ -4,8 +4,8 @@ use std::io;
 use std::path::Path;
 
 pub(crate) use serigraph_io::files::{
-    Destination, FileError, Named, Stored, draft, has_extension, holds_named_tensors, read_named,
-    read_one, write_with,
+    Destination, FileError, Named, Stored, has_extension, holds_named_tensors, read_named,
+    read_one, stage, write_with,
 };
 
 use crate::error::CliError;

@@ -16,7 +16,7 @@ use serigraph_options::Effect;
 
 use crate::assemble::{assemble, distinct};
 use crate::lower::{Arrangement, lower};
-use crate::runtime::{Gpu, Layout, Loaded, runs_in_flight};
+use crate::runtime::{Gpu, GpuProgram, Layout, runs_in_flight};
 use crate::step::{Work, decode, encode};
 
 /// Runs programs on NVIDIA GPUs. The programs that it loads on one device share that device's
@@ -114,7 +114,7 @@ impl Backend for CudaBackend {
         weights: Vec<SharedBytes>,
         context: Context<'_>,
     ) -> Result<Box<dyn LoadedProgram>, BackendError> {
-        Ok(Box::new(Loaded::new(self.gpu(context)?, program, &weights, context)?))
+        Ok(Box::new(GpuProgram::new(self.gpu(context)?, program, &weights, context)?))
     }
 }
 

@@ -12,7 +12,7 @@ use serigraph_device::{
 /// Adds floats itself, with this function.
 pub(crate) struct Adder(pub(crate) fn(f32, f32) -> f32);
 
-struct Loaded(HostProgram, fn(f32, f32) -> f32);
+struct ExampleProgram(HostProgram, fn(f32, f32) -> f32);
 
 impl Backend for Adder {
     fn name(&self) -> &str {
@@ -34,11 +34,11 @@ impl Backend for Adder {
         weights: Vec<SharedBytes>,
         _: Context<'_>,
     ) -> Result<Box<dyn LoadedProgram>, BackendError> {
-        Ok(Box::new(Loaded(HostProgram::new(program, weights), self.0)))
+        Ok(Box::new(ExampleProgram(HostProgram::new(program, weights), self.0)))
     }
 }
 
-impl LoadedProgram for Loaded {
+impl LoadedProgram for ExampleProgram {
     fn run(
         &self,
         worker: &mut Worker,

@@ -39,13 +39,13 @@ impl Backend for ReferenceBackend {
         weights: Vec<SharedBytes>,
         _: Context<'_>,
     ) -> Result<Box<dyn LoadedProgram>, BackendError> {
-        Ok(Box::new(Loaded(HostProgram::new(program, weights))))
+        Ok(Box::new(ReferenceProgram(HostProgram::new(program, weights))))
     }
 }
 
-struct Loaded(HostProgram);
+struct ReferenceProgram(HostProgram);
 
-impl LoadedProgram for Loaded {
+impl LoadedProgram for ReferenceProgram {
     fn run(
         &self,
         worker: &mut Worker,

@@ -18,9 +18,9 @@ mod signature;
 pub use edit::statistics::{Normalizers, Statistic};
 pub use error::OnnxError;
 #[doc(hidden)]
-pub use file::Bulk;
+pub use file::AtomicFile;
 #[doc(hidden)]
-pub use file::Draft;
+pub use file::ParseMemory;
 #[doc(hidden)]
 pub use file::decode::{open_tensor, read_tensor};
 #[doc(hidden)]

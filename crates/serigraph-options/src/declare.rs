@@ -173,7 +173,7 @@ pub(crate) fn table(group: &dyn Group, keep: fn(&dyn AnySlot) -> bool) -> Vec<(S
 }
 
 /// What a dotted key names.
-pub(crate) struct Place<'a, 'k> {
+pub(crate) struct Lookup<'a, 'k> {
     /// The key in PopART's spelling, without the entry.
     pub(crate) key: String,
     pub(crate) member: MemberMut<'a>,
@@ -181,17 +181,17 @@ pub(crate) struct Place<'a, 'k> {
     pub(crate) entry: Option<&'k str>,
 }
 
-pub(crate) fn find<'a, 'k>(group: &'a mut dyn Group, key: &'k str) -> Option<Place<'a, 'k>> {
+pub(crate) fn find<'a, 'k>(group: &'a mut dyn Group, key: &'k str) -> Option<Lookup<'a, 'k>> {
     let (first, rest) = key.split_once('.').map_or((key, None), |(a, b)| (a, Some(b)));
     let names = group.names();
     let index = names.iter().position(|name| name.key == first || name.snake_case == first)?;
     let key = names[index].key;
     match (group.members_mut().swap_remove(index), rest) {
         (MemberMut::Group(inner), Some(rest)) => {
-            find(inner, rest).map(|place| Place { key: format!("{key}.{}", place.key), ..place })
+            find(inner, rest).map(|place| Lookup { key: format!("{key}.{}", place.key), ..place })
         }
         (MemberMut::Option(_, slot), Some(_)) if !slot.is_map() => None,
-        (member, entry) => Some(Place { key: key.into(), member, entry }),
+        (member, entry) => Some(Lookup { key: key.into(), member, entry }),
     }
 }
 

@@ -9,7 +9,7 @@ use serigraph_core::TensorId;
 
 use crate::SessionOptions;
 use crate::codec::Expected;
-use crate::declare::{MemberMut, Place, find, leaves};
+use crate::declare::{Lookup, MemberMut, find, leaves};
 use crate::error::{OptionsError, ProblemKind, excerpt};
 use crate::input::{Entry, Input, flatten, parse_json, parse_toml};
 use crate::paddle::{self, Becomes};
@@ -65,7 +65,7 @@ impl SessionOptions {
         let (key, input) = (key.trim().to_owned(), Input::from_argument(content(value)?));
         let mut options = self.clone();
         for target in targets(&key) {
-            if let Some(Place { member: MemberMut::Option(_, slot), entry: None, .. }) =
+            if let Some(Lookup { member: MemberMut::Option(_, slot), entry: None, .. }) =
                 find(&mut options, &target.key)
             {
                 slot.unset();
@@ -212,7 +212,7 @@ impl Loader {
 }
 
 /// Stores a value, and returns the one spelling of what it set, if it set anything.
-fn store(place: Place<'_, '_>, input: &Input) -> Result<Option<String>, Expected> {
+fn store(place: Lookup<'_, '_>, input: &Input) -> Result<Option<String>, Expected> {
     match (place.member, place.entry) {
         (MemberMut::Group(group), _) => {
             let keys: Vec<_> = group.names().iter().map(|name| name.key).collect();

@@ -5,7 +5,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use crate::codec::{COUNT, Codec, Expected, Limits, MapValue, map_key};
-use crate::declare::{MemberMut, Place, find, leaves, options, table};
+use crate::declare::{Lookup, MemberMut, find, leaves, options, table};
 use crate::effect::{IO_TILES, SHARDING, Support};
 use crate::input::Input;
 use crate::role::Role::{Planned, Program};
@@ -187,7 +187,7 @@ impl MapValue for TensorLocation {
             let mut location = map.get(&key).cloned().unwrap_or_default();
             if !input.is_empty_table()
                 && let Some(place) = find(&mut location, member)
-                && let Place { key: member, member: MemberMut::Option(declared, slot), .. } = place
+                && let Lookup { key: member, member: MemberMut::Option(declared, slot), .. } = place
             {
                 slot.read(input, declared.limits)?;
                 map.insert(key, location);

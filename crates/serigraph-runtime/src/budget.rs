@@ -6,7 +6,7 @@ use std::thread;
 use serigraph_compiler::HostShare;
 use serigraph_core::Target;
 use serigraph_graph::overhead;
-use serigraph_onnx::{Bulk, LARGE_PAGE, Model};
+use serigraph_onnx::{LARGE_PAGE, Model, ParseMemory};
 use serigraph_options::{SessionOptions, TensorStorage, VirtualGraphMode};
 
 /// The sets of input shapes that a session remembers, and those under a budget.
@@ -49,7 +49,8 @@ impl Budget {
         asked: Option<u64>,
         container: impl FnOnce() -> Option<u64>,
     ) -> Self {
-        let Bulk { nodes, held, passing, .. } = model.map(Model::bulk).unwrap_or_default();
+        let ParseMemory { nodes, held, passing, .. } =
+            model.map(Model::parse_memory).unwrap_or_default();
         let weights = model.map_or(0, |model| model.weights().iter().count());
         let held = weights as u64 * overhead::PARSED_WEIGHT + held as u64;
         let files = model.into_iter().flat_map(|model| model.source().files());

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serigraph_compiler::Schedule;
 use serigraph_device::{BufferId, Kernel, Place, Program, Step};
 use serigraph_graph::{Graph, Op, Value};
-use serigraph_onnx::Draft;
+use serigraph_onnx::AtomicFile;
 use serigraph_options::{ByteSize, SessionOptions};
 use serigraph_sharding::{Port, Stage, Stages};
 
@@ -72,7 +72,7 @@ fn draw(
     }
     let path = Path::new(options.log_dir()).join(check).with_extension("dot");
     let text = Drawing { check, clusters: clusters(), options }.to_string();
-    Draft::write(&path, text.as_bytes()).map_err(|error| Error::Drawing { path, error })
+    AtomicFile::write(&path, text.as_bytes()).map_err(|error| Error::Drawing { path, error })
 }
 
 /// A stage's operators.

@@ -6,7 +6,7 @@ use crate::StageError;
 use crate::copy::placed;
 use crate::roots::Roots;
 
-/// A stage's turn and its device. Stages run in this order.
+/// A stage's number and its device. Stages run in this order.
 pub(crate) type Key = (u64, u32);
 
 /// The stage of each result of work, where `asked` gives what the user said of a node.
@@ -79,8 +79,8 @@ pub fn complete_placement(
     let key = with_readers(graph, &roots, keys(graph, &roots, &asked)?);
     let phase = with_readers(graph, &roots, phases(graph, &roots, &asked)?);
     let place = |node: &Node| {
-        let ((turn, device), mut placement) = (key(node.result()), Placement::default());
-        (placement.device, placement.stage) = (Some(device), u32::try_from(turn).ok());
+        let ((stage, device), mut placement) = (key(node.result()), Placement::default());
+        (placement.device, placement.stage) = (Some(device), u32::try_from(stage).ok());
         placement.phase = phased.then(|| phase(node.result()));
         placement
     };

@@ -85,7 +85,7 @@ impl Stages {
         let roots = Roots::new(graph);
         let keys = keys(graph, &roots, |node| node.origin().placement)?;
         let key = |value: Value| keys[roots.of(value)?.index()];
-        let mut parts: BTreeMap<Key, Part<'_>> = BTreeMap::new();
+        let mut parts: BTreeMap<Key, StageNodes<'_>> = BTreeMap::new();
         for node in graph.nodes().iter().filter(|node| roots.is_work(node)) {
             parts.entry(key(node.result()).unwrap_or_default()).or_default().work.push(node);
         }
@@ -126,12 +126,12 @@ impl Stages {
 
 /// A stage's own nodes, and the values that it must write, with their positions among the results.
 #[derive(Default)]
-struct Part<'g> {
+struct StageNodes<'g> {
     work: Vec<&'g Node>,
     writes: Vec<(usize, Value)>,
 }
 
-impl Part<'_> {
+impl StageNodes<'_> {
     fn build(
         &self,
         graph: &Graph,

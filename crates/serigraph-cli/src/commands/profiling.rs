@@ -24,7 +24,7 @@ impl<'a> Profiling<'a> {
     ) -> Result<Self, CliError> {
         static NONE: ProfileArgs = ProfileArgs { profile: false, trace: None };
         let args = if cluster.rank() == 0 { args } else { &NONE };
-        args.trace.iter().try_for_each(|path| files::draft(path, in_use).map(drop))?;
+        args.trace.iter().try_for_each(|path| files::stage(path, in_use).map(drop))?;
         Ok(Self { args, profile: Profile::new() })
     }
 

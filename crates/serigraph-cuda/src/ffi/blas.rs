@@ -42,7 +42,8 @@ pub(crate) struct Multiplication<'a> {
     /// Those of A, B, C and D.
     layouts: [Handle<sys::cublasLtMatrixLayout_t>; 4],
     addresses: [Address; 4],
-    workspace: (Address, usize),
+    workspace: Address,
+    workspace_bytes: usize,
 }
 
 /// Sets an attribute to a value of the type that the library documents for it.
@@ -74,7 +75,8 @@ impl Blas {
         product: &'a Product,
         reads: &[Address],
         write: Address,
-        workspace: (Address, usize),
+        workspace: Address,
+        workspace_bytes: usize,
     ) -> Result<Multiplication<'a>> {
         let Product { m, n, k, a, b, d, .. } = *product;
         let (compute, scale) = match product.dtype {
@@ -117,6 +119,7 @@ impl Blas {
             layouts: [layout(a, m, k)?, layout(b, k, n)?, layout(c, m, n)?, layout(d, m, n)?],
             addresses: [(a, reads[0]), (b, reads[1]), (c, c_buffer), (d, write)].map(start),
             workspace,
+            workspace_bytes,
         })
     }
 
@@ -172,7 +175,7 @@ impl Multiplication<'_> {
         // SAFETY: it writes one handle.
         let create = |wishes: &mut _| unsafe { call!(cublasLtMatmulPreferenceCreate(wishes)) };
         let wishes = card.own(create, sys::cublasLtMatmulPreferenceDestroy)?;
-        let workspace = self.workspace.1 as u64;
+        let workspace = self.workspace_bytes as u64;
         set!(
             cublasLtMatmulPreferenceSetAttribute,
             wishes,
@@ -236,8 +239,8 @@ impl Multiplication<'_> {
         let pointer = |address: Address| with_exposed_provenance_mut::<c_void>(address as usize);
         let [a, b, c, d] = self.addresses.map(pointer);
         let [of_a, of_b, of_c, of_d] = self.layouts.each_ref().map(|layout| layout.handle);
-        let (blas, operation, (workspace, bytes)) =
-            (self.blas.0.handle, self.operation.handle, self.workspace);
+        let (blas, operation) = (self.blas.0.handle, self.operation.handle);
+        let (workspace, bytes) = (self.workspace, self.workspace_bytes);
         // SAFETY: the caller's promise. The scalars are on the host, which is the default.
         self.blas.0.card.with(|| unsafe {
             call!(cublasLtMatmul(

@@ -1,4 +1,4 @@
-//! One device, and the turns that runs take on it.
+//! One device, and how runs share it.
 //!
 //! All its programs use the same working memory, each in its own layout. So runs of one program
 //! overlap, and a run of another waits until they have ended.

@@ -44,12 +44,12 @@ impl Resolved {
     }
 }
 
-pub(crate) struct Loaded {
+pub(crate) struct GpuProgram {
     gpu: Arc<Gpu>,
     resolved: Resolved,
 }
 
-impl Loaded {
+impl GpuProgram {
     pub(crate) fn new(
         gpu: Arc<Gpu>,
         program: Arc<Program>,
@@ -105,13 +105,13 @@ impl Loaded {
     }
 }
 
-impl Drop for Loaded {
+impl Drop for GpuProgram {
     fn drop(&mut self) {
         self.gpu.forget(self.resolved.id);
     }
 }
 
-impl LoadedProgram for Loaded {
+impl LoadedProgram for GpuProgram {
     fn run(
         &self,
         worker: &mut Worker,

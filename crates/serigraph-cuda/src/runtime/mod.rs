@@ -14,6 +14,6 @@ mod residency;
 
 pub(crate) use gpu::Gpu;
 pub(crate) use layout::{Layout, runs_in_flight};
-pub(crate) use loaded::Loaded;
+pub(crate) use loaded::GpuProgram;
 
 type Result<T> = std::result::Result<T, crate::CudaError>;

@@ -200,7 +200,8 @@ impl Recorder {
             product,
             &at.of(&step.reads),
             at.of(&step.writes)[0],
-            (at.workspace, step.scratch_bytes),
+            at.workspace,
+            step.scratch_bytes,
         )
     }
 

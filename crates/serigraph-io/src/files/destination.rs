@@ -5,13 +5,13 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use serigraph::core::TensorId;
-use serigraph::onnx::Draft;
+use serigraph::onnx::AtomicFile;
 use serigraph::{Sink, TensorInfo};
 
 use super::{FileError, Region, has_extension, holds_named_tensors, npy, npz, safetensors};
 
 /// A process may have only so many files open.
-const MOST_OPEN_DRAFTS: usize = 64;
+const MOST_OPEN_FILES: usize = 64;
 
 /// An output's name and type.
 pub type Output<'a> = (&'a TensorId, &'a TensorInfo);
@@ -21,14 +21,14 @@ pub struct Destination {
     /// One file of named tensors, or an `.npy` file for each output in the model's order.
     files: Vec<PathBuf>,
     /// Where the run writes each output.
-    places: Vec<Place>,
+    places: Vec<OutputFile>,
     pending: Pending,
 }
 
 /// What is left to do after the run.
 enum Pending {
     /// Nothing but to put these in place.
-    Written(Vec<Draft>),
+    Written(Vec<AtomicFile>),
     /// To copy these `.npy` files out of a spool, each into a file of its own.
     Folder(Vec<Region>),
     /// To copy them into an archive under these names, since it needs their checksums.
@@ -36,12 +36,12 @@ enum Pending {
 }
 
 /// One output's data, and the file that it ends up in.
-struct Place {
+struct OutputFile {
     data: Region,
     file: PathBuf,
 }
 
-impl Sink for Place {
+impl Sink for OutputFile {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         Ok(self.data.write_at(offset, bytes).map_err(cannot_write(&self.file))?)
     }
@@ -55,9 +55,9 @@ impl Destination {
         outputs: &[Output<'_>],
         sources: &[PathBuf],
     ) -> Result<Self, FileError> {
-        let sources: Vec<_> = sources.iter().map(|source| Draft::target(source)).collect();
+        let sources: Vec<_> = sources.iter().map(|source| AtomicFile::target(source)).collect();
         let check = |path: &Path, condition: io::Result<()>| {
-            if sources.contains(&Draft::target(path)) {
+            if sources.contains(&AtomicFile::target(path)) {
                 return Err(FileError::Overwrite(path.into()));
             }
             condition.map_err(cannot_write(path))
@@ -70,10 +70,10 @@ impl Destination {
             check(path, if is_file { Err(io::Error::other(fix)) } else { Ok(()) })?;
             file_names(outputs).iter().map(|name| path.join(name)).collect()
         };
-        files.iter().try_for_each(|file| check(file, Draft::new(file).map(drop)))?;
+        files.iter().try_for_each(|file| check(file, AtomicFile::new(file).map(drop)))?;
         let (data, pending) = lay_out(path, &files, outputs).map_err(cannot_write(path))?;
         let places = data.into_iter().zip(files.iter().cycle().cloned());
-        let places = places.map(|(data, file)| Place { data, file }).collect();
+        let places = places.map(|(data, file)| OutputFile { data, file }).collect();
         Ok(Self { files, places, pending })
     }
 
@@ -86,23 +86,24 @@ impl Destination {
     pub fn finish(self) -> Result<Vec<PathBuf>, FileError> {
         let Self { files, pending, .. } = self;
         let buffered = |npy| BufReader::with_capacity(1 << 16, npy);
-        let drafts: Box<dyn Iterator<Item = io::Result<Draft>>> = match pending {
-            Pending::Written(drafts) => Box::new(drafts.into_iter().map(Ok)),
+        let all_staged: Box<dyn Iterator<Item = io::Result<AtomicFile>>> = match pending {
+            Pending::Written(all_staged) => Box::new(all_staged.into_iter().map(Ok)),
             Pending::Folder(npys) => Box::new(files.iter().zip(npys).map(|(path, npy)| {
-                let draft = Draft::new(path)?;
-                io::copy(&mut buffered(npy), &mut draft.file()).and(Ok(draft))
+                let staged = AtomicFile::new(path)?;
+                io::copy(&mut buffered(npy), &mut staged.file()).and(Ok(staged))
             })),
             Pending::Archive(names, npys) => {
                 let entries = names.into_iter().zip(npys.into_iter().map(buffered));
-                let write =
-                    |draft: Draft| npz::write(BufWriter::new(draft.file()), entries).and(Ok(draft));
-                Box::new(std::iter::once(Draft::new(&files[0]).and_then(write)))
+                let write = |staged: AtomicFile| {
+                    npz::write(BufWriter::new(staged.file()), entries).and(Ok(staged))
+                };
+                Box::new(std::iter::once(AtomicFile::new(&files[0]).and_then(write)))
             }
         };
-        let close = |(draft, path): (io::Result<Draft>, &PathBuf)| {
-            draft.and_then(Draft::close).map_err(cannot_write(path))
+        let close = |(staged, path): (io::Result<AtomicFile>, &PathBuf)| {
+            staged.and_then(AtomicFile::close).map_err(cannot_write(path))
         };
-        let renames = drafts.zip(&files).map(close).collect::<Result<Vec<_>, _>>()?;
+        let renames = all_staged.zip(&files).map(close).collect::<Result<Vec<_>, _>>()?;
         for (rename, path) in renames.into_iter().zip(&files) {
             rename().map_err(cannot_write(path))?;
         }
@@ -110,12 +111,12 @@ impl Destination {
     }
 }
 
-/// A draft of `path`, unless that cannot be written or is a `source`.
-pub fn draft(path: &Path, sources: &[PathBuf]) -> Result<Draft, FileError> {
-    if sources.iter().any(|source| Draft::target(source) == Draft::target(path)) {
+/// An empty file that will replace `path`, unless that cannot be written or is a `source`.
+pub fn stage(path: &Path, sources: &[PathBuf]) -> Result<AtomicFile, FileError> {
+    if sources.iter().any(|source| AtomicFile::target(source) == AtomicFile::target(path)) {
         return Err(FileError::Overwrite(path.into()));
     }
-    Draft::new(path).map_err(cannot_write(path))
+    AtomicFile::new(path).map_err(cannot_write(path))
 }
 
 /// Writes a file whole or not at all, and never over a `source`.
@@ -124,8 +125,8 @@ pub fn write_with(
     sources: &[PathBuf],
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<(), FileError> {
-    let draft = draft(path, sources)?;
-    write(&mut draft.file()).and_then(|()| draft.close()?()).map_err(cannot_write(path))
+    let staged = stage(path, sources)?;
+    write(&mut staged.file()).and_then(|()| staged.close()?()).map_err(cannot_write(path))
 }
 
 /// Writes the headers, and gives the place of each output's data.
@@ -135,23 +136,24 @@ fn lay_out(
     outputs: &[Output<'_>],
 ) -> io::Result<(Vec<Region>, Pending)> {
     let open = |path| {
-        let draft = Draft::new(path)?;
-        io::Result::Ok((Region::of_own_file(draft.file().try_clone()?, i64::MAX as u64), draft))
+        let staged = AtomicFile::new(path)?;
+        io::Result::Ok((Region::of_own_file(staged.file().try_clone()?, i64::MAX as u64), staged))
     };
     if has_extension(path, "safetensors") {
-        let ((file, draft), (header, starts)) = (open(path)?, safetensors::layout(outputs)?);
+        let ((file, staged), (header, starts)) = (open(path)?, safetensors::layout(outputs)?);
         file.write_at(0, &header)?;
         let data = starts.into_iter().map(|start| file.part(start, u64::MAX)).collect();
-        return Ok((data, Pending::Written(vec![draft])));
+        return Ok((data, Pending::Written(vec![staged])));
     }
     let zipped = has_extension(path, "npz");
-    let spooled = zipped || outputs.len() > MOST_OPEN_DRAFTS;
-    let (mut data, mut npys, mut drafts, mut spool) = (Vec::new(), Vec::new(), Vec::new(), None);
+    let spooled = zipped || outputs.len() > MOST_OPEN_FILES;
+    let (mut data, mut npys, mut all_staged, mut spool) =
+        (Vec::new(), Vec::new(), Vec::new(), None);
     for (position, (_, info)) in outputs.iter().enumerate() {
         let file = match spool.filter(|_| spooled) {
             Some(rest) => rest,
-            None => open(&files[position]).map(|(file, draft)| {
-                drafts.push(draft);
+            None => open(&files[position]).map(|(file, staged)| {
+                all_staged.push(staged);
                 file
             })?,
         };
@@ -166,7 +168,7 @@ fn lay_out(
     let pending = match (zipped, spooled) {
         (true, _) => Pending::Archive(names.collect::<Result<_, _>>()?, npys),
         (false, true) => Pending::Folder(npys),
-        (false, false) => Pending::Written(drafts),
+        (false, false) => Pending::Written(all_staged),
     };
     Ok((data, pending))
 }

@@ -22,7 +22,7 @@ use serigraph::device::threads::lock;
 use serigraph::onnx::open_tensor;
 use serigraph::{Source, TensorInfo};
 
-pub use self::destination::{Destination, Output, draft, write_with};
+pub use self::destination::{Destination, Output, stage, write_with};
 pub use self::error::FileError;
 use self::region::Region;
 use self::watched::Watched;
@@ -128,8 +128,9 @@ fn read_proto(path: &Path) -> Result<(Option<String>, Stored), FileError> {
     let file = File::open(path).and_then(|file| Watched::new(file, path)).map_err(unreadable)?;
     let outcome = open_tensor(path);
     file.check().map_err(unreadable)?;
-    let (name, tensor, bulk) = outcome?;
-    let data = Region::of_parsed(tensor.bytes().clone(), file, (bulk.held + bulk.passing) as u64);
+    let (name, tensor, memory) = outcome?;
+    let data =
+        Region::of_parsed(tensor.bytes().clone(), file, (memory.held + memory.passing) as u64);
     let stored = Stored::new(tensor.info().clone(), data, path);
     Ok((Some(name).filter(|name| !name.is_empty()), stored))
 }

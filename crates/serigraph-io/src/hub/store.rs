@@ -12,7 +12,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serigraph::onnx::Draft;
+use serigraph::onnx::AtomicFile;
 
 use super::reference::is_word;
 use super::{Fault, Reference, Settings};
@@ -54,7 +54,10 @@ impl<'a> Store<'a> {
     /// A cache that cannot be written still serves what it has.
     pub(super) fn set_commit(&self, file: &Reference, commit: &str) {
         if file.revision != commit && self.commit(file).as_deref() != Some(commit) {
-            let _ = Draft::write(&self.folder.join("refs").join(&file.revision), commit.as_bytes());
+            let _ = AtomicFile::write(
+                &self.folder.join("refs").join(&file.revision),
+                commit.as_bytes(),
+            );
         }
     }
 
@@ -132,9 +135,9 @@ impl<'a> Store<'a> {
         // Other commits may have links to the blob, so it stays where a second name can be had.
         let _ = fs::remove_file(&place);
         let copy = || {
-            let draft = Draft::new(&place)?;
-            io::copy(&mut File::open(blob)?, &mut draft.file())?;
-            draft.close()?()
+            let staged = AtomicFile::new(&place)?;
+            io::copy(&mut File::open(blob)?, &mut staged.file())?;
+            staged.close()?()
         };
         let named = blob.canonicalize().and_then(|real| fs::hard_link(real, &place));
         named.or_else(|_| copy()).map_err(cannot_write(&place))

@@ -1,9 +1,9 @@
 //! Edits a model's main graph. The edited model is a small file in memory, whose tensors are
 //! external data that lies in the old file, so no weight is copied.
 
+mod chunks;
 mod head;
 mod relocate;
-mod rope;
 mod save;
 pub(crate) mod statistics;
 mod untie;
@@ -14,7 +14,7 @@ use prost::Message;
 use serigraph_core::{DType, OnnxDType, Tensor, TensorInfo};
 use serigraph_graph::SharedBytes;
 
-use crate::edit::relocate::{Found, LARGEST_KEPT, Place, relocate};
+use crate::edit::relocate::{Found, LARGEST_KEPT, Location, relocate};
 use crate::edit::save::INSIDE;
 use crate::file::Source;
 use crate::file::nodes::subgraphs;
@@ -128,7 +128,7 @@ fn outline(model: &Model) -> Result<(Vec<u8>, Source), OnnxError> {
         source.data.insert(name.clone(), bytes.clone());
         name
     };
-    let rope = relocate(old, &mut |found @ Found { header, raw, .. }| {
+    let chunks = relocate(old, &mut |found @ Found { header, raw, .. }| {
         // A list of integers or of 16-bit floats was decoded when the model was parsed.
         let decoded = found.weight(model);
         let (file, range) = match (raw, decoded) {
@@ -139,16 +139,16 @@ fn outline(model: &Model) -> Result<(Vec<u8>, Source), OnnxError> {
             _ => return Ok(None),
         };
         let (offset, length) = (range.start as u64, range.len() as u64);
-        Ok((range.len() > LARGEST_KEPT).then(|| Place::Outside {
+        Ok((range.len() > LARGEST_KEPT).then(|| Location::Outside {
             location: add(file),
             offset,
             length,
         }))
     })?;
-    let mut bytes = Vec::with_capacity(rope.len() as usize);
+    let mut bytes = Vec::with_capacity(chunks.len() as usize);
     let unreadable =
         |error| OnnxError::Read { path: model.path.clone().unwrap_or_default(), error };
-    rope.write(old, &mut bytes).map_err(unreadable)?;
+    chunks.write(old, &mut bytes).map_err(unreadable)?;
     Ok((bytes, source))
 }
 
@@ -349,8 +349,8 @@ impl<'m> Edit<'m> {
         let mut edited = Model::parse(self.source, None, "the edited model".into())?;
         edited.path = self.model.path.clone();
         // For a while there were two parsed models, and the graph in pieces.
-        let old = self.model.bulk;
-        edited.bulk.passing += old.held + old.passing + 2 * edited.source.model.len();
+        let old = self.model.memory;
+        edited.memory.passing += old.held + old.passing + 2 * edited.source.model.len();
         Ok(edited)
     }
 }

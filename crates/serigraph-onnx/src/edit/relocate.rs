@@ -6,11 +6,11 @@ use prost::Message;
 use serigraph_core::DType;
 use serigraph_graph::{SharedBytes, Weight};
 
-use crate::edit::rope::{Data, Rope};
+use crate::edit::chunks::{Chunks, Data};
+use crate::file::pages::PageReleaser;
 use crate::file::proto::TensorProto;
 use crate::file::survey::Kind;
 use crate::file::tensor::{self, EXTERNAL};
-use crate::file::trail::Trail;
 use crate::file::wire::{self, Field, fields, text};
 use crate::{Model, OnnxError};
 
@@ -65,27 +65,27 @@ impl<'a> Within<'a> {
 }
 
 /// Where a tensor's data goes.
-pub(crate) enum Place {
+pub(crate) enum Location {
     Inside(Data),
     Outside { location: String, offset: u64, length: u64 },
 }
 
-type Placer<'a> = dyn FnMut(&Found) -> Result<Option<Place>, OnnxError> + 'a;
+type Placer<'a> = dyn FnMut(&Found) -> Result<Option<Location>, OnnxError> + 'a;
 
 /// The model in `file`, with each tensor where `place` says, or else as it was.
-pub(crate) fn relocate(file: &SharedBytes, place: &mut Placer<'_>) -> Result<Rope, OnnxError> {
-    let rope = Relocator { file, trail: Trail::new(file), place }.message(
+pub(crate) fn relocate(file: &SharedBytes, place: &mut Placer<'_>) -> Result<Chunks, OnnxError> {
+    let chunks = Relocator { file, pages: PageReleaser::new(file), place }.message(
         Kind::Model,
         file,
         Within::Model,
     );
     file.release();
-    rope
+    chunks
 }
 
 struct Relocator<'a, 'p> {
     file: &'a SharedBytes,
-    trail: Trail<'a>,
+    pages: PageReleaser<'a>,
     place: &'a mut Placer<'p>,
 }
 
@@ -95,10 +95,15 @@ impl Relocator<'_, '_> {
         start..start + part.len()
     }
 
-    fn message(&mut self, kind: Kind, bytes: &[u8], within: Within<'_>) -> Result<Rope, OnnxError> {
-        let mut rope = Rope::default();
+    fn message(
+        &mut self,
+        kind: Kind,
+        bytes: &[u8],
+        within: Within<'_>,
+    ) -> Result<Chunks, OnnxError> {
+        let mut chunks = Chunks::default();
         for Field { tag, whole, body } in fields(bytes) {
-            self.trail.reach(body);
+            self.pages.reach(body);
             let changed = match kind.field(tag).map(|(inner, _)| inner) {
                 Some(Kind::Tensor) => self.tensor(body, within)?,
                 Some(inner @ (Kind::Function | Kind::Graph | Kind::Node | Kind::Attribute)) => {
@@ -108,24 +113,24 @@ impl Relocator<'_, '_> {
             };
             match changed.filter(|inner| !inner.is_just(&self.range(body))) {
                 Some(inner) => {
-                    rope.add(wire::prefix(tag, inner.len()));
-                    rope.append(inner);
+                    chunks.add(wire::prefix(tag, inner.len()));
+                    chunks.append(inner);
                 }
-                None => rope.keep(self.range(whole)),
+                None => chunks.keep(self.range(whole)),
             }
         }
-        Ok(rope)
+        Ok(chunks)
     }
 
-    fn tensor(&mut self, bytes: &[u8], within: Within<'_>) -> Result<Option<Rope>, OnnxError> {
-        let (mut header, mut lists, mut rope) = (Vec::new(), Vec::new(), Rope::default());
+    fn tensor(&mut self, bytes: &[u8], within: Within<'_>) -> Result<Option<Chunks>, OnnxError> {
+        let (mut header, mut lists, mut chunks) = (Vec::new(), Vec::new(), Chunks::default());
         for Field { tag, whole, body } in fields(bytes) {
-            self.trail.reach(body);
+            self.pages.reach(body);
             if HEADER.contains(&tag) {
                 header.extend_from_slice(whole);
             }
             if !CONTENTS.contains(&tag) {
-                rope.keep(self.range(whole));
+                chunks.keep(self.range(whole));
             } else if !body.is_empty() {
                 lists.push((tag, self.range(body)));
             }
@@ -145,20 +150,20 @@ impl Relocator<'_, '_> {
         };
         match (self.place)(&Found { header, name, raw })? {
             None => return Ok(None),
-            Some(Place::Inside(data)) => {
-                rope.add(wire::prefix(9, data.len()));
-                rope.add_data(data);
+            Some(Location::Inside(data)) => {
+                chunks.add(wire::prefix(9, data.len()));
+                chunks.add_data(data);
             }
-            Some(Place::Outside { location, offset, length }) => {
+            Some(Location::Outside { location, offset, length }) => {
                 let (offset, length) = (offset.to_string(), length.to_string());
                 for (key, value) in [("location", location), ("offset", offset), ("length", length)]
                 {
                     let entry = [wire::nested(1, key), wire::nested(2, value)].concat();
-                    rope.add(wire::nested(13, entry));
+                    chunks.add(wire::nested(13, entry));
                 }
-                rope.add(wire::number(14, EXTERNAL.into()));
+                chunks.add(wire::number(14, EXTERNAL.into()));
             }
         }
-        Ok(Some(rope))
+        Ok(Some(chunks))
     }
 }

@@ -9,10 +9,10 @@ use std::path::Path;
 use serigraph_core::TensorId;
 use serigraph_graph::Weights;
 
-use crate::edit::relocate::{Found, LARGEST_KEPT, Place, relocate};
-use crate::edit::rope::{Data, Rope};
+use crate::edit::chunks::{Chunks, Data};
+use crate::edit::relocate::{Found, LARGEST_KEPT, Location, relocate};
 use crate::error::Refusal;
-use crate::file::Draft;
+use crate::file::AtomicFile;
 use crate::file::tensor::{Storage, data_file};
 use crate::{Contents, Model, OnnxError};
 
@@ -24,12 +24,12 @@ pub(crate) const INSIDE: &str = "#inside";
 
 /// A model's file, and its data file if it needs one.
 struct Files {
-    model: Rope,
-    data: Option<Rope>,
+    model: Chunks,
+    data: Option<Chunks>,
 }
 
 /// Adds `data` to a data file, where it can be mapped, and gives its offset.
-fn append(file: &mut Rope, data: Data) -> u64 {
+fn append(file: &mut Chunks, data: Data) -> u64 {
     let offset = file.len().next_multiple_of(if data.len() < 1 << 16 { 64 } else { 4096 });
     file.add(vec![0; (offset - file.len()) as usize]);
     file.add_data(data);
@@ -56,12 +56,12 @@ impl Model {
         let failed = |error| OnnxError::Write { path: path.into(), error };
         let read = weights.iter().map(|(_, weight)| weight.bytes()).chain(self.source.files());
         let read = SharedBytes::distinct_files(read.cloned());
-        let draft = |path: &Path, contents: &_| {
-            let draft = self.draft(path, contents)?;
+        let stage = |path: &Path, contents: &_| {
+            let staged = self.stage(path, contents)?;
             read.iter().try_for_each(SharedBytes::check_unchanged).map_err(io::Error::other)?;
-            Ok(draft)
+            Ok(staged)
         };
-        let model = draft(path, &files.model).map_err(failed)?;
+        let model = stage(path, &files.model).map_err(failed)?;
         let Some(data) = &files.data else { return publish(model).map_err(failed) };
 
         let (beside, spare_name) = (path.with_file_name(&location), format!("{location}.new"));
@@ -74,16 +74,16 @@ impl Model {
             // its new data.
             let interim = self.lay_out(weights, &spare_name, limit)?.model;
             let replace = || {
-                publish(draft(&spare, data)?)?;
-                publish(draft(path, &interim)?)?;
+                publish(stage(&spare, data)?)?;
+                publish(stage(path, &interim)?)?;
                 match fs::remove_file(&beside).and_then(|()| fs::hard_link(&spare, &beside)) {
                     Ok(()) => Ok(()),
-                    Err(_) => publish(draft(&beside, data)?),
+                    Err(_) => publish(stage(&beside, data)?),
                 }
             };
             replace().map_err(failed)?;
         } else {
-            draft(&beside, data).and_then(publish).map_err(failed)?;
+            stage(&beside, data).and_then(publish).map_err(failed)?;
         }
         publish(model).map_err(failed)?;
         if is_in_use(&location) || is_in_use(&spare_name) {
@@ -151,7 +151,7 @@ impl Model {
     ) -> Result<Files, OnnxError> {
         let mut storage = Storage::new(self.source.model.clone(), None);
         storage.external = self.source.data.clone();
-        let mut outside: Option<Rope> = None;
+        let mut outside: Option<Chunks> = None;
         let model = relocate(&self.source.model, &mut |found @ Found { header, name, raw }| {
             let own = found.weight(self);
             let file = data_file(header);
@@ -177,27 +177,27 @@ impl Model {
                     (data.len(), file.is_some_and(|f| !f.starts_with(INSIDE)));
                 if length > 0 && (was_outside || all_outside && length > LARGEST_KEPT as u64) {
                     let offset = append(outside.get_or_insert_default(), data);
-                    return Place::Outside { location: location.into(), offset, length };
+                    return Location::Outside { location: location.into(), offset, length };
                 }
-                Place::Inside(data)
+                Location::Inside(data)
             }))
         })?;
         Ok(Files { model, data: outside })
     }
 
-    fn draft(&self, path: &Path, rope: &Rope) -> io::Result<Draft> {
-        Draft::remove_leftovers(path);
-        let draft = Draft::new(path)?;
-        let mut out = BufWriter::new(draft.file());
-        rope.write(&self.source.model, &mut out)?;
+    fn stage(&self, path: &Path, chunks: &Chunks) -> io::Result<AtomicFile> {
+        AtomicFile::remove_leftovers(path);
+        let staged = AtomicFile::new(path)?;
+        let mut out = BufWriter::new(staged.file());
+        chunks.write(&self.source.model, &mut out)?;
         out.flush()?;
         drop(out);
-        draft.file().sync_all().and(Ok(draft))
+        staged.file().sync_all().and(Ok(staged))
     }
 }
 
-fn publish(draft: Draft) -> io::Result<()> {
-    draft.close()?()
+fn publish(staged: AtomicFile) -> io::Result<()> {
+    staged.close()?()
 }
 
 #[cfg(test)]

@@ -8,11 +8,11 @@ use serigraph_graph::{SharedBytes, Weight};
 
 use crate::OnnxError;
 use crate::error::Refusal;
+use crate::file::pages::Reader;
 use crate::file::proto::{GraphProto, ModelProto, TensorProto};
 use crate::file::survey::{self, Kind};
 use crate::file::tensor::Storage;
-use crate::file::trail::Reader;
-use crate::file::{Bulk, mapped};
+use crate::file::{ParseMemory, mapped};
 
 pub(crate) const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
@@ -75,7 +75,7 @@ pub(crate) fn model(
 
 /// Opens a `TensorProto` file, as ONNX's test data comes, and gives its name, which may be empty.
 /// Raw data and floats stay in the file.
-pub fn open_tensor(path: &Path) -> Result<(String, Weight, Bulk), OnnxError> {
+pub fn open_tensor(path: &Path) -> Result<(String, Weight, ParseMemory), OnnxError> {
     let bytes = map(path)?;
     let damaged = |reason: &str| {
         let reason = lookalike(&bytes).unwrap_or(reason);
@@ -88,7 +88,7 @@ pub fn open_tensor(path: &Path) -> Result<(String, Weight, Bulk), OnnxError> {
     let weight = storage.weight(&proto).map_err(|why| damaged(&why.0))?;
     bytes.release();
     bytes.check_unchanged()?;
-    Ok((proto.name, weight, storage.bulk))
+    Ok((proto.name, weight, storage.memory))
 }
 
 /// As [`open_tensor`], with the data in memory.

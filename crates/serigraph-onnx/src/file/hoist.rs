@@ -127,7 +127,7 @@ impl Hoister<'_> {
             _ => return Ok(None),
         };
         let list = list.map_err(|error| Refusal::from(error).of_tensor(name))?;
-        self.storage.bulk.held += list.bytes().len();
+        self.storage.memory.held += list.bytes().len();
         Ok(Some(Constant { weight: list.into(), is_large: true }))
     }
 

@@ -1,22 +1,22 @@
 //! The bytes of ONNX files: mapping and decoding them, their tensors, and their external data.
 
-pub(crate) mod bulk;
+pub(crate) mod atomic;
 mod declared;
 pub(crate) mod decode;
-pub(crate) mod draft;
 pub(crate) mod hoist;
 pub(crate) mod mapped;
+pub(crate) mod memory;
 pub(crate) mod nodes;
 pub(crate) mod order;
+pub(crate) mod pages;
 pub mod proto;
 pub(crate) mod source;
 pub(crate) mod survey;
 pub(crate) mod tensor;
 mod tensor_wire;
-pub(crate) mod trail;
 pub(crate) mod wire;
 pub mod writer;
 
-pub use self::bulk::Bulk;
-pub use self::draft::Draft;
+pub use self::atomic::AtomicFile;
+pub use self::memory::ParseMemory;
 pub use self::source::Source;

@@ -4,7 +4,7 @@ use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_f
 use serigraph_graph::SharedBytes;
 
 use crate::OnnxError;
-use crate::file::trail::Trail;
+use crate::file::pages::PageReleaser;
 use crate::limits::{DEEPEST_NESTING, MOST_NODES};
 
 /// The names, attributes, tensors and axes in a file: eight for each node that it may have.
@@ -58,7 +58,7 @@ impl Kind {
 struct Survey<'a> {
     nodes: usize,
     entries: usize,
-    trail: Trail<'a>,
+    pages: PageReleaser<'a>,
     damaged: &'a dyn Fn(&str) -> OnnxError,
 }
 
@@ -82,7 +82,7 @@ impl Survey<'_> {
             else {
                 return Err((self.damaged)("it is cut short or damaged"));
             };
-            self.trail.reach(body);
+            self.pages.reach(body);
             let Some((inner, listed)) = kind.field(tag) else { continue };
             let depth = depth + usize::from(kind == Kind::Attribute && inner == Kind::Graph);
             self.nodes += usize::from(inner == Kind::Node);
@@ -109,6 +109,6 @@ pub(crate) fn check(
     bytes: &SharedBytes,
     damaged: &dyn Fn(&str) -> OnnxError,
 ) -> Result<(), OnnxError> {
-    let mut survey = Survey { nodes: 0, entries: 0, trail: Trail::new(bytes), damaged };
+    let mut survey = Survey { nodes: 0, entries: 0, pages: PageReleaser::new(bytes), damaged };
     survey.message(kind, bytes, 0).inspect(|()| bytes.release())
 }

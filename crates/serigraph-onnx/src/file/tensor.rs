@@ -11,7 +11,7 @@ use serigraph_graph::{SharedBytes, Weight};
 use crate::error::{Refusal, refuse};
 use crate::file::decode::LFS_POINTER;
 use crate::file::proto::TensorProto;
-use crate::file::{Bulk, mapped};
+use crate::file::{ParseMemory, mapped};
 
 /// The `data_location` of a tensor whose data is in another file.
 pub(crate) const EXTERNAL: i32 = 1;
@@ -117,13 +117,13 @@ pub(crate) struct Storage {
     path: Option<PathBuf>,
     pub(crate) external: BTreeMap<String, SharedBytes>,
     /// Of the weights that it has given.
-    pub(crate) bulk: Bulk,
+    pub(crate) memory: ParseMemory,
 }
 
 impl Storage {
     pub(crate) fn new(model: SharedBytes, path: Option<&Path>) -> Self {
         let (path, external) = (path.map(Path::to_path_buf), BTreeMap::new());
-        Self { model, path, external, bulk: Bulk::default() }
+        Self { model, path, external, memory: ParseMemory::default() }
     }
 
     /// The tensor, in place where its bytes are stored raw.
@@ -135,7 +135,7 @@ impl Storage {
             Some(bytes) if !bytes.is_empty() => bytes,
             _ => {
                 let tensor = inline(proto)?;
-                self.bulk.add_copy(proto, info.bytes());
+                self.memory.add_copy(proto, info.bytes());
                 return Ok(tensor.into());
             }
         };

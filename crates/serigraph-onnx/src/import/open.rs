@@ -11,7 +11,7 @@ use crate::file::hoist::{hoist, sparse_initializers_to_nodes};
 use crate::file::nodes::is_standard;
 use crate::file::proto::{GraphProto, ValueInfoProto};
 use crate::file::tensor::Storage;
-use crate::file::{Bulk, Source, decode, order};
+use crate::file::{ParseMemory, Source, decode, order};
 use crate::limits::OPSETS;
 use crate::model::library::Library;
 use crate::{Model, OnnxError, TensorSpec};
@@ -95,9 +95,9 @@ impl Model {
         let constants = hoist(&mut graph, &mut proto.functions, &mut storage, &mut weights)?;
         order::sort(&mut graph.node)?;
         proto.functions.iter_mut().try_for_each(|function| order::sort(&mut function.node))?;
-        let mut bulk = storage.bulk;
+        let mut memory = storage.memory;
         let all = proto.functions.iter().map(|function| &function.node).chain([&graph.node]);
-        all.for_each(|nodes| bulk.add_nodes(nodes));
+        all.for_each(|nodes| memory.add_nodes(nodes));
         let (nodes, library) = (graph.node, Library::new(proto.functions));
 
         let mut listed = HashSet::new();
@@ -105,7 +105,7 @@ impl Model {
         let outputs = outputs.filter(|&name| listed.insert(name)).map(Into::into).collect();
         bytes.release();
         let source = Source { model: bytes, data: storage.external };
-        bulk.held += source.files().filter(|f| !f.is_mapped()).map(|f| f.len()).sum::<usize>();
+        memory.held += source.files().filter(|f| !f.is_mapped()).map(|f| f.len()).sum::<usize>();
         let (pruned, path) = (Vec::new(), path.and_then(|path| std::path::absolute(path).ok()));
         let mut model = Self {
             opset,
@@ -120,7 +120,7 @@ impl Model {
             constants: Vec::new(),
             path,
             source,
-            bulk,
+            memory,
         };
         model.adopt(constants);
         Ok(model)
@@ -142,7 +142,7 @@ impl Model {
 
     /// What parsing it took of the memory.
     #[doc(hidden)]
-    pub fn bulk(&self) -> Bulk {
-        self.bulk
+    pub fn parse_memory(&self) -> ParseMemory {
+        self.memory
     }
 }

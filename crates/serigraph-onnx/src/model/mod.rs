@@ -12,7 +12,7 @@ use serigraph_graph::Weights;
 
 use self::library::Library;
 use crate::file::proto::NodeProto;
-use crate::file::{Bulk, Source};
+use crate::file::{ParseMemory, Source};
 use crate::{OnnxError, TensorSpec};
 
 /// An ONNX model, parsed but not yet specialised for any input shape.
@@ -33,7 +33,7 @@ pub struct Model {
     /// The file that it was opened from.
     pub(crate) path: Option<PathBuf>,
     pub(crate) source: Source,
-    pub(crate) bulk: Bulk,
+    pub(crate) memory: ParseMemory,
 }
 
 impl Model {

@@ -79,10 +79,10 @@ fn cast_to(x: Term<'_>, dtype: DType) -> Term<'_> {
         return x.rounded_to(dtype);
     }
     // In floats, whose kernels are the fast ones.
-    let (x, levels) = (x.widened(), f64::from(1 << (8 * dtype.size())));
+    let (x, modulus) = (x.widened(), f64::from(1 << (8 * dtype.size())));
     let whole = x.floor().unless(x.lt(0), x.unary(UnaryOp::Ceil));
-    let turns = (whole / levels + if dtype.is_signed() { 0.5 } else { 0.0 }).floor();
-    (whole - turns * levels).cast(dtype)
+    let wraps = (whole / modulus + if dtype.is_signed() { 0.5 } else { 0.0 }).floor();
+    (whole - wraps * modulus).cast(dtype)
 }
 
 fn clip(n: &mut Node<'_, '_>) -> Results {

@@ -147,8 +147,10 @@ impl Layer<'_> {
     fn part(
         &self,
         n: &mut Node<'_, '_>,
-        (position, name): (usize, &str),
-        (axis, direction): (usize, usize),
+        position: usize,
+        name: &str,
+        axis: usize,
+        direction: usize,
         lens: &[usize],
     ) -> Result<Option<Value>, Refusal> {
         let Some(all) = n.optional(position) else { return Ok(None) };
@@ -160,16 +162,18 @@ impl Layer<'_> {
     fn direction(&self, n: &mut Node<'_, '_>, index: usize) -> Result<Direction, Refusal> {
         let Self { cell, hidden, .. } = *self;
         let width = hidden.saturating_mul(cell.gates);
-        let matrix = |n: &mut Node<'_, '_>, input: (usize, &str), depth| match self.part(
+        let matrix = |n: &mut Node<'_, '_>, position, name: &str, depth| match self.part(
             n,
-            input,
-            (0, index),
+            position,
+            name,
+            0,
+            index,
             &[width, depth],
         )? {
             Some(matrix) => n.permute(matrix, &[1, 0]),
-            None => refuse!("its `{}` is missing", input.1),
+            None => refuse!("its `{name}` is missing"),
         };
-        let (w, r) = (matrix(n, (1, "W"), n.len(self.x, 2))?, matrix(n, (2, "R"), hidden)?);
+        let (w, r) = (matrix(n, 1, "W", n.len(self.x, 2))?, matrix(n, 2, "R", hidden)?);
         let mut direction = Direction {
             inputs: n.formula([self.x], |[x]| x.matmul(w))?,
             matrices: gates(n, r, cell.gates)?,
@@ -179,12 +183,12 @@ impl Layer<'_> {
                 .split_off(index * cell.activations.len()),
             clip: n.attribute("clip").map(|clip| clip.f.into()),
         };
-        if let Some(biases) = self.part(n, (3, "B"), (0, index), &[width.saturating_mul(2)])? {
+        if let Some(biases) = self.part(n, 3, "B", 0, index, &[width.saturating_mul(2)])? {
             let halves = gates(n, biases, 2)?;
             direction.inputs = n.formula([direction.inputs], |[x]| x + halves[0])?;
             direction.biases = gates(n, halves[1], cell.gates)?;
         }
-        if let Some(all) = self.part(n, (7, "P"), (0, index), &[hidden.saturating_mul(3)])? {
+        if let Some(all) = self.part(n, 7, "P", 0, index, &[hidden.saturating_mul(3)])? {
             direction.peepholes = gates(n, all, 3)?;
         }
         Ok(direction)
@@ -196,8 +200,10 @@ impl Layer<'_> {
         let (direction, steps) = (self.direction(n, index)?, n.len(x, time_axis));
         let zeros = n.filled(n.dtype(x), 0.0, &[rows, hidden])?;
         let (mut states, mut outputs) = (Vec::new(), Vec::new());
-        for input in (5..).zip(cell.states.iter().copied()) {
-            states.push(self.part(n, input, (time_axis, index), &[rows, hidden])?.unwrap_or(zeros));
+        for (position, name) in (5..).zip(cell.states.iter().copied()) {
+            states.push(
+                self.part(n, position, name, time_axis, index, &[rows, hidden])?.unwrap_or(zeros),
+            );
         }
         for step in (0..steps).map(|step| if reverse { steps - 1 - step } else { step }) {
             n.spend(1)?;

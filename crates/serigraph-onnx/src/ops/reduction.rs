@@ -84,7 +84,8 @@ fn shifted(
     n: &mut Node<'_, '_>,
     x: Value,
     axis: usize,
-    (by, reverse): (usize, bool),
+    by: usize,
+    reverse: bool,
     fill: f64,
 ) -> Result<Value, Refusal> {
     let pads = if reverse { [0, by] } else { [by, 0] };
@@ -97,7 +98,7 @@ fn cumulative(n: &mut Node<'_, '_>, op: ReduceOp, identity: f64) -> Results {
     let axis = resolve_axis(n.known_scalar(1)?.to_i128() as i64, n.rank(x))?;
     let reverse = n.flag("reverse", false);
     if n.flag("exclusive", false) {
-        x = shifted(n, x, axis, (1, reverse), identity)?;
+        x = shifted(n, x, axis, 1, reverse, identity)?;
     }
     one(n.push(Op::Scan { op, axis, reverse }, &[x]))
 }
@@ -108,7 +109,7 @@ fn cumulative_log_sum_exp(n: &mut Node<'_, '_>) -> Results {
     let x = n.input(0)?;
     let (axis, mut sums, mut span) = (n.axis(0, x)?, n.widened(x)?, 1);
     while span < n.len(x, axis) {
-        let earlier = shifted(n, sums, axis, (span, false), f64::NEG_INFINITY)?;
+        let earlier = shifted(n, sums, axis, span, false, f64::NEG_INFINITY)?;
         sums = n.formula([sums, earlier], |[a, b]| {
             let gap = (a - b).abs().unless(a.equals(b), 0);
             a.max(b) + log1p((-gap).exp())

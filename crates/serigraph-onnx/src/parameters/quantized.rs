@@ -9,7 +9,7 @@ use crate::file::proto::NodeProto;
 use crate::model::library::Callee;
 use crate::parameters::role::reads_values;
 
-/// Whether the node rounds its first input to levels. Every other integer operator that takes a
+/// Whether the node rounds its first input to integers. Every other integer operator that takes a
 /// computed tensor gets it from one of these.
 fn quantizes(node: &NodeProto) -> bool {
     ["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"].contains(&&*node.op_type)

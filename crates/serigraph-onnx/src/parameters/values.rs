@@ -34,13 +34,13 @@ struct Layout {
 }
 
 /// The first few different values of a tensor, and its lowest.
-struct Levels {
+struct Summary {
     different: Vec<f64>,
     lowest: f64,
     zeros: usize,
 }
 
-impl Levels {
+impl Summary {
     /// The value beside zero, if it has just those two.
     fn beside_zero(&self) -> Option<f64> {
         match self.different[..] {
@@ -81,23 +81,23 @@ impl Values<'_> {
         Ok(true)
     }
 
-    /// Its levels, as far as `goes_on` lets it be read.
-    fn levels(self, goes_on: impl Fn(&Levels) -> bool) -> Result<Levels, Refusal> {
-        let mut levels = Levels { different: Vec::new(), lowest: f64::INFINITY, zeros: 0 };
+    /// Its summary, as far as `goes_on` lets it be read.
+    fn summary(self, goes_on: impl Fn(&Summary) -> bool) -> Result<Summary, Refusal> {
+        let mut summary = Summary { different: Vec::new(), lowest: f64::INFINITY, zeros: 0 };
         self.all(|x| {
-            if levels.different.len() < 3 && !levels.different.contains(&x) {
-                levels.different.push(x);
+            if summary.different.len() < 3 && !summary.different.contains(&x) {
+                summary.different.push(x);
             }
-            levels.lowest = levels.lowest.min(x);
-            levels.zeros += usize::from(x == 0.0);
-            goes_on(&levels)
+            summary.lowest = summary.lowest.min(x);
+            summary.zeros += usize::from(x == 0.0);
+            goes_on(&summary)
         })?;
-        Ok(levels)
+        Ok(summary)
     }
 
     /// How many different values it has, up to three.
     pub(crate) fn variety(self) -> Result<usize, Refusal> {
-        Ok(self.levels(|levels| levels.different.len() < 3)?.different.len())
+        Ok(self.summary(|summary| summary.different.len() < 3)?.different.len())
     }
 
     /// Whether it holds what no gradient could have made.
@@ -229,9 +229,9 @@ impl Values<'_> {
         let (is_operand, is_vector) =
             (is(&[Bias, Scale, Embedding, Token]), is_vector(self.0.info()));
         // A trained matrix shows a third value and a negative one at once.
-        let levels =
-            self.levels(|own| is_operand || own.different.len() < 3 || own.lowest >= 0.0)?;
-        if let [only] = levels.different[..] {
+        let summary =
+            self.summary(|own| is_operand || own.different.len() < 3 || own.lowest >= 0.0)?;
+        if let [only] = summary.different[..] {
             let keeps_all = only == 1.0 && is(&[Factor]) && !is_vector;
             return Ok(keeps_all
                 .then_some(Reason::Mask)
@@ -242,18 +242,18 @@ impl Values<'_> {
         if is_pattern && !is(&[Table, Factor]) && self.is_identity()? {
             return Ok(None);
         }
-        let is_mask = match levels.beside_zero() {
+        let is_mask = match summary.beside_zero() {
             Some(other) if other <= SHALLOW_MASK => is_operand || !is_vector,
             Some(1.0) => is_pattern || is(&[Scale, Factor, Embedding, Token]),
             Some(_) => self.len() >= 4 && is(&[Scale, Factor, Embedding, Token]),
             None => {
                 is_operand
-                    && levels.lowest <= DEEP_MASK
-                    && levels.lowest.fract() == 0.0
+                    && summary.lowest <= DEEP_MASK
+                    && summary.lowest.fract() == 0.0
                     && !self.all(|x| x.abs() > -DEEP_MASK / 100.0)?
             }
         };
-        let is_sparse_bank = is_pattern && levels.lowest == 0.0 && 2 * levels.zeros >= self.len();
+        let is_sparse_bank = is_pattern && summary.lowest == 0.0 && 2 * summary.zeros >= self.len();
         if is_mask {
             return Ok(Some(Reason::Mask));
         }

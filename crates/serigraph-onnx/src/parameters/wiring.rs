@@ -44,7 +44,7 @@ pub(crate) struct Wire<'a> {
 
 /// Where a node lies.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Place<'a> {
+pub(crate) struct Nesting<'a> {
     pub(crate) depth: usize,
     /// The outermost call of a function that it is in.
     pub(crate) caller: Option<&'a NodeProto>,
@@ -58,7 +58,7 @@ pub(crate) struct Step<'a> {
     /// The position among the node's inputs of its own first.
     pub(crate) first: usize,
     pub(crate) outputs: Vec<WireId>,
-    pub(crate) place: Place<'a>,
+    pub(crate) place: Nesting<'a>,
 }
 
 impl Step<'_> {
@@ -97,7 +97,7 @@ impl<'a> Wiring<'a> {
             let wire = wiring.named(input.name().as_str(), &mut names);
             wiring.wires[wire].is_fed = true;
         }
-        wiring.add_nodes(&model.nodes, &mut names, Place::default());
+        wiring.add_nodes(&model.nodes, &mut names, Nesting::default());
         for output in &model.outputs {
             let wire = wiring.named(output.as_str(), &mut names);
             wiring.wires[wire].is_output = true;
@@ -174,7 +174,7 @@ impl<'a> Wiring<'a> {
         self.add_step(step, &[self.wires[wire].name]).pop()
     }
 
-    fn add_nodes(&mut self, nodes: &'a [NodeProto], names: &mut Names<'a>, place: Place<'a>) {
+    fn add_nodes(&mut self, nodes: &'a [NodeProto], names: &mut Names<'a>, place: Nesting<'a>) {
         for node in nodes {
             self.ends += 1 + node.input.len() + node.output.len();
             let inputs = node.input.iter().map(|x| (!x.is_empty()).then(|| self.named(x, names)));
@@ -202,7 +202,7 @@ impl<'a> Wiring<'a> {
             given.filter_map(|(at, name)| Some((name.as_str(), self.enter(&mut call, at)?)));
         let mut names = Names::from_iter(given);
         let caller = call.place.caller.or(Some(call.node));
-        self.add_nodes(&function.node, &mut names, Place { depth: call.place.depth + 1, caller });
+        self.add_nodes(&function.node, &mut names, Nesting { depth: call.place.depth + 1, caller });
         function.output.iter().map(|name| self.named(name, &mut names)).collect()
     }
 
@@ -222,7 +222,7 @@ impl<'a> Wiring<'a> {
             let state = Wire { name, is_fed: true, follows_layer: true, ..Wire::default() };
             names.insert(name, entered.unwrap_or_else(|| self.add_wire(state)));
         }
-        self.add_nodes(&graph.node, names, Place { depth: outer.place.depth + 1, ..outer.place });
+        self.add_nodes(&graph.node, names, Nesting { depth: outer.place.depth + 1, ..outer.place });
         for output in &graph.output {
             let wire = self.named(&output.name, names);
             // A loop's results go round again.

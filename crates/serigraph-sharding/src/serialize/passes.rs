@@ -74,10 +74,11 @@ impl<'g> Passes<'g> {
                     rows.splits[node.result().index()] = Some(split);
                     if is_work { Role::Pieces } else { Role::Repeated }
                 }
-                Some((given, Err(mut mix))) => {
+                Some(((operand, split), Err(mut mix))) => {
                     mix.partial = mix.partial.filter(|&op| combines_well(graph, node, op));
                     if mix.partial.is_none() {
-                        rows.splits[node.result().index()] = resumed(graph, node, given, count);
+                        rows.splits[node.result().index()] =
+                            resumed(graph, node, operand, split, count);
                     }
                     let role = mix.partial.map_or(Role::Whole, Role::Partial);
                     joins.push(mix);
@@ -184,8 +185,8 @@ fn combines_well(graph: &Graph, node: &Node, op: ReduceOp) -> bool {
 
 /// Where to cut the result of `node`, which was given the joined `operand`. Any cut of a whole
 /// tensor is right, so this only looks for the rows where they most likely are.
-fn resumed(graph: &Graph, node: &Node, operand: (Value, Split), rows: usize) -> Option<Split> {
-    let ((operand, split), shape) = (operand, graph.shape(node.result()));
+fn resumed(graph: &Graph, node: &Node, operand: Value, split: Split, rows: usize) -> Option<Split> {
+    let shape = graph.shape(node.result());
     if shape.get(split.axis) == graph.shape(operand).get(split.axis) {
         return Some(split);
     }

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serigraph::Trainer;
-use serigraph::onnx::Draft;
+use serigraph::onnx::AtomicFile;
 
 use super::job::Course;
 use super::notes::Notes;
@@ -16,7 +16,7 @@ use crate::error::{CliError, TrainingError};
 use crate::files;
 
 fn is_same(path: &Path, other: &Path) -> bool {
-    let whole = |path| std::path::absolute(Draft::target(path)).ok();
+    let whole = |path| std::path::absolute(AtomicFile::target(path)).ok();
     whole(path) == whole(other)
 }
 
@@ -43,15 +43,15 @@ impl<'a> Checkpoints<'a> {
         writes: bool,
     ) -> Result<Self, CliError> {
         let files = flags.checkpoint.as_deref().map(|path| {
-            let mut waiting = Draft::target(path).into_os_string();
+            let mut waiting = AtomicFile::target(path).into_os_string();
             waiting.push(".new");
-            (Draft::target(path), PathBuf::from(waiting))
+            (AtomicFile::target(path), PathBuf::from(waiting))
         });
         let written = flags.checkpoint.iter().chain(files.iter().map(|(_, waiting)| waiting));
         if written.clone().chain(&flags.resume).any(|path| is_same(path, output)) {
             return Err(TrainingError::SamePath(output.into()).into());
         }
-        written.filter(|_| writes).try_for_each(|path| files::draft(path, sources).map(drop))?;
+        written.filter(|_| writes).try_for_each(|path| files::stage(path, sources).map(drop))?;
         if let Some(path) = flags.checkpoint.as_ref().filter(|_| writes && flags.epochs > 0)
             && path.metadata().is_ok_and(|file| file.len() > 0)
             && !flags.resume.as_ref().is_some_and(|resumed| is_same(resumed, path))
@@ -102,7 +102,7 @@ impl<'a> Checkpoints<'a> {
     /// Removes what a killed run left beside the checkpoint.
     pub(super) fn tidy(&self) {
         if let Some((_, waiting)) = self.files.as_ref().filter(|_| self.writes) {
-            Draft::remove_leftovers(waiting);
+            AtomicFile::remove_leftovers(waiting);
             let _ = fs::remove_file(waiting);
         }
     }

@@ -176,12 +176,12 @@ impl Data {
 
 /// Some of a data set's rows.
 #[derive(Clone)]
-pub(super) struct Part<'a> {
+pub(super) struct Subset<'a> {
     pub(super) data: &'a Data,
     pub(super) rows: Range<usize>,
 }
 
-impl Part<'_> {
+impl Subset<'_> {
     /// The rows of its full batches, and of its last.
     pub(super) fn batch_sizes(&self, batch: usize) -> [usize; 2] {
         [batch.min(self.rows.len()), (self.rows.len() - 1) % batch + 1]

@@ -7,7 +7,7 @@ use serigraph::{
     SessionOptions, Trainer, TrainingPlan,
 };
 
-use super::data::{Data, Part};
+use super::data::{Data, Subset};
 use super::report::BYTES_PER_STEP;
 use super::schedule::Schedule;
 use super::target::{Scored, class_only_held_out};
@@ -169,7 +169,7 @@ impl<'a> Opened<'a> {
     }
 
     /// Refuses a batch that the model's inputs cannot take.
-    fn check_batches(&self, part: &Part<'_>, batch: usize) -> Result<(), CliError> {
+    fn check_batches(&self, part: &Subset<'_>, batch: usize) -> Result<(), CliError> {
         for rows in part.batch_sizes(batch) {
             for (spec, input) in self.model.inputs().iter().zip(&part.data.inputs) {
                 let declared = spec.dims().zip(input.axis).and_then(|(dims, axis)| dims.get(axis));
@@ -264,16 +264,16 @@ pub(super) struct Course<'a> {
 }
 
 impl Course<'_> {
-    pub(super) fn held_out(&self) -> Option<Part<'_>> {
+    pub(super) fn held_out(&self) -> Option<Subset<'_>> {
         let part = match &self.other {
-            Some(data) => Part { data, rows: 0..data.rows },
-            None => Part { data: &self.data, rows: self.schedule.rows..self.data.rows },
+            Some(data) => Subset { data, rows: 0..data.rows },
+            None => Subset { data: &self.data, rows: self.schedule.rows..self.data.rows },
         };
         Some(part).filter(|part| !part.rows.is_empty())
     }
 
-    fn parts(&self) -> impl Iterator<Item = Part<'_>> {
-        std::iter::once(Part { data: &self.data, rows: 0..self.schedule.rows })
+    fn parts(&self) -> impl Iterator<Item = Subset<'_>> {
+        std::iter::once(Subset { data: &self.data, rows: 0..self.schedule.rows })
             .chain(self.held_out())
     }
 

@@ -16,7 +16,7 @@ use serigraph::{Cluster, Error, Outcome, Trainer};
 use serigraph_cluster::Ranks;
 
 use self::checkpoints::Checkpoints;
-use self::data::{Batch, Data, Part};
+use self::data::{Batch, Data, Subset};
 use self::job::{Course, Opened};
 use self::report::{Mean, Report};
 use super::timed;
@@ -51,7 +51,7 @@ pub(crate) fn train(
     sources.extend(course.iter().flat_map(Course::files));
     let writes = cluster.rank() == 0;
     if writes {
-        files::draft(&args.output, &sources)?;
+        files::stage(&args.output, &sources)?;
     }
     let mut checkpoints = Checkpoints::new(flags, &args.output, &sources, writes)?;
     let budgeted = opened.is_budgeted();
@@ -156,7 +156,7 @@ impl<W: Write> Run<'_, '_, W> {
         }
     }
 
-    fn score(&mut self, part: &Part<'_>) -> Result<Mean, CliError> {
+    fn score(&mut self, part: &Subset<'_>) -> Result<Mean, CliError> {
         let (batch, mut mean) = (self.course.schedule.batch, Mean::default());
         for first in part.rows.clone().step_by(batch) {
             let rows = Vec::from_iter(first..part.rows.end.min(first.saturating_add(batch)));

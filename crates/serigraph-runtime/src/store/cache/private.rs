@@ -5,14 +5,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serigraph_onnx::Draft;
+use serigraph_onnx::AtomicFile;
 
 /// How the name of a folder that an entry passes through begins.
 pub(super) const PASSING: &str = ".tmp-";
 
 /// An entry that is being written. It has no name yet.
 pub(super) struct PrivateDraft {
-    draft: Draft,
+    draft: AtomicFile,
     /// Some file systems can only name a draft by copying it to a file with the usual permissions.
     /// So it gets its first name here, in a folder that nobody else can enter.
     passing: PathBuf,
@@ -23,7 +23,7 @@ impl PrivateDraft {
     pub(super) fn new(folder: &Path, name: &str) -> io::Result<Self> {
         private_folders().recursive(true).create(folder)?;
         let passing = folder.join(format!("{PASSING}{:016x}", RandomState::new().hash_one(name)));
-        let draft = Draft::new(&passing.join("entry"))?;
+        let draft = AtomicFile::new(&passing.join("entry"))?;
         Ok(Self { draft, passing, path: folder.join(name) })
     }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use serigraph_core::{TensorId, TensorInfo};
 use serigraph_device::{Program, WeightSpec};
 use serigraph_graph::SharedBytes;
-use serigraph_onnx::{Draft, Model};
+use serigraph_onnx::{AtomicFile, Model};
 
 use super::metadata::{Described, Maker, Metadata};
 use super::precompiled::key;
@@ -79,7 +79,7 @@ impl Export<'_> {
 
     /// The file appears whole or not at all, and a session that has an older one open keeps that.
     pub fn write_file(&self, path: &Path) -> io::Result<()> {
-        let draft = Draft::new(path)?;
+        let draft = AtomicFile::new(path)?;
         self.write(BufWriter::new(draft.file()))?;
         draft.close()?()
     }

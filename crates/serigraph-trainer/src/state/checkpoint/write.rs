@@ -9,7 +9,7 @@ use safetensors::tensor::{Metadata as Header, TensorInfo as Entry};
 use serigraph_core::DType;
 use serigraph_device::threads::lock;
 use serigraph_graph::ReduceOp;
-use serigraph_onnx::{Draft, map_open_file};
+use serigraph_onnx::{AtomicFile, map_open_file};
 use serigraph_options::ReplicaGrouping;
 use serigraph_runtime::Error;
 use serigraph_train::{BLOCK, MESSAGE, Variable};
@@ -49,7 +49,7 @@ impl Item<'_> {
 }
 
 struct Output {
-    draft: Draft,
+    draft: AtomicFile,
     header: Vec<u8>,
     converted: Vec<u8>,
 }
@@ -64,7 +64,7 @@ impl Output {
         // As a value its keys are sorted, so equal states give equal files.
         let mut header = serde_json::to_vec(&serde_json::to_value(header)?)?;
         header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
-        let draft = Draft::new(path)?;
+        let draft = AtomicFile::new(path)?;
         write_at(draft.file(), 0, &(header.len() as u64).to_le_bytes())?;
         write_at(draft.file(), LENGTH_BYTES, &header)?;
         Ok(Self { draft, header, converted: Vec::new() })
@@ -98,7 +98,7 @@ impl Output {
         file.sync_all()?;
         self.draft.close()?()?;
         // Not every system can make a new name durable, and the file is whole either way.
-        if let Some(folder) = Draft::target(path).parent() {
+        if let Some(folder) = AtomicFile::target(path).parent() {
             let _ = File::open(folder).and_then(|folder| folder.sync_all());
         }
         Ok(())

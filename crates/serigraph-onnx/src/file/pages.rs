@@ -9,12 +9,12 @@ const STRIDE: usize = 256 << 10;
 /// Tensors up to this size are copied. They are read while compiling, and lie all over the file.
 const SMALL: usize = 512;
 
-pub(crate) struct Trail<'a> {
+pub(crate) struct PageReleaser<'a> {
     file: &'a SharedBytes,
     released: usize,
 }
 
-impl<'a> Trail<'a> {
+impl<'a> PageReleaser<'a> {
     pub(crate) fn new(file: &'a SharedBytes) -> Self {
         Self { file, released: 0 }
     }
@@ -31,15 +31,15 @@ impl<'a> Trail<'a> {
     }
 }
 
-/// A file for the protobuf decoder to read, which leaves a [`Trail`].
+/// A file for the protobuf decoder to read, whose pages are released as it goes.
 pub(crate) struct Reader<'a> {
     rest: Bytes,
-    trail: Trail<'a>,
+    pages: PageReleaser<'a>,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(file: &'a SharedBytes) -> Self {
-        Self { rest: Bytes::from_owner(file.clone()), trail: Trail::new(file) }
+        Self { rest: Bytes::from_owner(file.clone()), pages: PageReleaser::new(file) }
     }
 }
 
@@ -55,7 +55,7 @@ impl Buf for Reader<'_> {
     #[inline]
     fn advance(&mut self, count: usize) {
         self.rest.advance(count);
-        self.trail.reach(&self.rest);
+        self.pages.reach(&self.rest);
     }
 
     fn copy_to_bytes(&mut self, len: usize) -> Bytes {

@@ -8,7 +8,7 @@ use crate::file::proto::{NodeProto, TensorProto};
 /// What parsing takes of the memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Bulk {
+pub struct ParseMemory {
     /// The nodes, those of subgraphs and functions among them.
     pub nodes: usize,
     /// The bytes of its nodes, and of the files and numbers that are in memory, not mapped.
@@ -27,7 +27,7 @@ fn list_bytes(tensor: &TensorProto) -> usize {
         + 8 * (tensor.double_data.len() + tensor.int64_data.len() + tensor.uint64_data.len())
 }
 
-impl Bulk {
+impl ParseMemory {
     /// Counts a tensor of `bytes` that was made of the lists of `proto`, which then go.
     pub(crate) fn add_copy(&mut self, proto: &TensorProto, bytes: usize) {
         let lists = list_bytes(proto);

@@ -56,12 +56,12 @@ enum Piece {
 }
 
 #[derive(Default)]
-pub(crate) struct Rope {
+pub(crate) struct Chunks {
     pieces: Vec<Piece>,
     len: u64,
 }
 
-impl Rope {
+impl Chunks {
     pub(crate) fn len(&self) -> u64 {
         self.len
     }

@@ -9,18 +9,18 @@ const RANDOM_LETTERS: usize = 6;
 /// A file that is to replace `path`. It has no name while it is written, so however the process
 /// ends, nothing of it is left.
 #[derive(Debug)]
-pub struct Draft {
+pub struct AtomicFile {
     file: File,
     path: PathBuf,
 }
 
-impl Draft {
+impl AtomicFile {
     /// The file that `path` leads to, so that a link is written through rather than replaced.
     pub fn target(path: &Path) -> PathBuf {
         fs::canonicalize(path).unwrap_or_else(|_| Path::new(".").join(path))
     }
 
-    /// An empty draft, unless `path` could not be written.
+    /// An empty file, unless `path` could not be written.
     pub fn new(path: &Path) -> io::Result<Self> {
         let path = Self::target(path);
         if let Ok(old) = path.metadata()
@@ -37,9 +37,9 @@ impl Draft {
 
     /// Replaces `path` by a file of `bytes`.
     pub fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
-        let draft = Self::new(path)?;
-        draft.file().write_all(bytes)?;
-        draft.close()?()
+        let staged = Self::new(path)?;
+        staged.file().write_all(bytes)?;
+        staged.close()?()
     }
 
     /// The file to write.
@@ -72,7 +72,7 @@ impl Draft {
         Ok(move || Ok(named.persist(path)?))
     }
 
-    /// Removes the drafts of `path` whose process was killed between closing and renaming them.
+    /// Removes the replacements of `path` whose process was killed between closing and renaming them.
     /// No other process may be writing `path`.
     pub fn remove_leftovers(path: &Path) {
         let path = Self::target(path);
@@ -87,7 +87,7 @@ impl Draft {
     }
 }
 
-/// The name that a closed draft of `path` has for a moment is this, and some random letters.
+/// The name that a closed replacement of `path` has for a moment is this, and some random letters.
 fn passing_prefix(path: &Path) -> String {
     const MOST_BYTES: usize = 200;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -119,10 +119,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let [own, other] = ["file", "file-2"].map(|name| folder.path().join(name));
         for path in [&own, &own, &other] {
-            std::mem::forget(Draft::new(path).unwrap().close().unwrap());
+            std::mem::forget(AtomicFile::new(path).unwrap().close().unwrap());
         }
-        Draft::write(&own, b"whole").unwrap();
-        Draft::remove_leftovers(&own);
+        AtomicFile::write(&own, b"whole").unwrap();
+        AtomicFile::remove_leftovers(&own);
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
         assert!(own.exists());
     }
@@ -132,14 +132,14 @@ mod tests {
         for links in [true, false] {
             let folder = tempfile::tempdir().unwrap();
             let path = folder.path().join("new/file");
-            let mut draft = Draft::new(&path).unwrap();
+            let mut staged = AtomicFile::new(&path).unwrap();
             if !links {
                 // A file that has lost its name cannot be given another.
-                draft.file = tempfile::NamedTempFile::new_in(&folder).unwrap().into_file();
+                staged.file = tempfile::NamedTempFile::new_in(&folder).unwrap().into_file();
             }
-            draft.file().write_all(b"whole").unwrap();
+            staged.file().write_all(b"whole").unwrap();
             assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
-            draft.close().unwrap()().unwrap();
+            staged.close().unwrap()().unwrap();
             assert_eq!(fs::read(&path).unwrap(), b"whole");
             assert_eq!(fs::read_dir(path.parent().unwrap()).unwrap().count(), 1);
         }
