@@ -6,9 +6,9 @@ use std::thread;
 use std::time::Duration;
 
 use serigraph::cpu::CpuBackend;
+use serigraph::device::internal::{Portion, lower_for};
 use serigraph::device::{
-    AlignedBytes, Backend, Context, DeviceManager, DeviceRequest, Environment, Packing, Portion,
-    WeightSpec, lower_for,
+    AlignedBytes, Backend, Context, DeviceManager, DeviceRequest, Environment, Packing, WeightSpec,
 };
 use serigraph::engine_options::EngineOptions;
 use serigraph::graph::passes::simplify;

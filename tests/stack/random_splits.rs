@@ -3,9 +3,9 @@
 use serigraph::device::suite::{Case, compare, random_case};
 use serigraph::graph::passes::{expand, simplify};
 use serigraph::graph::{Builder, Graph, Node, Op, Primitive, Value};
+use serigraph::sharding::internal::lift_rows;
 use serigraph::sharding::{
-    AxisSplit, Balance, BatchSplit, LiftError, ShardingMethod, lift_rows, place_stages,
-    serialize_batch,
+    AxisSplit, Balance, BatchSplit, LiftError, ShardingMethod, place_stages, serialize_batch,
 };
 use serigraph::{Tensor, TensorInfo};
 

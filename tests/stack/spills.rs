@@ -1,10 +1,10 @@
 //! Activations that wait in a file, and the count of a plan's memory.
 
 use serigraph::cpu::CpuBackend;
+use serigraph::device::internal::lower_for;
 use serigraph::device::suite::{compare, random_case, run_program};
 use serigraph::device::{
     Backend, Context, DeviceManager, DeviceRequest, Environment, ReferenceBackend, Worker,
-    lower_for,
 };
 use serigraph::engine_options::EngineOptions;
 use serigraph::onnx::Given;

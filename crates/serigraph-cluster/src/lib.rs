@@ -13,7 +13,8 @@ mod mpi;
 
 use std::sync::{Arc, Mutex};
 
-use serigraph_device::{CollectiveError, Collectives, Message, Network, in_process, over_network};
+use serigraph_device::internal::{Message, Network, over_network};
+use serigraph_device::{CollectiveError, Collectives, in_process};
 use serigraph_runtime::config::HostLimits;
 use serigraph_runtime::{ClusterError, Error, host};
 

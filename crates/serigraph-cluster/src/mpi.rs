@@ -13,8 +13,9 @@ use mpi::request::{Request, StaticScope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Destination, Equivalence, Source};
 use mpi::{Tag, Threading};
+use serigraph_device::CollectiveError;
+use serigraph_device::internal::{Message, Network};
 use serigraph_device::threads::lock;
-use serigraph_device::{CollectiveError, Message, Network};
 
 use super::{ClusterError, Launch, Transport};
 

@@ -60,7 +60,6 @@ pub use info::{TensorError, TensorId, TensorInfo};
 pub use name::UnknownName;
 #[doc(hidden)]
 pub use name::parse_name;
-#[doc(hidden)]
 pub use scalar::Scalar;
 pub use target::{Capabilities, DeviceType, IpuVersion, Target};
 pub use tensor::{Tensor, TensorView};

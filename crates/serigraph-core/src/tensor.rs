@@ -72,7 +72,6 @@ impl Tensor {
     }
 
     /// Builds a tensor from each element's flat index, converting to its type.
-    #[doc(hidden)]
     pub fn from_fn(
         info: TensorInfo,
         mut element: impl FnMut(usize) -> Scalar,
@@ -130,7 +129,6 @@ impl Tensor {
     }
 
     /// The elements, widened, in row-major order.
-    #[doc(hidden)]
     pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> + '_ {
         (0..self.info.elements()).map(|index| Scalar::read(self.dtype(), self.bytes(), index))
     }

@@ -34,5 +34,4 @@ pub use backend::CudaBackend;
 pub use discovery::CudaDiscovery;
 pub use error::CudaError;
 #[cfg(feature = "simulator")]
-#[doc(hidden)]
 pub use simulator::Simulator;

@@ -63,12 +63,8 @@ pub use backend::{
     Context, Effort, Footprint, Granularity, HostProgram, Kernel, LoadedProgram, Lowered, Packing,
     Place, Program, Sender, Step, StepClock, WeightPart, WeightSpec, Worker,
 };
-#[doc(hidden)]
-pub use backend::{PackingMemory, Portion, lower_for};
 pub use cards::round_up_ipus;
 pub use collectives::{COLLECTIVE_BYTES, CollectiveError, Collectives, in_process};
-#[doc(hidden)]
-pub use collectives::{Message, Network, over_network};
 pub use device::{Device, DeviceInfo};
 pub use discovery::Discovery;
 pub use environment::Environment;
@@ -82,3 +78,10 @@ pub use serigraph_engine_options as engine_options;
 pub use serigraph_graph as graph;
 pub use serigraph_options as options;
 pub use threads::Team;
+
+/// What Serigraph's other crates need of this one. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::backend::{PackingMemory, Portion, lower_for};
+    pub use crate::collectives::{Message, Network, over_network};
+}

@@ -14,33 +14,27 @@ mod ops;
 mod parameters;
 mod signature;
 
-#[doc(hidden)]
-pub use edit::statistics::{Normalizers, Statistic};
 pub use error::OnnxError;
-#[doc(hidden)]
-pub use file::AtomicFile;
-#[doc(hidden)]
-pub use file::ParseMemory;
-#[doc(hidden)]
-pub use file::decode::{open_tensor, read_tensor};
-#[doc(hidden)]
-pub use file::mapped::{LARGE_PAGE, Watch, map_open_file, map_own_file};
-#[doc(hidden)]
-pub use file::{Source, source::map_file};
 #[doc(hidden)]
 pub use file::{proto, writer};
 pub use import::{Given, Imported};
-#[doc(hidden)]
-pub use limits::LARGEST_SHAPE_INPUT;
 pub use model::Model;
-#[doc(hidden)]
 pub use model::contents::{Contents, Declared};
-#[doc(hidden)]
 pub use node::context::Dropout;
 pub use parameters::reason::Reason;
 pub use parameters::ties::Tie;
-#[doc(hidden)]
-pub use parameters::trainable::TrainableWeight;
 pub use signature::{Dim, TensorSpec};
+
+/// What Serigraph's other crates need of this one. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::edit::statistics::{Normalizers, Statistic};
+    pub use crate::file::decode::open_tensor;
+    pub use crate::file::mapped::{LARGE_PAGE, Watch, map_open_file, map_own_file};
+    pub use crate::file::source::map_file;
+    pub use crate::file::{AtomicFile, ParseMemory, Source};
+    pub use crate::limits::LARGEST_SHAPE_INPUT;
+    pub use crate::parameters::trainable::TrainableWeight;
+}
 
 const _: () = assert!(cfg!(target_endian = "little"), "ONNX weights are used in place");

@@ -46,7 +46,6 @@ impl SessionOptions {
     }
 
     /// Whether `dotChecks` asks for a drawing at the stage of compilation called `check`.
-    #[doc(hidden)]
     pub fn draws_at(&self, check: &str) -> bool {
         let asks = |own: &String| [check, "All"].iter().any(|it| it.eq_ignore_ascii_case(own));
         self.dot_checks().iter().any(asks)

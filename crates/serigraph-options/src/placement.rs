@@ -3,10 +3,10 @@
 use crate::violation::rule;
 use crate::{SessionOptions, TensorStorage, Violation, VirtualGraphMode};
 
+#[doc(hidden)]
 impl SessionOptions {
     /// `virtualGraphMode` as it is set or implied, or `None` if it is the planner's to choose.
     /// Patterns of node names imply Manual, and a pipeline over several devices Auto.
-    #[doc(hidden)]
     pub fn placement_mode(&self) -> Option<VirtualGraphMode> {
         let pipelines = self.enable_pipelining() && self.device_count() > Some(1);
         let set = self.virtual_graph_mode.chosen().copied();
@@ -15,14 +15,12 @@ impl SessionOptions {
     }
 
     /// The number of phases, if the model runs in them.
-    #[doc(hidden)]
     pub fn execution_phases(&self) -> Option<usize> {
         let phased = self.virtual_graph_mode() == VirtualGraphMode::ExecutionPhases;
         Some(self.execution_phase_settings.phases()).filter(|&phases| phased && phases > 1)
     }
 
     /// Where weights at large are kept, unless that is the planner's to choose. Phases imply off chip.
-    #[doc(hidden)]
     pub fn weight_storage(&self) -> Option<TensorStorage> {
         let set = self.is_set("weightTensorLocationSettings.location.storage");
         let set = set.then(|| self.weight_tensor_location_settings.location().storage());

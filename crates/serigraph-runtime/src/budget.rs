@@ -6,7 +6,8 @@ use std::thread;
 use serigraph_compiler::HostShare;
 use serigraph_core::Target;
 use serigraph_graph::overhead;
-use serigraph_onnx::{LARGE_PAGE, Model, ParseMemory};
+use serigraph_onnx::Model;
+use serigraph_onnx::internal::{LARGE_PAGE, ParseMemory};
 use serigraph_options::{SessionOptions, TensorStorage, VirtualGraphMode};
 
 /// The sets of input shapes that a session remembers, and those under a budget.

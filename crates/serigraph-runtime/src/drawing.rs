@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serigraph_compiler::Schedule;
 use serigraph_device::{BufferId, Kernel, Place, Program, Step};
 use serigraph_graph::{Graph, Op, Value};
-use serigraph_onnx::AtomicFile;
+use serigraph_onnx::internal::AtomicFile;
 use serigraph_options::{ByteSize, SessionOptions};
 use serigraph_sharding::{Port, Stage, Stages};
 

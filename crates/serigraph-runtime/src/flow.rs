@@ -1,7 +1,8 @@
 //! The batches of a run: where each lies in the inputs, and which of its anchors' values are kept.
 
 use serigraph_core::{DType, Tensor, TensorId, TensorInfo};
-use serigraph_onnx::{LARGEST_SHAPE_INPUT, Model, TensorSpec};
+use serigraph_onnx::internal::LARGEST_SHAPE_INPUT;
+use serigraph_onnx::{Model, TensorSpec};
 use serigraph_options::{AnchorReturnType, SessionOptions};
 
 use crate::input::{Inputs, ReadInput};

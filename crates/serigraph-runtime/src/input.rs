@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::{fmt, io};
 
 use serigraph_core::{DType, Tensor, TensorId, TensorInfo, TensorView};
-use serigraph_onnx::{Given, LARGEST_SHAPE_INPUT, Model, TensorSpec};
+use serigraph_onnx::internal::LARGEST_SHAPE_INPUT;
+use serigraph_onnx::{Given, Model, TensorSpec};
 
 use crate::Error;
 use crate::callback::guarded;

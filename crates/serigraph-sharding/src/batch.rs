@@ -167,7 +167,6 @@ impl<'g> BatchSplit<'g> {
     }
 
     /// Both plans, for tensors that hold only the `share` of the rows that one process has.
-    #[doc(hidden)]
     pub fn plans_of_share(&self, share: &AxisSplit) -> Result<[ShardingPlan; 2], ShardingError> {
         let inputs = self.plan(share, share.axis_len(), self.split_inputs())?;
         Ok([inputs, self.plan(share, share.axis_len(), self.split_outputs())?])

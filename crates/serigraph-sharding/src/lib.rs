@@ -60,20 +60,21 @@ pub use axis_split::AxisSplit;
 pub use batch::{BatchSplit, RowsMix};
 pub use error::{ShardingError, StageError};
 pub use lift::LiftError;
-#[doc(hidden)]
-pub use lift::lift_rows;
 pub use lookup::TensorLookup;
 pub use method::ShardingMethod;
-#[doc(hidden)]
-pub use placing::{complete_placement, replace_placement};
 pub use plan::{ShardIdMap, ShardInfoMap, ShardingPlan};
 pub use rules::{AxisFlow, axis_flow};
 pub use serialize::{Serialized, serialize_batch};
 pub use settings::ShardOpSettings;
-#[doc(hidden)]
-pub use shard_graph::FIRST_ROW;
 pub use shard_info::{ShardTensorInfo, ShardTensorType};
-#[doc(hidden)]
-pub use stage_cut::cut_evenly;
 pub use stage_cut::{Balance, place_stages};
 pub use stages::{Port, Stage, Stages};
+
+/// What Serigraph's other crates need of this one. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::lift::lift_rows;
+    pub use crate::placing::{complete_placement, replace_placement};
+    pub use crate::shard_graph::FIRST_ROW;
+    pub use crate::stage_cut::cut_evenly;
+}

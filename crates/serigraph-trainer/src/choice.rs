@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use glob::Pattern;
 use serigraph_core::TensorId;
-use serigraph_onnx::{Model, Reason, Tie, TrainableWeight};
+use serigraph_onnx::internal::TrainableWeight;
+use serigraph_onnx::{Model, Reason, Tie};
 use serigraph_runtime::Error;
 
 use super::state::Checkpoint;

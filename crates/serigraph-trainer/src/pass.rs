@@ -13,7 +13,7 @@ use serigraph_runtime::Error;
 use serigraph_runtime::cancel::Cancel;
 use serigraph_runtime::executor::Member;
 use serigraph_runtime::runner::{Feed, MicroBatch, Runner, Sequence, Slot, StageCall, Work};
-use serigraph_sharding::FIRST_ROW;
+use serigraph_sharding::internal::FIRST_ROW;
 use serigraph_train::{DRAWS, Part, SEED};
 
 use super::batch::Batch;
@@ -26,7 +26,7 @@ pub(super) struct StepInputs<'a> {
     pub(super) planned: &'a Planned,
     pub(super) batch: &'a Batch<'a>,
     /// The files in which some weights are read.
-    pub(super) source: &'a serigraph_onnx::Source,
+    pub(super) source: &'a serigraph_onnx::internal::Source,
     /// What each loss counts in the mean, if that depends on which targets are ignored.
     pub(super) scale: Option<f64>,
     /// What the gradient of that mean is multiplied by before the backward pass, and after it.

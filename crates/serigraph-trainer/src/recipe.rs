@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use serigraph_core::{DType, TensorId, TensorInfo};
 use serigraph_graph::Op;
-use serigraph_onnx::{Dropout, Model, Normalizers, Reason, Statistic};
+use serigraph_onnx::internal::{Normalizers, Statistic};
+use serigraph_onnx::{Dropout, Model, Reason};
 use serigraph_options::SessionOptions;
 use serigraph_runtime::{Error, words};
 use serigraph_train::{Home, Loss, Objective, Variable, reached};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serigraph_core::{Scalar, Tensor};
 use serigraph_graph::Weights;
-use serigraph_onnx::Statistic;
+use serigraph_onnx::internal::Statistic;
 use serigraph_runtime::Error;
 
 /// The values of those that steps have updated, by name.

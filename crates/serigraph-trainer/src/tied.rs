@@ -5,7 +5,8 @@ use std::io::{self, Seek, SeekFrom, Write};
 
 use serigraph_core::TensorInfo;
 use serigraph_graph::{Builder, Graph, Op, SharedBytes, Value, Weight, Weights};
-use serigraph_onnx::{OnnxError, Tie, map_open_file};
+use serigraph_onnx::internal::map_open_file;
+use serigraph_onnx::{OnnxError, Tie};
 use serigraph_runtime::Error;
 
 /// A matrix is transposed in squares of this side, so that no budget notices.

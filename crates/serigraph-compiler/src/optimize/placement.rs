@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use glob::Pattern;
 use serigraph_graph::{Graph, Node, Origin, Placement};
-use serigraph_sharding::{Balance, StageError, complete_placement, cut_evenly, replace_placement};
+use serigraph_sharding::internal::{complete_placement, cut_evenly, replace_placement};
+use serigraph_sharding::{Balance, StageError};
 
 use crate::config::{Config, PlacementConfig};
 use crate::error::CompileError;

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use serigraph_device::{Footprint, Lowered, Place, Program, lower_for};
+use serigraph_device::internal::lower_for;
+use serigraph_device::{Footprint, Lowered, Place, Program};
 use serigraph_graph::Graph;
 use serigraph_sharding::{Port, Stage, Stages};
 

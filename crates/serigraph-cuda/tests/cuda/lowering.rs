@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use serigraph_core::{DType, DeviceType, Tensor, TensorInfo};
 use serigraph_cuda::Simulator;
+use serigraph_device::internal::lower_for;
 use serigraph_device::suite::{Case, run_program, side_by_side};
 use serigraph_device::{
     Backend, Context, DeviceManager, DeviceRequest, Environment, Lowered, Packing, Place, Worker,
-    lower_for,
 };
 use serigraph_engine_options::EngineOptions;
 use serigraph_graph::{BinaryOp, Builder, Graph, Op, Origin, Real, UnaryOp, Value, Window};

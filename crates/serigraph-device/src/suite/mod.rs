@@ -33,9 +33,10 @@ use serigraph_engine_options::{EngineOptions, EngineOptionsError};
 use serigraph_graph::{ByteSource, GraphError, SharedBytes};
 use serigraph_options::{ComputePrecision, SessionOptions};
 
+use crate::internal::lower_for;
 use crate::{
     ALIGNMENT, Backend, BackendError, Context, Device, DeviceError, DeviceManager, DeviceRequest,
-    Environment, LoadedProgram, Lowered, Packing, Place, Program, Worker, lower_for,
+    Environment, LoadedProgram, Lowered, Packing, Place, Program, Worker,
 };
 
 /// Fixed cases at the edges of tiles and blocks, and seeded random small graphs.

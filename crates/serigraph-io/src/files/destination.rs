@@ -5,7 +5,7 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use serigraph::core::TensorId;
-use serigraph::onnx::AtomicFile;
+use serigraph::onnx::internal::AtomicFile;
 use serigraph::{Sink, TensorInfo};
 
 use super::{FileError, Region, has_extension, holds_named_tensors, npy, npz, safetensors};

@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use serigraph::device::threads::lock;
-use serigraph::onnx::open_tensor;
+use serigraph::onnx::internal::open_tensor;
 use serigraph::{Source, TensorInfo};
 
 pub use self::destination::{Destination, Output, stage, write_with};

@@ -80,7 +80,7 @@ fn a_file_that_is_written_is_refused_by_name() {
 fn a_file_that_is_replaced_moved_or_protected_keeps_its_values() {
     use std::os::unix::fs::PermissionsExt;
     let changes: [Change<'_>; _] = [
-        &|path, new| serigraph::onnx::AtomicFile::write(path, &new).unwrap(),
+        &|path, new| serigraph::onnx::internal::AtomicFile::write(path, &new).unwrap(),
         &|path, _| fs::remove_file(path).unwrap(),
         &|path, _| fs::rename(path, path.with_extension("old")).unwrap(),
         &|path, _| fs::hard_link(path, path.with_extension("link")).unwrap(),

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use serigraph::onnx::Watch;
+use serigraph::onnx::internal::Watch;
 
 use super::FileError;
 

@@ -42,8 +42,8 @@ impl Download<'_> {
                 fs::rename(&path, &blob).map_err(cannot_write(&blob))?;
             } else {
                 // Without a lock, processes can share no partial file.
-                let staged =
-                    serigraph::onnx::AtomicFile::new(&blob).map_err(cannot_write(&blob))?;
+                let staged = serigraph::onnx::internal::AtomicFile::new(&blob)
+                    .map_err(cannot_write(&blob))?;
                 self.fill_verified(staged.file(), &blob)?;
                 staged.close().and_then(|rename| rename()).map_err(cannot_write(&blob))?;
             }

@@ -12,7 +12,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serigraph::onnx::AtomicFile;
+use serigraph::onnx::internal::AtomicFile;
 
 use super::reference::is_word;
 use super::{Fault, Reference, Settings};

@@ -73,6 +73,7 @@ fn use_stored_statistics(edit: &mut Edit<'_>, node: &NodeProto) {
     edit.declared.retain(|(name, _)| !node.output[1..].contains(name));
 }
 
+#[doc(hidden)]
 impl Model {
     fn wiring_of_normalizers(&self) -> Option<Wiring<'_>> {
         let mut nodes = self.library.reachable(&self.nodes).into_iter();
@@ -81,7 +82,6 @@ impl Model {
 
     /// Its two modes, if it has a `BatchNormalization` in training mode. One whose statistics are
     /// `frozen` uses those in both.
-    #[doc(hidden)]
     pub fn normalizers(
         &self,
         frozen: impl Fn(&str) -> bool,
@@ -117,7 +117,6 @@ impl Model {
     }
 
     /// The name of a `BatchNormalization` in training mode whose statistics cannot be updated.
-    #[doc(hidden)]
     pub fn normalizer_without_statistics(&self) -> Option<Arc<str>> {
         let wiring = self.wiring_of_normalizers()?;
         let step = wiring.batch_normalizers().find(|step| !wiring.owns_statistics(step))?;

@@ -3,11 +3,9 @@
 use std::path::Path;
 
 use prost::Message;
-use serigraph_core::Tensor;
 use serigraph_graph::{SharedBytes, Weight};
 
 use crate::OnnxError;
-use crate::error::Refusal;
 use crate::file::pages::Reader;
 use crate::file::proto::{GraphProto, ModelProto, TensorProto};
 use crate::file::survey::{self, Kind};
@@ -89,12 +87,4 @@ pub fn open_tensor(path: &Path) -> Result<(String, Weight, ParseMemory), OnnxErr
     bytes.release();
     bytes.check_unchanged()?;
     Ok((proto.name, weight, storage.memory))
-}
-
-/// As [`open_tensor`], with the data in memory.
-pub fn read_tensor(path: &Path) -> Result<(String, Tensor), OnnxError> {
-    let (name, weight, _) = open_tensor(path)?;
-    let tensor = weight.to_tensor().map_err(|error| Refusal::from(error).of_tensor(&name))?;
-    weight.bytes().check_unchanged()?;
-    Ok((name, tensor))
 }

@@ -62,7 +62,6 @@ impl Model {
     }
 
     /// As [`import`](Self::import), with dropout turned on or off.
-    #[doc(hidden)]
     pub fn import_with(
         &self,
         inputs: &[Given<'_>],

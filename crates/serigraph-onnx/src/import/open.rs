@@ -127,21 +127,19 @@ impl Model {
     }
 }
 
+#[doc(hidden)]
 impl Model {
     /// Parses `source`, and opens no file. `file` names it in a refusal.
-    #[doc(hidden)]
     pub fn from_source(source: Source, file: String) -> Result<Self, OnnxError> {
         Self::parse(source, None, file)
     }
 
     /// The files that it was read from.
-    #[doc(hidden)]
     pub fn source(&self) -> &Source {
         &self.source
     }
 
     /// What parsing it took of the memory.
-    #[doc(hidden)]
     pub fn parse_memory(&self) -> ParseMemory {
         self.memory
     }

@@ -13,10 +13,10 @@ use crate::{Model, OnnxError, TensorSpec};
 /// Names are compared by this many of their last characters, since the cost is quadratic.
 const COMPARED: usize = 96;
 
+#[doc(hidden)]
 impl Model {
     /// The model that gives `anchors`, without the nodes and inputs that they do not need. With no
     /// anchors, it keeps its own outputs and all its inputs.
-    #[doc(hidden)]
     pub fn anchored(mut self, anchors: Vec<TensorId>) -> Result<Self, OnnxError> {
         let chosen = !anchors.is_empty();
         if chosen {
@@ -42,14 +42,12 @@ impl Model {
     }
 
     /// Whether `name` is an input or an output of the file that the anchors left out.
-    #[doc(hidden)]
     pub fn is_pruned(&self, name: &str) -> bool {
         let inputs = || self.inputs.iter().map(|input| input.name().as_str());
         self.pruned.iter().any(|end| end.as_str() == name) && inputs().all(|input| input != name)
     }
 
     /// The name that a graph gives the node which makes each tensor of the main graph.
-    #[doc(hidden)]
     pub fn makers(&self) -> impl Iterator<Item = (&str, Arc<str>)> {
         self.nodes.iter().flat_map(|node| {
             let name = origin(node, &Origin::default()).name;
@@ -58,14 +56,12 @@ impl Model {
     }
 
     /// The name and the placement attributes of every node, in subgraphs and functions too.
-    #[doc(hidden)]
     pub fn origins(&self) -> Vec<Origin> {
         let nodes = self.library.reachable(&self.nodes).into_iter();
         nodes.map(|node| origin(node, &Origin::default())).collect()
     }
 
     /// The operator of the first node that a graph calls `name`.
-    #[doc(hidden)]
     pub fn operator_of(&self, name: &str) -> Option<&str> {
         let mut nodes = self.library.reachable(&self.nodes).into_iter();
         nodes.find(|node| *origin(node, &Origin::default()).name == *name).map(|it| &*it.op_type)

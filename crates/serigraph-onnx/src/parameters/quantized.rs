@@ -29,6 +29,7 @@ fn is_flat(operator: &str, position: usize) -> bool {
     }
 }
 
+#[doc(hidden)]
 impl Model {
     /// Whether a quantiser is in the subgraphs of `node`, or in the function that it calls.
     fn holds_quantizer(&self, node: &NodeProto) -> bool {
@@ -39,7 +40,6 @@ impl Model {
 
     /// The tensors of the main graph that get to `output` through a quantiser, whatever other
     /// ways they have. A function or a subgraph that holds one counts as one.
-    #[doc(hidden)]
     pub fn before_quantizers<'a>(&'a self, output: &'a str) -> HashSet<&'a str> {
         let (mut live, mut before) = (HashSet::from([output]), HashSet::new());
         if !self.library.reachable(&self.nodes).into_iter().any(quantizes) {

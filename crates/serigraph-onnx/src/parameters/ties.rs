@@ -7,8 +7,9 @@ use serigraph_graph::Weight;
 
 use crate::error::Refusal;
 use crate::parameters::role::Role;
+use crate::parameters::trainable::TrainableWeight;
 use crate::parameters::values::Values;
-use crate::{Model, OnnxError, TrainableWeight};
+use crate::{Model, OnnxError};
 
 /// The mark of a model whose equal weights are meant to part.
 pub(crate) const UNTIED: &str = "serigraph.untied";
@@ -70,10 +71,10 @@ fn are_transposes(a: &Weight, b: &Weight) -> Result<bool, Refusal> {
     Ok(true)
 }
 
+#[doc(hidden)]
 impl Model {
     /// The matrices and tables among `candidates` that are copies of others, bit for bit. Those of
     /// one or two values, such as zeros, are equal by chance.
-    #[doc(hidden)]
     pub fn ties(&self, candidates: &[TrainableWeight]) -> Result<Vec<Tie>, OnnxError> {
         let is_a_layers =
             |own: &&TrainableWeight| own.left_alone.is_none() && own.role <= Role::Table;

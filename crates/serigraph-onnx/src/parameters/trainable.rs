@@ -84,6 +84,7 @@ impl Stored<'_> {
     }
 }
 
+#[doc(hidden)]
 impl Model {
     pub(crate) fn uses(&self) -> Result<Vec<Stored<'_>>, OnnxError> {
         let initializers = self.initializers.iter().map(|name| (name, false));
@@ -104,7 +105,6 @@ impl Model {
     }
 
     /// Every stored float tensor that is used, in the file's order.
-    #[doc(hidden)]
     pub fn candidates(&self) -> Result<Vec<TrainableWeight>, OnnxError> {
         let describe = |stored: Stored<'_>| {
             let Stored { name, uses, .. } = &stored;
@@ -123,13 +123,11 @@ impl Model {
     }
 
     /// Those of them that train by default: what the graph shows to be a layer's own parameters.
-    #[doc(hidden)]
     pub fn trainable(&self) -> Result<Vec<TrainableWeight>, OnnxError> {
         Ok(self.candidates()?.into_iter().filter(|own| own.left_alone.is_none()).collect())
     }
 
     /// What each node does, without its names or its device, in no order.
-    #[doc(hidden)]
     pub fn operations(&self) -> impl Iterator<Item = Vec<u8>> {
         let describe = |node: &NodeProto| {
             let own = node.attribute.iter().filter(|own| !own.name.starts_with("__"));

@@ -5,9 +5,10 @@ use std::fs;
 use prost::Message;
 use serigraph_core::{DType, Tensor};
 use serigraph_graph::Weights;
+use serigraph_onnx::internal::Source;
 use serigraph_onnx::proto::{ModelProto, ValueInfoProto};
 use serigraph_onnx::writer::ModelWriter;
-use serigraph_onnx::{Contents, Dim, Model, Source};
+use serigraph_onnx::{Contents, Dim, Model};
 
 use crate::saving::{UNREAD, names_in};
 use crate::table::{close, each, gives, refused, same, tensor};

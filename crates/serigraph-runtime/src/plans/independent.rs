@@ -4,7 +4,7 @@ use serigraph_compiler::{CompileError, mixed_rows};
 use serigraph_core::TensorInfo;
 use serigraph_graph::passes::simplify;
 use serigraph_onnx::{Given, Imported, Model};
-use serigraph_sharding::lift_rows;
+use serigraph_sharding::internal::lift_rows;
 
 use crate::Error;
 use crate::config::Config;

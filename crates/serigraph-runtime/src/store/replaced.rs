@@ -100,7 +100,7 @@ fn copies(
             places.push(end..end + value.bytes().len());
             end += value.bytes().len();
         }
-        let whole = serigraph_onnx::map_open_file(file)?;
+        let whole = serigraph_onnx::internal::map_open_file(file)?;
         Ok(places.into_iter().map_while(|place| whole.slice(place)).collect())
     };
     in_file().map_err(|error| Error::Scratch { folder: scratch::folder(), error })

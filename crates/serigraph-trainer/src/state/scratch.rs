@@ -7,7 +7,7 @@ use std::sync::{Mutex, OnceLock};
 use serigraph_core::scratch;
 use serigraph_device::threads::lock;
 use serigraph_graph::SharedBytes;
-use serigraph_onnx::map_open_file;
+use serigraph_onnx::internal::map_open_file;
 use serigraph_runtime::Error;
 
 /// It is made when it is first used, holds zeros until it is written, and has no name.

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serigraph::Trainer;
-use serigraph::onnx::AtomicFile;
+use serigraph::onnx::internal::AtomicFile;
 
 use super::job::Course;
 use super::notes::Notes;

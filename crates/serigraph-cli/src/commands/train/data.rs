@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::path::Path;
 
 use serigraph::core::Scalar;
-use serigraph::onnx::{Given, LARGEST_SHAPE_INPUT};
+use serigraph::onnx::Given;
+use serigraph::onnx::internal::LARGEST_SHAPE_INPUT;
 use serigraph::{
     DType, Error, Input, SessionOptions, Source, Tensor, TensorInfo, TensorSpec, TensorView,
 };

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use serigraph_device::{Backend, Portion, WeightSpec};
+use serigraph_device::internal::Portion;
+use serigraph_device::{Backend, WeightSpec};
 use serigraph_graph::reference::GOLDEN;
 use serigraph_options::TensorStorage;
 

@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use serigraph_core::DType;
-use serigraph_device::{Lowered, lower_for};
+use serigraph_device::Lowered;
+use serigraph_device::internal::lower_for;
 use serigraph_graph::passes::prune;
 use serigraph_options::RecomputationType;
 use serigraph_sharding::Port;

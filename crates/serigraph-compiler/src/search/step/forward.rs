@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 use serigraph_core::TensorId;
 use serigraph_graph::Graph;
 use serigraph_graph::passes::simplify;
-use serigraph_sharding::{AxisSplit, BatchSplit, RowsMix, complete_placement};
+use serigraph_sharding::internal::complete_placement;
+use serigraph_sharding::{AxisSplit, BatchSplit, RowsMix};
 use serigraph_train::{Objective, Totals};
 
 use super::{Cut, Step};

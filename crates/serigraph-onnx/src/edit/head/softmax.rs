@@ -8,16 +8,15 @@ use crate::{Model, OnnxError};
 /// Before this opset, a softmax spans all the axes from its own on.
 const FIRST_WITH_ONE_AXIS: i64 = 13;
 
+#[doc(hidden)]
 impl Model {
     /// Whether a new head was put before a `Sigmoid`.
-    #[doc(hidden)]
     pub fn has_new_sigmoid(&self) -> bool {
         self.mark(NEW_SIGMOID).is_some()
     }
 
     /// The same model with a softmax along `axis` of `output`, in place of the `Sigmoid` that a new
     /// head was put before. The sigmoids of several high scores would all round to 1.
-    #[doc(hidden)]
     pub fn with_softmax(&self, output: &str, axis: i64) -> Result<Self, OnnxError> {
         let (mut edit, marked) = (Edit::new(self)?, self.mark(NEW_SIGMOID).unwrap_or_default());
         edit.mark(NEW_SIGMOID, None);

@@ -65,7 +65,8 @@ pub struct CacheEntry {
 impl CacheEntry {
     /// What it was made for, in words, unless it is damaged.
     pub fn about(&self) -> Option<String> {
-        let container = Container::skim(&serigraph_onnx::map_file(&self.path).ok()?).ok()?;
+        let container =
+            Container::skim(&serigraph_onnx::internal::map_file(&self.path).ok()?).ok()?;
         Some(String::from_utf8_lossy(&container.text(ABOUT).ok()?).into())
     }
 

@@ -18,7 +18,8 @@ use serde::Serialize;
 use serigraph_device::threads::{current_core, leave_core};
 use serigraph_device::{Backend, Environment, Program, WeightSpec};
 use serigraph_graph::{Graph, SharedBytes};
-use serigraph_onnx::{Model, Source};
+use serigraph_onnx::Model;
+use serigraph_onnx::internal::Source;
 use serigraph_options::SessionOptions;
 
 pub use self::folder::{CacheEntry, CacheFolder, EntryKind};
@@ -128,7 +129,7 @@ impl Cache {
     fn open(&self, path: &Path, (key, value): (&str, &str)) -> Option<SectionMap> {
         // Opening a pipe would wait for a writer.
         let file = path.is_file().then(|| File::open(path))?.ok()?;
-        let file = serigraph_onnx::map_own_file(file, path).ok()?;
+        let file = serigraph_onnx::internal::map_own_file(file, path).ok()?;
         let name = path.file_name()?.as_encoded_bytes();
         let contents = Container::read(&file).ok().and_then(|container| {
             container

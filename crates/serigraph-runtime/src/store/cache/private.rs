@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serigraph_onnx::AtomicFile;
+use serigraph_onnx::internal::AtomicFile;
 
 /// How the name of a folder that an entry passes through begins.
 pub(super) const PASSING: &str = ".tmp-";

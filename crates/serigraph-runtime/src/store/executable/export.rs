@@ -7,7 +7,8 @@ use std::path::Path;
 use serigraph_core::{TensorId, TensorInfo};
 use serigraph_device::{Program, WeightSpec};
 use serigraph_graph::SharedBytes;
-use serigraph_onnx::{AtomicFile, Model};
+use serigraph_onnx::Model;
+use serigraph_onnx::internal::AtomicFile;
 
 use super::metadata::{Described, Maker, Metadata};
 use super::precompiled::key;

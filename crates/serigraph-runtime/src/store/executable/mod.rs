@@ -12,7 +12,8 @@ use std::path::Path;
 
 use serigraph_core::{Target, TensorId, TensorInfo};
 use serigraph_graph::SharedBytes;
-use serigraph_onnx::{Model, OnnxError, Source};
+use serigraph_onnx::internal::Source;
+use serigraph_onnx::{Model, OnnxError};
 use serigraph_options::{Fingerprint, SessionOptions};
 
 pub use self::export::Export;
@@ -55,7 +56,7 @@ impl Executable {
     /// whatever reads it from then on fail.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        Self::verify(&serigraph_onnx::map_file(path)?, format!("`{}`", path.display()))
+        Self::verify(&serigraph_onnx::internal::map_file(path)?, format!("`{}`", path.display()))
     }
 
     /// Copies an executable from memory, and verifies all of it.

@@ -9,8 +9,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use memmap2::MmapMut;
+use serigraph_device::internal::{PackingMemory, Portion};
 use serigraph_device::threads::{lock, side_by_side};
-use serigraph_device::{ALIGNMENT, AlignedBytes, BackendError, PackingMemory, Portion, WeightSpec};
+use serigraph_device::{ALIGNMENT, AlignedBytes, BackendError, WeightSpec};
 use serigraph_graph::{ByteSource, SharedBytes, Weights};
 
 use crate::Error;
@@ -223,6 +224,6 @@ impl WeightFile<'_> {
     /// What lies at `places`. The file must not be written while that is held.
     pub(crate) fn map(&self, places: &[Range<usize>]) -> io::Result<Vec<SharedBytes>> {
         let file = lock(&self.file).try_clone()?;
-        Ok(parts(&serigraph_onnx::map_own_file(file, self.name)?, places))
+        Ok(parts(&serigraph_onnx::internal::map_own_file(file, self.name)?, places))
     }
 }

@@ -8,7 +8,8 @@ use safetensors::tensor::{Metadata as Header, TensorInfo as Entry};
 use serde::Deserialize;
 use serigraph_core::{TensorId, TensorInfo};
 use serigraph_graph::{SharedBytes, Weight, Weights};
-use serigraph_onnx::{OnnxError, map_file};
+use serigraph_onnx::OnnxError;
+use serigraph_onnx::internal::map_file;
 use serigraph_runtime::Error;
 use serigraph_train::{Optimizer, Variable};
 

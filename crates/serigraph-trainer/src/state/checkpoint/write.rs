@@ -9,7 +9,7 @@ use safetensors::tensor::{Metadata as Header, TensorInfo as Entry};
 use serigraph_core::DType;
 use serigraph_device::threads::lock;
 use serigraph_graph::ReduceOp;
-use serigraph_onnx::{AtomicFile, map_open_file};
+use serigraph_onnx::internal::{AtomicFile, map_open_file};
 use serigraph_options::ReplicaGrouping;
 use serigraph_runtime::Error;
 use serigraph_train::{BLOCK, MESSAGE, Variable};
