@@ -15,6 +15,7 @@ mod parameters;
 mod signature;
 
 pub use error::OnnxError;
+pub use file::metadata::Metadata;
 #[doc(hidden)]
 pub use file::{proto, writer};
 pub use import::{Given, Imported};

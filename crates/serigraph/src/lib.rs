@@ -35,7 +35,7 @@ pub use serigraph_device as device;
 pub use serigraph_engine_options as engine_options;
 pub use serigraph_graph as graph;
 pub use serigraph_onnx as onnx;
-pub use serigraph_onnx::{Dim, Model, Reason, TensorSpec, Tie};
+pub use serigraph_onnx::{Dim, Metadata, Model, Reason, TensorSpec, Tie};
 pub use serigraph_options as options;
 pub use serigraph_options::SessionOptions;
 pub use serigraph_report::Report;

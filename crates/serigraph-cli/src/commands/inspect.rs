@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 use serigraph::onnx::{Contents, Declared};
-use serigraph::{Dim, Executable, Model};
+use serigraph::{Dim, Executable, Metadata, Model};
 
 use super::exported;
 use crate::args::InspectArgs;
@@ -23,13 +23,28 @@ pub(crate) fn inspect(args: &InspectArgs, out: &mut impl Write) -> Result<(), Cl
     let shown = if args.json {
         let mut report = report(&contents);
         report["executable"] = executable.as_ref().map(exported::report).into();
-        writeln!(out, "{report:#}")
+        writeln!(out, "{}", printable_json(&report))
     } else {
         list(&contents, out)
             .and_then(|()| executable.iter().try_for_each(|e| exported::list(e, out)))
     };
     executable.map_or_else(|| Ok(Model::open(&path)?), |executable| executable.model())?;
     Ok(shown?)
+}
+
+/// The characters of a value that the text shows. Some models keep a vocabulary in one.
+const LONGEST_SHOWN: usize = 200;
+
+/// JSON's own rules leave DEL and the C1 controls as they are, and some terminals obey those.
+fn printable_json(report: &Value) -> String {
+    let mut printable = String::new();
+    for c in format!("{report:#}").chars() {
+        match c {
+            '\u{7f}'..='\u{9f}' => printable += &format!("\\u{:04x}", u32::from(c)),
+            _ => printable.push(c),
+        }
+    }
+    printable
 }
 
 fn weight_bytes(contents: &Contents) -> u64 {
@@ -47,8 +62,18 @@ fn report(contents: &Contents) -> Value {
         json!({ "name": tensor.name, "type": tensor.dtype, "shape": shape })
     };
     let tensors = |tensors: &[Declared]| Vec::from_iter(tensors.iter().map(tensor));
+    let metadata = &contents.metadata;
     json!({
-        "opsets": contents.opsets,
+        "metadata": {
+            "producer_name": metadata.producer_name,
+            "producer_version": metadata.producer_version,
+            "domain": metadata.domain,
+            "model_version": metadata.model_version,
+            "doc_string": metadata.doc_string,
+            "ir_version": metadata.ir_version,
+            "custom": metadata.custom,
+        },
+        "opsets": metadata.opsets,
         "inputs": tensors(&contents.inputs),
         "outputs": tensors(&contents.outputs),
         "weights": tensors(&contents.weights),
@@ -68,7 +93,39 @@ fn described(tensor: &Declared) -> String {
     }
 }
 
+/// The start of a file's own text, on one line and with nothing that a terminal would obey.
+fn excerpt(text: &str) -> String {
+    let end = text.char_indices().nth(LONGEST_SHOWN).map_or(text.len(), |(end, _)| end);
+    // Values are often JSON, whose quotes are harmless.
+    let shown = text[..end].escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'");
+    match end == text.len() {
+        true => shown,
+        false => format!("{shown}… ({} bytes; --json shows them all)", text.len()),
+    }
+}
+
+/// What the file leaves out gets no line.
+fn list_metadata(metadata: &Metadata, out: &mut impl Write) -> io::Result<()> {
+    let number = |number: i64| if number == 0 { String::new() } else { number.to_string() };
+    let producer = format!("{} {}", metadata.producer_name, metadata.producer_version);
+    for (label, text) in [
+        ("producer", producer.trim()),
+        ("domain", &metadata.domain),
+        ("version", &number(metadata.model_version)),
+        ("description", &metadata.doc_string),
+        ("IR version", &number(metadata.ir_version)),
+    ] {
+        if !text.is_empty() {
+            writeln!(out, "{label:12} {}", excerpt(text))?;
+        }
+    }
+    metadata.custom.iter().try_for_each(|(key, value)| {
+        writeln!(out, "{:12} {} = {}", "metadata", excerpt(key), excerpt(value))
+    })
+}
+
 fn list(contents: &Contents, out: &mut impl Write) -> io::Result<()> {
+    list_metadata(&contents.metadata, out)?;
     let mut line = |label: &str, text: &str| writeln!(out, "{label:12} {}", text.escape_debug());
     for (label, tensors) in
         [("weight", &contents.weights), ("input", &contents.inputs), ("output", &contents.outputs)]
@@ -77,7 +134,8 @@ fn list(contents: &Contents, out: &mut impl Write) -> io::Result<()> {
     }
     line("weights", &format!("{}, of {} bytes", contents.weights.len(), weight_bytes(contents)))?;
     contents.data_files.iter().try_for_each(|file| line("data file", file))?;
-    let opsets = contents.opsets.iter().map(|(domain, version)| format!("{domain} {version}"));
+    let opsets =
+        contents.metadata.opsets.iter().map(|(domain, version)| format!("{domain} {version}"));
     line("opsets", &Vec::from_iter(opsets).join(", "))?;
     let operators = contents.operators.iter().map(|(name, count)| format!("{name} ×{count}"));
     line("operators", &Vec::from_iter(operators).join(", "))?;

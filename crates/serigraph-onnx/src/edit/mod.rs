@@ -10,13 +10,13 @@ mod untie;
 
 use std::collections::{HashMap, HashSet};
 
-use prost::Message;
 use serigraph_core::{DType, OnnxDType, Tensor, TensorInfo};
 use serigraph_graph::SharedBytes;
 
 use crate::edit::relocate::{Found, LARGEST_KEPT, Location, relocate};
 use crate::edit::save::INSIDE;
 use crate::file::Source;
+use crate::file::metadata::CUSTOM;
 use crate::file::nodes::subgraphs;
 use crate::file::order::reads;
 use crate::file::tensor::data_file;
@@ -25,9 +25,6 @@ use crate::{Model, OnnxError};
 
 /// Before this version of the format, each initializer had to be listed as an input.
 const FIRST_WITH_UNLISTED_WEIGHTS: i64 = 4;
-
-/// The tag of a model's `metadata_props`.
-const METADATA: u32 = 14;
 
 /// A node, with all but its operands and results left as it was written.
 #[derive(Clone, Default)]
@@ -201,12 +198,10 @@ impl<'m> Edit<'m> {
         let names = nodes.flat_map(|node| &node.output).chain(inner).chain(places.keys()).cloned();
         let given = model.weights().iter().map(|(name, _)| name);
         let given = given.chain(model.inputs.iter().map(|input| input.name()));
-        let version = fields(&file).filter(|field| field.tag == 1).last();
-        let version = version.and_then(|field| i64::decode(field.whole).ok());
         Ok(Self {
             model,
             source,
-            lists_weights: version.is_some_and(|version| version < FIRST_WITH_UNLISTED_WEIGHTS),
+            lists_weights: (1..FIRST_WITH_UNLISTED_WEIGHTS).contains(&model.metadata.ir_version),
             rest: [without(&file, &[7]), without(&graph, &[1, 5, 11, 12, 13])],
             taken: names.chain(given.map(ToString::to_string)).collect(),
             steps,
@@ -222,9 +217,8 @@ impl<'m> Edit<'m> {
 
     /// Sets or removes an entry of the model's metadata, for what its graph cannot show.
     pub(crate) fn mark(&mut self, key: &str, value: Option<&str>) {
-        let others = fields(&self.rest[0]).filter(|f| f.tag != METADATA || text(f.body, 1) != key);
-        let entry =
-            value.map(|value| nested(METADATA, [nested(1, key), nested(2, value)].concat()));
+        let others = fields(&self.rest[0]).filter(|f| f.tag != CUSTOM || text(f.body, 1) != key);
+        let entry = value.map(|value| nested(CUSTOM, [nested(1, key), nested(2, value)].concat()));
         let others = others.flat_map(|field| field.whole).copied();
         self.rest[0] = others.chain(entry.into_iter().flatten()).collect();
     }
@@ -352,16 +346,5 @@ impl<'m> Edit<'m> {
         let old = self.model.memory;
         edited.memory.passing += old.held + old.passing + 2 * edited.source.model.len();
         Ok(edited)
-    }
-}
-
-impl Model {
-    /// What an edit has [noted](Edit::mark) under `key`.
-    pub(crate) fn mark(&self, key: &str) -> Option<String> {
-        let mut entries = fields(&self.source.model).filter(|field| field.tag == METADATA);
-        let entry = entries.find(|entry| text(entry.body, 1) == key);
-        let value = entry.map(|entry| text(entry.body, 2).into());
-        self.source.model.release();
-        value
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod decode;
 pub(crate) mod hoist;
 pub(crate) mod mapped;
 pub(crate) mod memory;
+pub(crate) mod metadata;
 pub(crate) mod nodes;
 pub(crate) mod order;
 pub(crate) mod pages;

@@ -12,6 +12,15 @@ pub(crate) struct Field<'a> {
     pub(crate) body: &'a [u8],
 }
 
+impl Field<'_> {
+    /// The integer that it holds, if it holds one.
+    pub(crate) fn number(mut self) -> Option<i64> {
+        let (_, kind) = wire::decode_key(&mut self.whole).ok()?;
+        let value = wire::decode_varint(&mut self.whole).ok()?;
+        (kind == WireType::Varint).then_some(value as i64)
+    }
+}
+
 fn split_field<'a>(bytes: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
     match wire::decode_key(bytes).ok()? {
         (tag, WireType::LengthDelimited) => {

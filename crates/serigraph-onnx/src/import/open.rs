@@ -14,7 +14,7 @@ use crate::file::tensor::Storage;
 use crate::file::{ParseMemory, Source, decode, order};
 use crate::limits::OPSETS;
 use crate::model::library::Library;
-use crate::{Model, OnnxError, TensorSpec};
+use crate::{Metadata, Model, OnnxError, TensorSpec};
 
 /// The inputs that have no default. No name may have two definitions.
 fn true_inputs(graph: &GraphProto) -> Result<Vec<TensorSpec>, OnnxError> {
@@ -95,7 +95,11 @@ impl Model {
         let constants = hoist(&mut graph, &mut proto.functions, &mut storage, &mut weights)?;
         order::sort(&mut graph.node)?;
         proto.functions.iter_mut().try_for_each(|function| order::sort(&mut function.node))?;
+        let metadata = Metadata::read(&bytes, &proto.opset_import);
         let mut memory = storage.memory;
+        memory.held += metadata.held();
+        // Its text was in the file's pages too.
+        memory.passing += metadata.held();
         let all = proto.functions.iter().map(|function| &function.node).chain([&graph.node]);
         all.for_each(|nodes| memory.add_nodes(nodes));
         let (nodes, library) = (graph.node, Library::new(proto.functions));
@@ -108,6 +112,7 @@ impl Model {
         memory.held += source.files().filter(|f| !f.is_mapped()).map(|f| f.len()).sum::<usize>();
         let (pruned, path) = (Vec::new(), path.and_then(|path| std::path::absolute(path).ok()));
         let mut model = Self {
+            metadata,
             opset,
             nodes,
             library,

@@ -6,18 +6,18 @@ use std::path::Path;
 use serigraph_core::{DType, OnnxDType};
 use serigraph_graph::SharedBytes;
 
-use crate::file::nodes::{is_standard, subgraphs};
+use crate::file::nodes::subgraphs;
 use crate::file::proto::{NodeProto, TensorProto, ValueInfoProto};
 use crate::file::{decode, tensor};
 use crate::model::library::Library;
-use crate::{Dim, OnnxError};
+use crate::{Dim, Metadata, OnnxError};
 
 /// A listing of a model file. Its external data is not opened.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Contents {
-    /// The version of each domain that the model imports.
-    pub opsets: BTreeMap<String, i64>,
+    /// What it says about itself.
+    pub metadata: Metadata,
     /// The inputs, less the weights that are listed among them.
     pub inputs: Vec<Declared>,
     /// The outputs.
@@ -106,9 +106,8 @@ impl Contents {
         let lacking = census.iter().filter(|(_, usage)| !usage.supported);
         let weights: HashSet<_> = graph.initializer.iter().map(|tensor| &tensor.name).collect();
         let inputs = graph.input.iter().filter(|input| !weights.contains(&input.name));
-        let domain = |domain: &str| if is_standard(domain) { "ai.onnx" } else { domain }.to_owned();
         Ok(Self {
-            opsets: model.opset_import.iter().map(|o| (domain(&o.domain), o.version)).collect(),
+            metadata: Metadata::read(bytes, &model.opset_import),
             inputs: inputs.map(Declared::value).collect(),
             outputs: graph.output.iter().map(Declared::value).collect(),
             weights: graph.initializer.iter().map(Declared::weight).collect(),

@@ -13,10 +13,11 @@ use serigraph_graph::Weights;
 use self::library::Library;
 use crate::file::proto::NodeProto;
 use crate::file::{ParseMemory, Source};
-use crate::{OnnxError, TensorSpec};
+use crate::{Metadata, OnnxError, TensorSpec};
 
 /// An ONNX model, parsed but not yet specialised for any input shape.
 pub struct Model {
+    pub(crate) metadata: Metadata,
     pub(crate) opset: i64,
     pub(crate) nodes: Vec<NodeProto>,
     pub(crate) library: Library,
@@ -37,6 +38,11 @@ pub struct Model {
 }
 
 impl Model {
+    /// What the file says about itself: its producer, its versions and its author's own keys.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
     /// The inputs that a run must be given.
     pub fn inputs(&self) -> &[TensorSpec] {
         &self.inputs

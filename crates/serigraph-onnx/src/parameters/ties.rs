@@ -104,7 +104,7 @@ impl Model {
             };
             ties.extend(find().map_err(|why: Refusal| why.of_tensor(name.as_str()))?);
         }
-        if !ties.is_empty() && self.mark(UNTIED).is_some() {
+        if !ties.is_empty() && self.metadata.custom.contains_key(UNTIED) {
             ties.clear();
         }
         Ok(ties)

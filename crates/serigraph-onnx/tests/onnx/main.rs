@@ -6,6 +6,7 @@ mod editing;
 mod files;
 mod importing;
 mod limits;
+mod metadata;
 mod mutations;
 mod nesting;
 mod operators;

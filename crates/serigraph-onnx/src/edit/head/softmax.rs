@@ -12,13 +12,14 @@ const FIRST_WITH_ONE_AXIS: i64 = 13;
 impl Model {
     /// Whether a new head was put before a `Sigmoid`.
     pub fn has_new_sigmoid(&self) -> bool {
-        self.mark(NEW_SIGMOID).is_some()
+        self.metadata.custom.contains_key(NEW_SIGMOID)
     }
 
     /// The same model with a softmax along `axis` of `output`, in place of the `Sigmoid` that a new
     /// head was put before. The sigmoids of several high scores would all round to 1.
     pub fn with_softmax(&self, output: &str, axis: i64) -> Result<Self, OnnxError> {
-        let (mut edit, marked) = (Edit::new(self)?, self.mark(NEW_SIGMOID).unwrap_or_default());
+        let marked = self.metadata.custom.get(NEW_SIGMOID).cloned().unwrap_or_default();
+        let mut edit = Edit::new(self)?;
         edit.mark(NEW_SIGMOID, None);
         let maker = |name: &str| self.nodes.iter().find(|node| node.output == [name]);
         let way = std::iter::successors(maker(output), |node| maker(node.input.first()?));
