@@ -1,5 +1,10 @@
-//! Each crate depends only on the layers below it, and the foundation stays light.
+//! Each crate depends only on the layers below it, the foundation stays light, and a crate's
+//! top-level modules form no circle.
 
+mod circles;
+
+use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -96,4 +101,14 @@ fn an_upward_or_heavy_dependency_is_caught() {
             "serigraph-sharding may not depend on prost"
         ]
     );
+}
+
+#[test]
+fn no_crate_has_a_circle_of_modules() {
+    let circles = LAYERS.iter().flat_map(|(name, _)| {
+        let src = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../crates/{name}/src"));
+        let found = circles::circles(&|path| fs::read_to_string(src.join(path)).ok());
+        found.into_iter().map(move |circle| format!("{name}: {circle}"))
+    });
+    assert_eq!(circles.collect::<Vec<_>>(), [""; 0]);
 }
