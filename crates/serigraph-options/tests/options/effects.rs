@@ -23,7 +23,8 @@ fn these_options_are_obeyed() {
                 rearrangeAnchorsOnHost rearrangeStreamsOnHost enablePrefetchDatastreams \
                 defaultBufferingDepth bufferingDepthMap syntheticDataMode \
                 updatableNamedBuffers constantWeights \
-                enableNonStableSoftmax enableStableNorm enableSerializedMatmuls enableFloatingPointChecks";
+                enableNonStableSoftmax enableStableNorm enableSerializedMatmuls enableFloatingPointChecks \
+                enableLoadAndOffloadRNGState";
     let rest = "tensorLocationSettingsOverride compileEngine \
                 enableEngineCaching cachePath cacheLimit enableVariablesCaching \
                 logDir dotChecks firstDotOp finalDotOp dotOpNames compilationProgressTotal \
@@ -38,7 +39,7 @@ fn these_options_are_obeyed() {
                 activationTensorLocationSettings.location.storage \
                 weightTensorLocationSettings.minElementsForOffChip \
                 weightTensorLocationSettings.location.storage paddleSettings.isTraining \
-                paddleSettings.enableDistribution";
+                paddleSettings.enableDistribution paddleSettings.randomSeed";
     assert_eq!(obeyed(Cpu), format!("deviceType deviceCount memory {rows} engineOptions {rest}"));
     for ipu in [IpuModel, OfflineIpu] {
         let expected = format!(
