@@ -25,14 +25,14 @@ fn assert_same_answer(case: &Case, graph: Graph, pass: &str) {
 }
 
 #[test]
-fn the_generator_reaches_every_primitive_of_one_replica() {
+fn the_generator_reaches_every_primitive_of_a_model() {
     let used = |seed| {
         random_case(seed).graph.nodes().iter().map(|node| node.op().primitive()).collect::<Vec<_>>()
     };
     let seen: BTreeSet<_> = (0..300).flat_map(used).collect();
     let missing: Vec<_> =
         Primitive::ALL.iter().filter(|primitive| !seen.contains(primitive)).collect();
-    assert_eq!(missing, [&Primitive::Collective, &Primitive::Checked]);
+    assert_eq!(missing, [&Primitive::Checked]);
 }
 
 #[test]

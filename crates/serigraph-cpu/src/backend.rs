@@ -70,7 +70,7 @@ impl Backend for CpuBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        !matches!(primitive, Primitive::Loop | Primitive::Collective)
+        primitive != Primitive::Loop
     }
 
     fn widens_floats(&self) -> bool {

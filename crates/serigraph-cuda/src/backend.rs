@@ -62,7 +62,7 @@ impl Backend for CudaBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        !matches!(primitive, Primitive::Loop | Primitive::Collective | Primitive::Checked)
+        !matches!(primitive, Primitive::Loop | Primitive::Checked)
     }
 
     fn option_effect(&self, key: &str) -> Option<Effect> {

@@ -24,8 +24,8 @@ impl Backend for Adder {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        use Primitive::{Attention, Collective, Loop, Sort};
-        !matches!(primitive, Attention | Collective | Loop | Sort)
+        use Primitive::{Attention, Loop, Sort};
+        !matches!(primitive, Attention | Loop | Sort)
     }
 
     fn load(

@@ -30,7 +30,7 @@ impl Backend for ReferenceBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        !matches!(primitive, Primitive::Loop | Primitive::Collective)
+        primitive != Primitive::Loop
     }
 
     fn load(

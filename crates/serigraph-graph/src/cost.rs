@@ -31,7 +31,7 @@ impl Graph {
             | Op::Select
             | Op::Scan { .. }
             | Op::Checked(_) => (results, 1),
-            Op::Reduce { .. } | Op::Collective { .. } => (elements(node.inputs[0]), 1),
+            Op::Reduce { .. } => (elements(node.inputs[0]), 1),
             Op::Scatter { .. } => (elements(node.inputs[1]), 1),
             Op::Random { .. } | Op::Softmax { .. } | Op::Normalize { .. } => (results, 5),
             Op::Sort { axis, .. } => (results, operand(0)[*axis].max(2).ilog2().into()),

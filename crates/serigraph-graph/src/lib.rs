@@ -43,8 +43,8 @@ pub use builder::Builder;
 pub use error::{Fault, GraphError};
 pub use graph::{Graph, Node, Origin, Output, Placement, Value};
 pub use op::{
-    BinaryOp, Check, CollectiveOp, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis,
-    UnaryOp, Window,
+    BinaryOp, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis, UnaryOp,
+    Window,
 };
 #[doc(hidden)]
 pub use unpool::Unpooling;

@@ -163,18 +163,6 @@ impl Check {
     }
 }
 
-/// What a group of replicas computes together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum CollectiveOp {
-    /// Each gets the reduction of all their values.
-    AllReduce(ReduceOp),
-    /// Each gets its own equal part, along axis 0, of that reduction.
-    ReduceScatter(ReduceOp),
-    /// Each gets all their values, joined along axis 0.
-    AllGather,
-}
-
 /// The `len` positions `start`, `start + step`, … of one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SliceAxis {
@@ -341,8 +329,6 @@ primitives! {
     /// carried values and the fixed ones, and gives the next carried values, as does the loop.
     /// What its nodes leave unset of their origin is the loop's.
     Loop { trips: usize, body: Arc<Graph> },
-    /// `(x)`, shared within groups of `size` replicas that lie `stride` apart.
-    Collective { op: CollectiveOp, stride: usize, size: usize },
     /// `(x)`: the softmax along `axis`, or its logarithm.
     Softmax { axis: usize, log: bool },
     /// `(x)`: `d / √(mean(d²) + epsilon)` over the axes from `axis` on, where `d` is `x`, less

@@ -2,9 +2,7 @@
 
 use serigraph_core::{DType, TensorInfo};
 
-use crate::{
-    BinaryOp, Check, CollectiveOp, Fault, Graph, Op, Padding, ReduceOp, SliceAxis, UnaryOp, Window,
-};
+use crate::{BinaryOp, Check, Fault, Graph, Op, Padding, ReduceOp, SliceAxis, UnaryOp, Window};
 
 type Rule<T> = Result<T, &'static str>;
 
@@ -121,10 +119,6 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
             require(alike_but_for(x, update, *axis), "the update may differ only on the axis")?;
             fits(x, *axis, update.shape()[*axis], start).map(|()| like(x))?
         }
-        (Op::Collective { op, stride, size }, [x]) => {
-            require(*stride > 0 && *size > 0, "a group's stride and size are at least 1")?;
-            (x.dtype(), collective(*op, x.shape(), *size)?)
-        }
         (Op::Softmax { axis, .. } | Op::Normalize { axis, .. }, [x]) => {
             floats(x).and(has_axis(x, *axis)).map(|()| like(x))?
         }
@@ -153,10 +147,8 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
 }
 
 fn reduction(op: &Op) -> Option<ReduceOp> {
-    use CollectiveOp::{AllReduce, ReduceScatter};
     match *op {
         Op::Reduce { op, .. } | Op::Scan { op, .. } | Op::WindowReduce { op, .. } => Some(op),
-        Op::Collective { op: AllReduce(op) | ReduceScatter(op), .. } => Some(op),
         Op::Scatter { combine, .. } => combine,
         _ => None,
     }
@@ -254,20 +246,6 @@ fn conv(x: &[usize], w: &[usize], windows: &[Window], groups: usize) -> Rule<Vec
 fn fits(x: &TensorInfo, axis: usize, len: usize, start: &TensorInfo) -> Rule<()> {
     require(start.rank() == 0 && start.dtype().is_integer(), "it starts at an integer scalar")?;
     require(len <= *x.shape().get(axis).ok_or("no such axis")?, "the part is longer than the axis")
-}
-
-fn collective(op: CollectiveOp, shape: &[usize], size: usize) -> Rule<Vec<usize>> {
-    let mut shape = shape.to_vec();
-    match (op, shape.first_mut()) {
-        (CollectiveOp::AllReduce(_), _) => {}
-        (_, None) => return Err("it needs an axis"),
-        (CollectiveOp::AllGather, Some(len)) => *len = len.checked_mul(size).ok_or(OVERFLOW)?,
-        (CollectiveOp::ReduceScatter(_), Some(len)) => {
-            require(len.is_multiple_of(size), "the group size must divide axis 0")?;
-            *len /= size;
-        }
-    }
-    Ok(shape)
 }
 
 fn attention(q: &[usize], k: &[usize], v: &[usize], mask: Option<&TensorInfo>) -> Rule<Vec<usize>> {

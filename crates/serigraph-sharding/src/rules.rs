@@ -2,7 +2,7 @@
 
 use serigraph_core::DType;
 use serigraph_graph::index::around;
-use serigraph_graph::{CollectiveOp, Graph, Node, Op, Padding, ReduceOp, SliceAxis, Value, Window};
+use serigraph_graph::{Graph, Node, Op, Padding, ReduceOp, SliceAxis, Value, Window};
 
 /// Where a split operand axis goes in an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,9 +103,6 @@ pub(crate) fn links(graph: &Graph, node: &Node) -> Vec<Link> {
         Op::Slice(axes) => straight(1, &|i| axes[i] == SliceAxis::range(0, operand(0)[i])),
         Op::Pad(paddings) => straight(1, &|axis| paddings[axis] == Padding::default()),
         Op::WindowReduce { windows, .. } => straight(1, &|i| windows[i] == Window::of_size(1)),
-        Op::Collective { op, .. } => {
-            straight(1, &|axis| axis > 0 || matches!(op, CollectiveOp::AllReduce(_)))
-        }
         Op::Transpose(order) => (0..rank).map(|to| link(&[Some(order[to])], Axis(to))).collect(),
         Op::Broadcast(_) => {
             let kept = |axis: usize| (operand(0)[axis] == result[axis]).then_some(axis);

@@ -2,8 +2,8 @@
 
 use serigraph_core::{DType, Tensor, TensorInfo};
 use serigraph_graph::{
-    BinaryOp, Builder, CollectiveOp, Distribution, Op, Padding, Real, ReduceOp, SliceAxis, Weights,
-    Window, reference,
+    BinaryOp, Builder, Distribution, Op, Padding, Real, ReduceOp, SliceAxis, Weights, Window,
+    reference,
 };
 use serigraph_options::BatchSerializationMethod;
 use serigraph_sharding::{AxisFlow, AxisSplit, BatchSplit, ShardingMethod, axis_flow};
@@ -76,7 +76,6 @@ fn each_primitive_says_where_a_split_axis_goes() {
         (Op::Sort { axis: 0, descending: false }, vec![x()], "-12"),
         (Op::DynamicSlice { axis: 1, len: 2 }, vec![x(), ints(&[])], "0-2 "),
         (Op::DynamicUpdate { axis: 1 }, vec![x(), x(), ints(&[])], "0-2 0-2 "),
-        (Op::Collective { op: CollectiveOp::AllGather, stride: 1, size: 2 }, vec![x()], "-12"),
         (Op::Softmax { axis: 1, log: false }, vec![x()], "0-2"),
         (Op::Normalize { axis: 1, epsilon: Real(1e-5), centered: true }, vec![x()], "0--"),
         (

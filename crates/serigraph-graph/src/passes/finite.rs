@@ -72,7 +72,7 @@ fn can_fail(graph: &Graph, node: &Node) -> bool {
         }
         Op::Reduce { op, .. } | Op::Scan { op, .. } | Op::WindowReduce { op, .. } => adds(op),
         Op::Scatter { combine, .. } => combine.is_some_and(adds),
-        Op::MatMul | Op::Conv { .. } | Op::Collective { .. } => true,
+        Op::MatMul | Op::Conv { .. } => true,
         Op::Softmax { .. } | Op::Normalize { .. } => true,
         _ => false,
     }

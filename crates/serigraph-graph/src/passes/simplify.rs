@@ -90,7 +90,7 @@ impl Simplifier<'_> {
             Op::Reshape(_) | Op::Broadcast(_) | Op::Cast(_) | Op::Pad(_) | Op::Reduce { .. } => {
                 true
             }
-            Op::Concat { .. } | Op::Collective { size: 1, .. } => true,
+            Op::Concat { .. } => true,
             Op::Transpose(order) => order.is_sorted(),
             Op::Slice(axes) => axes.iter().all(|axis| axis.step > 0 || axis.len <= 1),
             Op::Binary(BinaryOp::Mul | BinaryOp::Div | BinaryOp::Pow) => self.is_number(x[1], 1.0),

@@ -39,7 +39,7 @@ pub fn widen(graph: Graph) -> Result<Graph, GraphError> {
         let mut operands = new.operands(node);
         let follows_arithmetic = operands.iter().any(|x| unrounded.contains_key(x));
         let stays = match &node.op {
-            Op::Loop { .. } | Op::Collective { .. } => true,
+            Op::Loop { .. } => true,
             op if only_moves(op) || matches!(op, Op::Cast(_)) => !follows_arithmetic,
             _ => !node.inputs.iter().any(|&x| is_narrow(&graph, x)),
         };

@@ -15,7 +15,7 @@ use std::ops::Range;
 
 #[doc(hidden)]
 pub use arithmetic::{GOLDEN, identity, mix};
-pub use evaluate::{evaluate, evaluate_replicas};
+pub use evaluate::evaluate;
 use serigraph_core::{Scalar, TensorError, TensorInfo};
 
 use crate::{Fault, Op, index, shape};
@@ -86,7 +86,7 @@ pub fn gathered_runs(
 /// Applies one primitive to dense `operands`, each a type and its bytes, and fills `result`.
 ///
 /// The bytes need no alignment, and at most one line along an axis is allocated. Inputs,
-/// parameters, loops and collectives need more than operands, so only [`evaluate`] runs them. An
+/// parameters and loops need more than operands, so only [`evaluate`] runs them. An
 /// empty result reads nothing, so it never faults.
 pub fn apply(op: &Op, operands: &[(&TensorInfo, &[u8])], result: &mut [u8]) -> Result<(), Fault> {
     apply_with(op, operands, result, false)
@@ -138,7 +138,7 @@ fn apply_with(
     let x: Vec<_> = operands.iter().map(|&(info, bytes)| Source { info, bytes }).collect();
     let out = &mut Sink { info, bytes: result };
     match op {
-        Op::Input { .. } | Op::Parameter { .. } | Op::Loop { .. } | Op::Collective { .. } => {
+        Op::Input { .. } | Op::Parameter { .. } | Op::Loop { .. } => {
             return Err(shape::refuse(op, &infos, "it runs only as part of a graph"));
         }
         Op::Constant(tensor) => out.bytes.copy_from_slice(tensor.bytes()),

@@ -1,52 +1,12 @@
-//! The evaluator beyond single primitives: replicas, random tensors and raw bytes.
+//! The evaluator beyond single primitives: random tensors and raw bytes.
 
 use serigraph_core::{DType, Tensor};
-use serigraph_graph::CollectiveOp::{AllGather, AllReduce, ReduceScatter};
 use serigraph_graph::Distribution::{self, Normal, Uniform};
 use serigraph_graph::ReduceOp::{Max, Sum};
-use serigraph_graph::{Graph, GraphError, Op, Padding, UnaryOp, Weights, Window, reference};
+use serigraph_graph::{Op, Padding, UnaryOp, Weights, Window, reference};
 
 use crate::expression::{fibonacci, graph, run, single};
 use crate::table::{each, gives, info, refused, same, tensor, tensors};
-
-/// Runs a graph of one input and one output, with one of `inputs` on each replica.
-fn replicated(graph: &Graph, inputs: &str) -> Result<Vec<Tensor>, GraphError> {
-    let inputs = tensors(inputs);
-    let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
-    let replicas: Vec<_> = views.chunks(1).collect();
-    Ok(reference::evaluate_replicas(graph, &Weights::new(), &replicas)?.concat())
-}
-
-#[test]
-fn collectives_meet_within_their_groups() {
-    let rows = [
-        (AllReduce(Sum), 1, 4, "1; 2; 4; 8", "15; 15; 15; 15"),
-        (AllReduce(Sum), 1, 2, "1; 2; 4; 8", "3; 3; 12; 12"),
-        (AllReduce(Sum), 2, 2, "1; 2; 4; 8; 16; 32; 64; 128", "5; 10; 5; 10; 80; 160; 80; 160"),
-        (AllReduce(Sum), 1, 3, "f16 2048; f16 1; f16 1", "f16 2050; f16 2050; f16 2050"),
-        (AllReduce(Max), 1, 2, "bool[] 0; bool[] 1", "bool[] 1; bool[] 1"),
-        (AllReduce(Max), 1, 2, "[0]; [0]", "[0]; [0]"),
-        (AllGather, 2, 2, "1; 2; 3; 4", "1 3; 2 4; 1 3; 2 4"),
-        (ReduceScatter(Sum), 2, 2, "1 2; 3 4; 10 20; 30 40", "11; 33; 22; 44"),
-        (ReduceScatter(Max), 1, 2, "[2,2] 1 9 3 4; [2,2] 5 6 7 0", "[1,2] 5 9; [1,2] 7 4"),
-        (AllGather, 2, 2, "1; 2", "!do not divide"),
-        (AllReduce(Sum), usize::MAX, 2, "1; 2", "!do not divide"),
-        (AllGather, 1, 2, "1; 2 3", "!but was given (float32[2])"),
-    ];
-    each(&rows, |&(op, stride, size, inputs, want)| {
-        let first = inputs.split(';').next().unwrap();
-        let graph = single(&Op::Collective { op, stride, size }, first).unwrap();
-        gives(replicated(&graph, inputs), want)
-    });
-}
-
-#[test]
-fn replicas_meet_inside_loops() {
-    let share = Op::Collective { op: AllReduce(Sum), stride: 1, size: 2 };
-    let body = graph("i64[]; [1]", |x| x[1].op(share, &[]) + x[1]).into();
-    let looped = single(&Op::Loop { trips: 2, body }, "[1]").unwrap();
-    gives(replicated(&looped, "1; 2"), "13; 14").unwrap();
-}
 
 #[test]
 fn a_fault_names_its_node() {

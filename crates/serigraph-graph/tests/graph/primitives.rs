@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serigraph_core::DType;
 use serigraph_graph::BinaryOp::{self, *};
 use serigraph_graph::UnaryOp::{self, *};
-use serigraph_graph::{Check, CollectiveOp, Distribution, Op, Primitive, Real, ReduceOp, Window};
+use serigraph_graph::{Check, Distribution, Op, Primitive, Real, ReduceOp, Window};
 
 use crate::expression::{fibonacci, padding, run, single, slice, window};
 use crate::table::{each, gives, info, same, tensor, tensors};
@@ -208,7 +208,6 @@ fn others() -> Vec<Case> {
         (Op::DynamicUpdate { axis: 0 }, "[3]; [2]; i64[] 2", "!index 2"),
         (fibonacci(3), "i64[] 1; i64[] 1; i64[] 10", "i64[] 13; i64[] 35"),
         (fibonacci(0), "i64[] 1; i64[] 2; i64[] 10", "i64[] 1; i64[] 2"),
-        (Op::Collective { op: CollectiveOp::AllGather, stride: 1, size: 1 }, "[2]", "1 2"),
         (softmax(0, false), "[2,2] 0 1000 1.0986123 1000", "[2,2] 0.25 0.5 0.75 0.5"),
         (softmax(1, false), "[3,2] -inf 0 -inf -inf 1 nan", "[3,2] 0 1 nan nan nan nan"),
         (softmax(0, false), "inf 1", "nan nan"),

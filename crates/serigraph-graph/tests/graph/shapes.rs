@@ -1,7 +1,6 @@
 //! What the shape rules refuse.
 
 use serigraph_core::DType;
-use serigraph_graph::CollectiveOp::{AllGather, AllReduce, ReduceScatter};
 use serigraph_graph::ReduceOp::{Max, Product, Sum};
 use serigraph_graph::{BinaryOp, Distribution, Op, Real, UnaryOp, Window};
 
@@ -16,7 +15,6 @@ fn refusals() -> Vec<Case> {
     let conv = |window, groups| Op::Conv { windows: vec![window], groups };
     let pool = |op, window| Op::WindowReduce { op, windows: vec![window] };
     let random = |dtype| Op::Random { distribution: Distribution::Normal, dtype, seed: 0 };
-    let collective = |op, stride, size| Op::Collective { op, stride, size };
     let looped = |body: serigraph_graph::Graph| Op::Loop { trips: 1, body: body.into() };
     let (one, attention) = (Window::of_size(1), || Op::Attention { scale: Real(1.0), guarded: false });
     vec![
@@ -91,11 +89,6 @@ fn refusals() -> Vec<Case> {
         (looped(graph("i64[]; [2]", |x| x[0])), "[2]", "leading operands"),
         (looped(graph_of("i64[]; [2]", |_| vec![])), "[2]", "leading operands"),
         (looped(graph("i64[]; [2]", |x| x[1].parameter("w", "[2]"))), "[2]", "weights as operands"),
-        (collective(AllReduce(Sum), 0, 1), "[2]", "at least 1"),
-        (collective(AllReduce(Sum), 1, 2), "bool[2]", "numbers"),
-        (collective(AllGather, 1, 2), "[]", "needs an axis"),
-        (collective(AllGather, 1, HUGE), "[2]", "overflows"),
-        (collective(ReduceScatter(Sum), 1, 2), "[3]", "must divide"),
         (Op::Softmax { axis: 0, log: false }, "i32[2]", "floats"),
         (Op::Normalize { axis: 1, epsilon: Real(0.0), centered: true }, "[2]", "no such axis"),
         (attention(), "[1,2]; [3,2]; f16[3,1]", "types differ"),

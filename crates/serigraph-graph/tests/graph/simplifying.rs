@@ -3,20 +3,18 @@
 use serigraph_core::DType;
 use serigraph_graph::UnaryOp::{Exp, Neg};
 use serigraph_graph::passes::{fold_parameters, simplify};
-use serigraph_graph::{CollectiveOp, Op, ReduceOp, Weights};
+use serigraph_graph::{Op, ReduceOp, Weights};
 
 use crate::expression::{Formula, graph, labels, padding, rewritten, run, single};
 use crate::primitives::cases;
 use crate::table::{each, gives, same, tensors};
-
-const ALONE: Op = Op::Collective { op: CollectiveOp::AllGather, stride: 1, size: 1 };
 
 /// The inputs, a formula, and the nodes that it simplifies to.
 #[rustfmt::skip]
 const RULES: &[(&str, Formula, &str)] = &[
     // Idle nodes.
     ("[2,3]", |x| x[0].reshape(&[2, 3]).broadcast(&[2, 3]).transpose(&[0, 1]), ""),
-    ("[2]", |x| x[0].op(Op::Cast(DType::F32), &[]).op(ALONE, &[]).slice(&[(0, 1, 2)]), ""),
+    ("[2]", |x| x[0].op(Op::Cast(DType::F32), &[]).slice(&[(0, 1, 2)]), ""),
     ("[2]; [0]", |x| x[0].join(x[1]).op(Op::Pad(vec![padding([0; 3])]), &[x[0].number(1.0)]), ""),
     ("[2,1]", |x| (x[0] * 1.0 / 1.0).pow(1.0).reduce(ReduceOp::Max, &[1]), ""),
     ("i32[2,1]", |x| (x[0] + 0.0).sum(&[1]), ""),

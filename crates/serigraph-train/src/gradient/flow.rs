@@ -89,7 +89,6 @@ pub(super) fn activations(graph: &Graph) -> Vec<bool> {
     for node in graph.nodes() {
         fed.push(match node.op() {
             Op::Input { info, .. } => info.rank() > 0 || !info.dtype().is_integer(),
-            Op::Collective { .. } => true,
             _ => node.inputs().iter().any(|input| fed[input.index()]),
         });
     }

@@ -75,8 +75,7 @@ pub(super) fn choose(swept: &Swept, recomputation: RecomputationType) -> Keeping
         _ => {}
     }
     for ((fate, node), instead) in keeping.fates.iter_mut().zip(forward).zip(recomputed) {
-        // Replicas meet only once in a collective.
-        let repeatable = !matches!(node.op(), Op::Input { .. } | Op::Collective { .. });
+        let repeatable = !matches!(node.op(), Op::Input { .. });
         *fate = instead.filter(|_| *fate == Fate::Kept && repeatable).unwrap_or(*fate);
     }
     keeping

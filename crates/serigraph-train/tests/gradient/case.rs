@@ -95,7 +95,7 @@ impl Draft {
         let seed = self.input_of(self.dtype, &[], &[SEED]);
         self.b.output("loss", loss).unwrap();
         let (names, weights) = self.weights.into_iter().unzip();
-        Case { graph: self.b.finish(), loss, seed, names, weights, replicas: vec![self.inputs] }
+        Case { graph: self.b.finish(), loss, seed, names, weights, inputs: self.inputs }
     }
 }
 
@@ -105,23 +105,10 @@ pub(crate) struct Case {
     seed: Value,
     pub(crate) names: Vec<TensorId>,
     pub(crate) weights: Vec<Tensor>,
-    /// Each replica's inputs. The objective is the sum over them.
-    pub(crate) replicas: Vec<Vec<Tensor>>,
+    pub(crate) inputs: Vec<Tensor>,
 }
 
 impl Case {
-    /// Adds replicas whose float tensors differ.
-    pub(crate) fn replicate(&mut self, replicas: usize) {
-        let mut rng = fastrand::Rng::with_seed(7);
-        let mut other = |input: &Tensor| match input.shape() {
-            [] => input.clone(),
-            shape => tensor(input.dtype(), shape, |_| 2.0 * rng.f64() - 1.0),
-        };
-        for _ in 1..replicas {
-            self.replicas.push(self.replicas[0].iter().map(&mut other).collect());
-        }
-    }
-
     pub(crate) fn settings(&self) -> Backward<'_> {
         Backward {
             loss: self.loss,
@@ -140,16 +127,13 @@ impl Case {
         differentiate(&self.graph, settings).unwrap()
     }
 
-    /// Each replica's outputs.
-    pub(crate) fn run(&self, graph: &Graph, tensors: &[Tensor]) -> Vec<Vec<Tensor>> {
+    pub(crate) fn run(&self, graph: &Graph, tensors: &[Tensor]) -> Vec<Tensor> {
         let mut weights = Weights::new();
         for (name, tensor) in self.names.iter().zip(tensors) {
             weights.insert(name.clone(), tensor.clone());
         }
-        let views: Vec<Vec<_>> =
-            self.replicas.iter().map(|inputs| inputs.iter().map(Tensor::view).collect()).collect();
-        let views: Vec<_> = views.iter().map(Vec::as_slice).collect();
-        reference::evaluate_replicas(graph, &weights, &views).unwrap()
+        let views = Vec::from_iter(self.inputs.iter().map(Tensor::view));
+        reference::evaluate(graph, &weights, &views).unwrap()
     }
 
     /// The gradient of each weight: the sum of its parts, after `simplify`, as a session runs it.
@@ -157,24 +141,23 @@ impl Case {
         let Gradients { graph, parts, .. } = self.differentiate(settings);
         let mut sums: Vec<_> =
             self.weights.iter().map(|w| vec![0.0; w.info().elements()]).collect();
-        for outputs in self.run(&simplify(&graph).unwrap(), &self.weights) {
-            for part in &parts {
-                let (weight, addend) = (&self.weights[part.weight], &outputs[part.output]);
-                let (sum, mut places) = (&mut sums[part.weight], Vec::new());
-                assert_eq!(addend.dtype(), weight.dtype());
-                if let Some(rows) = part.rows {
-                    let (count, width) = (weight.shape()[0], sum.len() / weight.shape()[0]);
-                    for row in outputs[rows].as_slice::<i64>().unwrap() {
-                        let first = row.rem_euclid(count as i64) as usize * width;
-                        places.extend(first..first + width);
-                    }
-                } else {
-                    assert_eq!(addend.shape(), weight.shape());
-                    places.extend(0..sum.len());
+        let outputs = self.run(&simplify(&graph).unwrap(), &self.weights);
+        for part in &parts {
+            let (weight, addend) = (&self.weights[part.weight], &outputs[part.output]);
+            let (sum, mut places) = (&mut sums[part.weight], Vec::new());
+            assert_eq!(addend.dtype(), weight.dtype());
+            if let Some(rows) = part.rows {
+                let (count, width) = (weight.shape()[0], sum.len() / weight.shape()[0]);
+                for row in outputs[rows].as_slice::<i64>().unwrap() {
+                    let first = row.rem_euclid(count as i64) as usize * width;
+                    places.extend(first..first + width);
                 }
-                assert_eq!(places.len(), addend.info().elements());
-                places.into_iter().zip(floats(addend)).for_each(|(at, x)| sum[at] += x);
+            } else {
+                assert_eq!(addend.shape(), weight.shape());
+                places.extend(0..sum.len());
             }
+            assert_eq!(places.len(), addend.info().elements());
+            places.into_iter().zip(floats(addend)).for_each(|(at, x)| sum[at] += x);
         }
         sums
     }
@@ -186,7 +169,7 @@ impl Case {
             moved[element] += step;
             tensors[weight] = tensor(DType::F64, tensors[weight].shape(), |i| moved[i]);
             let outputs = self.run(&self.graph, &tensors);
-            SEED * outputs.iter().map(|outputs| floats(&outputs[0])[0]).sum::<f64>()
+            SEED * floats(&outputs[0])[0]
         };
         let slopes = |(weight, tensor): (usize, &Tensor)| {
             let rise = |i| objective(weight, i, STEP) - objective(weight, i, -STEP);

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serigraph_core::{DType, TensorInfo};
 use serigraph_graph::BinaryOp::{self, Add, Div, Less, Max, Min, Mul, Pow, Rem, Sub};
 use serigraph_graph::{
-    Builder, Check, CollectiveOp, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis,
-    UnaryOp, Value, Window,
+    Builder, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis, UnaryOp,
+    Value, Window,
 };
 use serigraph_options::AutodiffStitchStrategy as Stitch;
 use serigraph_train::{Backward, reached};
@@ -170,11 +170,7 @@ fn reductions(t: &mut Table) {
         ] {
             t.op(Op::WindowReduce { op, windows: windows.to_vec() }, &[&[2, 5, 4]]);
         }
-        for op in [CollectiveOp::AllReduce(op), CollectiveOp::ReduceScatter(op)] {
-            collective(t, op);
-        }
     }
-    collective(t, CollectiveOp::AllGather);
     let op = ReduceOp::Product;
     for op in [Op::Reduce { op, axes: vec![1] }, Op::Scan { op, axis: 1, reverse: false }] {
         t.add(format!("{op:?} of zeros"), |d| {
@@ -182,15 +178,6 @@ fn reductions(t: &mut Table) {
             d.b.push(op, &[x])
         });
     }
-}
-
-fn collective(t: &mut Table, op: CollectiveOp) {
-    t.add(format!("{op:?}"), |d| {
-        let (w, x) = (d.weight(&[4]), d.input(&[4]));
-        let own = d.b.binary(Mul, w, x)?;
-        d.b.push(Op::Collective { op, stride: 2, size: 2 }, &[own])
-    });
-    t.0.last_mut().unwrap().1.replicate(4);
 }
 
 fn products(t: &mut Table) {

@@ -369,7 +369,7 @@ fn the_watched_gradients_follow_the_method() {
         let watch = Some(Watch { method, edge: edge * SEED, names: &names });
         let gradients = differentiate(&case.graph, &Backward { watch, ..case.settings() })?;
         let (output, watched) = gradients.watched.unwrap();
-        let outputs = case.run(&gradients.graph, &case.weights).remove(0);
+        let outputs = case.run(&gradients.graph, &case.weights);
         assert_eq!(outputs[output].info(), &TensorInfo::scalar(DType::F32));
         Ok::<_, TrainError>((floats(&outputs[output])[0], watched))
     };
@@ -382,7 +382,7 @@ fn the_watched_gradients_follow_the_method() {
     assert_eq!(watch(&case, named, 9.0, &["product", "w0"]).unwrap(), (1.0, 6));
     let error = watch(&case, named, 1.0, &["w9"]).unwrap_err();
     assert!(matches!(&error, TrainError::NothingToWatch { name } if name == "w9"), "{error}");
-    case.replicas[0][1] = crate::case::tensor(DType::F64, &[1, 2], |_| f64::NAN);
+    case.inputs[1] = crate::case::tensor(DType::F64, &[1, 2], |_| f64::NAN);
     assert_eq!(watch(&case, named, 8.0, &["product"]).unwrap(), (2.0, 2));
 }
 

@@ -56,11 +56,9 @@ impl Rule<'_> {
             | Op::Scatter { combine: None, .. }
             | Op::DynamicSlice { .. }
             | Op::DynamicUpdate { .. } => self.movement(b, at),
-            Op::Reduce { .. }
-            | Op::Scan { .. }
-            | Op::Scatter { .. }
-            | Op::WindowReduce { .. }
-            | Op::Collective { .. } => self.reduction(b, at),
+            Op::Reduce { .. } | Op::Scan { .. } | Op::Scatter { .. } | Op::WindowReduce { .. } => {
+                self.reduction(b, at)
+            }
             Op::MatMul => self.matmul(b, at),
             Op::Conv { windows, groups } if at == 0 => self.conv_input(b, windows, *groups),
             Op::Conv { windows, groups } => self.conv_filters(b, windows, *groups),

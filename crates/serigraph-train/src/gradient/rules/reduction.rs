@@ -4,7 +4,6 @@
 //! again and not read from the result, which a narrow stash would have rounded differently.
 
 use serigraph_core::{DType, Scalar};
-use serigraph_graph::CollectiveOp::{AllGather, AllReduce, ReduceScatter};
 use serigraph_graph::{BinaryOp, Builder, Op, ReduceOp, Value};
 
 use super::{Built, Rule, is_zero, number, only, shape_of, times, window, zeros_like};
@@ -13,7 +12,6 @@ impl Rule<'_> {
     pub(super) fn reduction(&self, b: &mut Builder, at: usize) -> Built {
         let reduce = match *self.op {
             Op::Reduce { op, .. } | Op::Scan { op, .. } | Op::WindowReduce { op, .. } => op,
-            Op::Collective { op: AllReduce(op) | ReduceScatter(op), .. } => op,
             Op::Scatter { combine: Some(op), .. } => op,
             _ => ReduceOp::Sum,
         };
@@ -38,7 +36,6 @@ impl Rule<'_> {
             Op::Reduce { op, .. }
             | Op::Scan { op, .. }
             | Op::WindowReduce { op, .. }
-            | Op::Collective { op: AllReduce(op) | ReduceScatter(op), .. }
             | Op::Scatter { combine: Some(op), .. } => *op = by,
             _ => {}
         }
@@ -56,14 +53,6 @@ impl Rule<'_> {
             Op::Scatter { .. } if at == 0 => Ok(results),
             Op::Scatter { axis, .. } => {
                 b.push(Op::Gather { axis }, &[&[results], &self.x[2..]].concat())
-            }
-            Op::Collective { op, stride, size } => {
-                let op = match op {
-                    AllReduce(_) => AllReduce(sum),
-                    ReduceScatter(_) => AllGather,
-                    _ => ReduceScatter(sum),
-                };
-                b.push(Op::Collective { op, stride, size }, &[results])
             }
             _ => b.broadcast(results, &shape_of(b, self.x[0])),
         }
@@ -99,10 +88,7 @@ impl Rule<'_> {
     fn shared_extreme(&self, b: &mut Builder, reduce: ReduceOp, at: usize) -> Built {
         let (best, mut winners) = (self.combined(b, reduce, self.terms())?, Vec::new());
         for (position, &term) in self.terms().iter().enumerate() {
-            let best = match self.op {
-                Op::Collective { op: AllReduce(_), .. } => best,
-                _ => self.through_sum(b, position, best)?,
-            };
+            let best = self.through_sum(b, position, best)?;
             winners.push(b.binary(BinaryOp::Equal, term, best)?);
         }
         let ties = self.count(b, &winners)?;
