@@ -11,7 +11,7 @@ use serigraph_device::{
 use serigraph_graph::{Graph, Primitive, SharedBytes, Weights};
 
 use crate::kernels::{
-    Crew, FastKernel, LevelPanels, PLAIN_BEATS, Panels, PoolTeam, Simd, TASK_BEATS, Unstable,
+    Crew, FastKernel, PLAIN_BEATS, PanelRange, Panels, PoolTeam, Simd, TASK_BEATS, Unstable,
     calibrate, load,
 };
 use crate::lower::lower;
@@ -43,20 +43,6 @@ impl Default for CpuBackend {
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, BackendError> {
     postcard::from_bytes(bytes).map_err(|error| BackendError::Mismatch(error.to_string()))
-}
-
-/// Weights of 8-bit levels have panels of their own.
-fn holds_levels(spec: &WeightSpec) -> bool {
-    spec.info().is_some_and(|info| info.dtype().is_integer())
-}
-
-fn level_parts(spec: &WeightSpec, panels: &[u8]) -> Option<Vec<WeightPart>> {
-    let (axis, parts) = decode::<LevelPanels>(panels).ok()?.parts(spec.info()?.shape())?;
-    let parts = parts.into_iter().map(|(range, panels)| {
-        let packing = Packing::Custom(postcard::to_stdvec(&panels).ok()?);
-        Some(WeightPart { axis, range, packing, bytes: panels.bytes() })
-    });
-    parts.collect()
 }
 
 impl Backend for CpuBackend {
@@ -123,22 +109,15 @@ impl Backend for CpuBackend {
             return spec.write_dense(weights, packed);
         };
         let source = spec.evaluate(weights)?;
-        if holds_levels(spec) {
-            return decode::<LevelPanels>(panels)
-                .map(|panels| panels.pack_all(source.bytes(), packed));
-        }
         decode::<Panels>(panels)?.pack_all(source.bytes(), bytemuck::cast_slice_mut(packed));
         Ok(())
     }
 
     fn weight_parts(&self, spec: &WeightSpec) -> Vec<WeightPart> {
         let Packing::Custom(panels) = &spec.packing else { return WeightPart::of_dense(spec) };
-        if holds_levels(spec) {
-            return level_parts(spec, panels).unwrap_or_default();
-        }
         let parts = || {
             let (axis, parts) = decode::<Panels>(panels).ok()?.parts(spec.info()?.shape())?;
-            let parts = parts.into_iter().map(|(range, panels)| {
+            let parts = parts.into_iter().map(|PanelRange { range, panels }| {
                 let packing = Packing::Custom(postcard::to_stdvec(&panels).ok()?);
                 Some(WeightPart { axis, range, packing, bytes: panels.bytes() })
             });
@@ -244,23 +223,7 @@ impl Loaded {
                 None => self.host.run_plainly(position, reads, write),
             };
         };
-        if let FastKernel::Gemm(gemm) = kernel
-            && let Some(right) = off_chip(gemm.right)
-        {
-            return gemm.run_in_pieces(crew, reads, right, write).map_err(BackendError::Read);
-        }
-        if let FastKernel::IntegerGemm(gemm) = kernel
-            && let Some(right) = off_chip(gemm.right)
-        {
-            return gemm.run_in_pieces(crew, reads, right, write).map_err(BackendError::Read);
-        }
-        if let FastKernel::Conv(conv) = kernel
-            && let Some(filters) = off_chip(conv.filters)
-        {
-            return conv.run_in_pieces(crew, reads, filters, write).map_err(BackendError::Read);
-        }
-        kernel.run(crew, reads, write);
-        Ok(())
+        kernel.run(crew, reads, off_chip, write).map_err(BackendError::Read)
     }
 }
 

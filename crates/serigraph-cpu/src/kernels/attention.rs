@@ -69,8 +69,8 @@ impl Attention {
     fn scratch_parts(&self) -> [usize; 4] {
         let (keys, values) = (self.keys.0.shape, self.values.0.shape);
         [
-            keys.floats(),
-            values.floats(),
+            keys.words(),
+            values.words(),
             TILE_ROWS * keys.padded_columns(),
             TILE_ROWS * values.padded_columns(),
         ]

@@ -143,8 +143,8 @@ impl AttentionGradient {
 
     pub(super) fn scratch_floats(&self) -> usize {
         let own =
-            [&self.scores, &self.gains].map(|s| [s.right.0.shape.floats(), self.block_floats()]);
-        let mixtures = self.mixtures.iter().map(|m| [m.shape().floats(), self.sums_floats(m)]);
+            [&self.scores, &self.gains].map(|s| [s.right.0.shape.words(), self.block_floats()]);
+        let mixtures = self.mixtures.iter().map(|m| [m.shape().words(), self.sums_floats(m)]);
         own.into_iter().chain(mixtures).flatten().fold(0, usize::saturating_add)
     }
 
@@ -180,7 +180,7 @@ impl AttentionGradient {
         let mut take = |len: usize| scratch.split_off_mut(..len).expect("scratch as declared");
         let [shares, slopes] = [self.block_floats(); 2].map(&mut take);
         let mut packed = |(panels, slot): &(Panels, usize), more: usize| {
-            let (packed, more) = (take(panels.shape.floats()), take(more));
+            let (packed, more) = (take(panels.shape.words()), take(more));
             panels.pack(reads[*slot], head, packed);
             (&*packed, more)
         };

@@ -94,7 +94,7 @@ impl FastKernel {
                 // Packing takes about as long as a tile's rows do.
                 let rows =
                     rows + gemm.unpacked.as_ref().map_or(0, |_| gemm.batches * TILE_ROWS) as f64;
-                rows * gemm.shape.floats() as f64 / lanes + vectors * gemm.chain.beats()
+                rows * gemm.shape.words() as f64 / lanes + vectors * gemm.chain.beats()
             }
             Self::IntegerGemm(gemm) => {
                 let each = if Multiplier::best(simd).parts() == 1 { 0.125 } else { 0.5 };

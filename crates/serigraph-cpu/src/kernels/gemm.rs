@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ops::{Range, RangeInclusive};
-use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
@@ -89,7 +88,7 @@ impl Gemm {
     }
 
     fn work(&self) -> usize {
-        (self.batches * self.left.rows).saturating_mul(self.shape.floats())
+        (self.batches * self.left.rows).saturating_mul(self.shape.words())
             / MULTIPLY_ADDS_PER_ELEMENT
     }
 
@@ -97,14 +96,14 @@ impl Gemm {
         (PIECE_FLOATS / self.shape.span(0..1).len()).clamp(1, self.shape.count())
     }
 
-    /// The further scratch of [`run_in_pieces`](Self::run_in_pieces).
+    /// The further scratch of [`run_off_chip`](Self::run_off_chip).
     pub(crate) fn piece_floats(&self) -> usize {
         self.shape.span(0..self.piece_panels()).len()
     }
 
     /// As [`run`](Self::run), with right-hand matrices that are off chip. Each task reads a few of
     /// their panels, and takes all the rows through them.
-    pub(crate) fn run_in_pieces(
+    pub(crate) fn run_off_chip(
         &self,
         crew: &mut Crew<'_>,
         reads: &[&[u8]],
@@ -115,15 +114,14 @@ impl Gemm {
         let wanted = crew.tasks_for(self.work()).div_ceil(self.batches).min(panels);
         let (pieces, tiles) = (panels.div_ceil(self.piece_panels()), rows.div_ceil(TILE_ROWS));
         let (pieces, blocks) = (pieces.max(wanted), tiles.div_ceil(self.block_tiles()));
-        let (target, failure) = (Target::new(result, self.shape.columns), OnceLock::new());
-        crew.run(self.batches * pieces, |task, scratch| {
-            let (batch, panels) = (task / pieces, share(panels, pieces, task % pieces));
-            let span = self.shape.span(panels.clone());
-            let (piece, scratch) = scratch.split_at_mut(span.len());
-            let start = (batch * self.shape.floats() + span.start) * size_of::<f32>();
-            if let Err(error) = right.read_at(start, bytemuck::cast_slice_mut(piece)) {
-                return drop(failure.set(error));
-            }
+        let target = Target::new(result, self.shape.columns);
+        let cut = |task: usize| (task / pieces, share(panels, pieces, task % pieces));
+        let span = |task: usize| {
+            let (batch, panels) = cut(task);
+            self.shape.span_in_batch(batch, panels)
+        };
+        crew.run_in_pieces(right, self.batches * pieces, span, |task, piece, scratch| {
+            let (batch, panels) = cut(task);
             for block in 0..blocks {
                 let tiles = share(tiles, blocks, block);
                 let rows = tiles.start * TILE_ROWS..rows.min(tiles.end * TILE_ROWS);
@@ -131,8 +129,7 @@ impl Gemm {
                 // SAFETY: threads differ in their batch or their panels.
                 unsafe { self.run_task(simd, reads, piece, task, scratch, &target) };
             }
-        });
-        failure.into_inner().map_or(Ok(()), Err)
+        })
     }
 
     pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
@@ -153,8 +150,7 @@ impl Gemm {
             }
             let rows = tiles.start * TILE_ROWS..rows.min(tiles.end * TILE_ROWS);
             let task = Task { batch: task / (groups * blocks), rows, panels };
-            let first =
-                task.batch * self.shape.floats() + self.shape.span(task.panels.clone()).start;
+            let first = self.shape.span_in_batch(task.batch, task.panels.clone()).start;
             let right = match self.unpacked {
                 Some(_) => &[],
                 None => &bytemuck::cast_slice(reads[self.right])[first..],

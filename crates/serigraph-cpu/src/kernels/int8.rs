@@ -2,15 +2,14 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
 use super::chain::{Block, Target, register_floats};
 use super::crew::{Shared, part_of, share};
-use super::int8_panels::{LevelShape, QUAD};
 use super::int8_tile::{LevelRow, LevelTile, Multiplier};
+use super::panels::{PanelShape, QUAD};
 use super::tile::TILE_ROWS;
 use super::{Chain, Crew, Simd};
 use crate::matrix::Matrix;
@@ -60,7 +59,7 @@ pub(crate) struct IntegerGemm {
     pub(crate) right: usize,
     pub(crate) codings: [Coding; 2],
     pub(crate) batches: usize,
-    pub(crate) shape: LevelShape,
+    pub(crate) shape: PanelShape,
     /// It gets the sums as `float32`. Without one, the result is `int32`.
     pub(crate) chain: Option<Chain>,
 }
@@ -104,9 +103,9 @@ impl IntegerGemm {
         staged.saturating_add(self.register_floats(simd) + zeros)
     }
 
-    /// The further scratch of [`run_in_pieces`](Self::run_in_pieces).
-    pub(crate) fn piece_bytes(&self) -> usize {
-        self.shape.span(0..self.slab_panels()).len().saturating_mul(QUAD)
+    /// The further scratch of [`run_off_chip`](Self::run_off_chip).
+    pub(crate) fn piece_floats(&self) -> usize {
+        self.shape.span(0..self.slab_panels()).len()
     }
 
     pub(super) fn can_overwrite(&self, slot: usize) -> bool {
@@ -131,7 +130,7 @@ impl IntegerGemm {
 
     /// As [`run`](Self::run), with right-hand matrices that are off chip. Each task reads a slab,
     /// and takes all the rows through it.
-    pub(crate) fn run_in_pieces(
+    pub(crate) fn run_off_chip(
         &self,
         crew: &mut Crew<'_>,
         reads: &[&[u8]],
@@ -139,21 +138,21 @@ impl IntegerGemm {
         result: &mut [u8],
     ) -> io::Result<()> {
         let (simd, slabs) = (crew.simd, self.slabs(crew.tasks_for(self.work()) / self.batches));
-        let (destination, failure) = (self.destination(result), OnceLock::new());
-        crew.run(self.batches * slabs, |task, scratch| {
-            let (batch, panels) = (task / slabs, share(self.shape.count(), slabs, task % slabs));
-            let span = self.shape.span(panels.clone());
-            let (piece, scratch) = scratch.split_at_mut(span.len());
-            let start = (batch * self.shape.words() + span.start) * QUAD;
-            if let Err(error) = right.read_at(start, bytemuck::cast_slice_mut(piece)) {
-                return drop(failure.set(error));
-            }
-            let task = Task { batch, tiles: 0..self.rows().div_ceil(TILE_ROWS), panels };
+        let destination = self.destination(result);
+        let cut = |task: usize| Task {
+            batch: task / slabs,
+            tiles: 0..self.rows().div_ceil(TILE_ROWS),
+            panels: share(self.shape.count(), slabs, task % slabs),
+        };
+        let span = |task: usize| {
+            let Task { batch, panels, .. } = cut(task);
+            self.shape.span_in_batch(batch, panels)
+        };
+        crew.run_in_pieces(right, self.batches * slabs, span, |task, piece, scratch| {
             let piece = bytemuck::cast_slice(piece);
             // SAFETY: tasks differ in their batch or their panels.
-            unsafe { self.run_task(simd, reads, piece, task, scratch, &destination) };
-        });
-        failure.into_inner().map_or(Ok(()), Err)
+            unsafe { self.run_task(simd, reads, piece, cut(task), scratch, &destination) };
+        })
     }
 
     pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
@@ -170,8 +169,7 @@ impl IntegerGemm {
                 tiles: part_of(share(tiles, blocks, task / slabs % blocks), part),
                 panels: share(self.shape.count(), slabs, task % slabs),
             };
-            let first =
-                task.batch * self.shape.words() + self.shape.span(task.panels.clone()).start;
+            let first = self.shape.span_in_batch(task.batch, task.panels.clone()).start;
             let right = &bytemuck::cast_slice(reads[self.right])[first..];
             // SAFETY: tasks differ in their batch, their rows or their panels.
             unsafe { self.run_task(simd, reads, right, task, scratch, &destination) };

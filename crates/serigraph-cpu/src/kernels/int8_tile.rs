@@ -12,7 +12,7 @@ use rten_simd::ops::{BitOps, IntOps, NumOps, ToFloat};
 use rten_simd::{Isa, Simd as _, SimdOp};
 
 use super::Simd;
-use super::int8_panels::QUAD;
+use super::panels::QUAD;
 use super::tile::TILE_ROWS;
 
 /// The instructions that multiply levels. Holding one proves that this processor has them.
@@ -365,11 +365,11 @@ impl LevelTile<'_> {
 
 #[cfg(test)]
 mod tests {
-    use serigraph_core::Capabilities;
+    use serigraph_core::{Capabilities, DType};
     use serigraph_device::lowering::Dim;
 
     use super::*;
-    use crate::kernels::LevelPanels;
+    use crate::kernels::Panels;
 
     /// The suite reaches only the best multiplier of each instruction set.
     #[test]
@@ -387,7 +387,8 @@ mod tests {
             let b = Vec::from_iter((0..depth * width).map(|at| level(at + 7) ^ 0x7f));
             let dims = [Dim { len: depth, stride: width as isize }, Dim { len: width, stride: 1 }];
             let mut panel = vec![0i32; (quads + 1) * width];
-            LevelPanels::new(simd, true, 0, &[], dims)
+            Panels::new(simd, 0, &[], &dims[..1], dims[1])
+                .of_integers(DType::I8)
                 .pack_all(&b, bytemuck::cast_slice_mut(&mut panel));
             let mut planes = vec![vec![0; quads * multiplier.parts()]; TILE_ROWS];
             let rows = planes.iter_mut().zip(a.chunks(depth)).zip(0..).map(|((out, row), zero)| {

@@ -17,7 +17,6 @@ mod draw;
 mod epilogue;
 mod gemm;
 mod int8;
-mod int8_panels;
 mod int8_tile;
 mod lines;
 mod load;
@@ -25,6 +24,7 @@ mod map;
 mod narrow;
 mod panels;
 mod pick;
+mod pieces;
 mod pool;
 mod quantize;
 mod simd;
@@ -33,7 +33,10 @@ mod tile;
 mod turn;
 mod unpool;
 
+use std::io;
+
 use serde::{Deserialize, Serialize};
+use serigraph_graph::SharedBytes;
 
 pub(crate) use self::attention::Attention;
 pub(crate) use self::attention_gradient::{AttentionGradient, Mixture, Scores};
@@ -45,12 +48,11 @@ pub(crate) use self::crew::Crew;
 pub(crate) use self::draw::{Counter, Draw};
 pub(crate) use self::gemm::{Gemm, Left};
 pub(crate) use self::int8::{Coding, IntegerGemm};
-pub(crate) use self::int8_panels::LevelPanels;
 pub(crate) use self::lines::{LineOp, Lines, Unstable};
 pub(crate) use self::load::load;
 pub(crate) use self::map::Map;
 pub(crate) use self::narrow::Narrow;
-pub(crate) use self::panels::Panels;
+pub(crate) use self::panels::{PanelRange, Panels};
 pub(crate) use self::pick::Pick;
 pub(crate) use self::pool::{Pool, Sliding, SlidingAxis};
 pub(crate) use self::quantize::{Extremes, Floats, Quantize};
@@ -72,12 +74,19 @@ pub(crate) enum FastKernel {
     Pick(Pick),
     Pool(Pool),
     IntegerGemm(Box<IntegerGemm>),
-    PackLevels(LevelPanels),
+    PackLevels(Panels),
     Extremes(Extremes),
     Quantize(Quantize),
     FilterGradient(Box<FilterGradient>),
     PackFilters(PackFilters),
     Unpool(Unpool),
+}
+
+/// A packed operand that a kernel can read piece by piece.
+pub(crate) struct Pieces {
+    pub(crate) slot: usize,
+    /// The scratch that each thread needs for one piece.
+    pub(crate) bytes: usize,
 }
 
 impl FastKernel {
@@ -117,7 +126,43 @@ impl FastKernel {
         }
     }
 
-    pub(crate) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
+    /// The operand that it can read piece by piece, and the further scratch that this takes.
+    pub(crate) fn pieces(&self, simd: Simd) -> Option<Pieces> {
+        let (slot, floats) = match self {
+            Self::Conv(kernel) => (kernel.filters, kernel.piece_floats(simd)?),
+            Self::Gemm(kernel) if kernel.unpacked.is_none() => {
+                (kernel.right, kernel.piece_floats())
+            }
+            Self::IntegerGemm(kernel) => (kernel.right, kernel.piece_floats()),
+            _ => return None,
+        };
+        Some(Pieces { slot, bytes: floats.saturating_mul(size_of::<f32>()) })
+    }
+
+    /// Runs it, reading piece by piece the packed weight that `off_chip` gives for its slot, if any.
+    pub(crate) fn run<'w>(
+        &self,
+        crew: &mut Crew<'_>,
+        reads: &[&[u8]],
+        off_chip: impl Fn(usize) -> Option<&'w SharedBytes>,
+        result: &mut [u8],
+    ) -> io::Result<()> {
+        let in_pieces = match self {
+            Self::Conv(kernel) => off_chip(kernel.filters)
+                .map(|weight| kernel.run_off_chip(crew, reads, weight, result)),
+            Self::Gemm(kernel) => off_chip(kernel.right)
+                .map(|weight| kernel.run_off_chip(crew, reads, weight, result)),
+            Self::IntegerGemm(kernel) => off_chip(kernel.right)
+                .map(|weight| kernel.run_off_chip(crew, reads, weight, result)),
+            _ => None,
+        };
+        in_pieces.unwrap_or_else(|| {
+            self.run_on_chip(crew, reads, result);
+            Ok(())
+        })
+    }
+
+    fn run_on_chip(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
         match self {
             Self::AttentionGradient(kernel) => kernel.run(crew, reads, result),
             Self::Attention(kernel) => kernel.run(crew, reads, result),

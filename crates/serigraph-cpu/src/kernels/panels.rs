@@ -3,27 +3,40 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use serigraph_core::DType;
 use serigraph_device::WeightPart;
 use serigraph_device::lowering::{Dim, Walk};
 use serigraph_graph::index::strides;
 
-use super::Simd;
 use super::tile::Runs;
 use super::turn::{Word, turn};
+use super::{Crew, Simd};
+
+/// The 8-bit integers in a word: consecutive along the depth, the first in the lowest byte.
+pub(super) const QUAD: usize = 4;
 
 /// The packed form of one `depth × columns` matrix: panels of `width` columns, one after another,
-/// each row-major. The last may be narrower, and is padded with zeros to whole vectors.
+/// each made of rows of 32-bit words. The last may be narrower, and is padded with zeros to whole
+/// vectors.
+///
+/// Floats have a row for each step of the depth. Integers are packed as signed ones, with a row for
+/// each quad of the depth, which is padded with zeros, and then a row of the columns' sums.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct PanelShape {
     pub(crate) depth: usize,
     pub(crate) columns: usize,
     padded_columns: usize,
-    width: usize,
+    pub(super) width: usize,
+    packed_rows: usize,
 }
 
 impl PanelShape {
-    pub(super) fn floats(self) -> usize {
-        self.depth.saturating_mul(self.padded_columns)
+    pub(super) fn words(self) -> usize {
+        self.packed_rows.saturating_mul(self.padded_columns)
+    }
+
+    pub(super) fn quads(self) -> usize {
+        self.depth.div_ceil(QUAD)
     }
 
     pub(super) fn padded_columns(self) -> usize {
@@ -34,11 +47,23 @@ impl PanelShape {
         self.columns.div_ceil(self.width)
     }
 
-    /// Where consecutive panels lie in the packed matrix, in floats.
+    /// Where consecutive panels lie in the packed matrix, in words.
     pub(super) fn span(self, panels: Range<usize>) -> Range<usize> {
-        let at =
-            |panel: usize| self.padded_columns.min(panel * self.width).saturating_mul(self.depth);
+        let at = |panel: usize| {
+            self.padded_columns.min(panel * self.width).saturating_mul(self.packed_rows)
+        };
         at(panels.start)..at(panels.end)
+    }
+
+    /// The same for matrix number `batch`, among matrices that are packed one after another.
+    pub(super) fn span_in_batch(self, batch: usize, panels: Range<usize>) -> Range<usize> {
+        let (first, span) = (batch * self.words(), self.span(panels));
+        first + span.start..first + span.end
+    }
+
+    /// The real columns of consecutive panels.
+    pub(super) fn columns_of(self, panels: Range<usize>) -> Range<usize> {
+        panels.start * self.width..self.columns.min(panels.end * self.width)
     }
 
     /// A panel's real columns, and their number with the padding.
@@ -49,10 +74,12 @@ impl PanelShape {
     }
 }
 
-/// A batch of strided `float32` matrices to be packed, one after another.
+/// A batch of strided matrices to be packed, one after another.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Panels {
     pub(crate) shape: PanelShape,
+    /// `float32`, `int8` or `uint8`. The last is packed 128 lower.
+    dtype: DType,
     start: usize,
     batch: Walk,
     rows: Walk,
@@ -67,9 +94,13 @@ pub(super) struct Slab {
 }
 
 /// A range of a source, and how that alone is packed.
-type Part = (Range<usize>, Panels);
+pub(crate) struct PanelRange {
+    pub(crate) range: Range<usize>,
+    pub(crate) panels: Panels,
+}
 
 impl Panels {
+    /// For matrices of `float32`.
     pub(crate) fn new(simd: Simd, start: usize, batch: &[Dim], rows: &[Dim], columns: Dim) -> Self {
         let rows = Walk::new(rows);
         let shape = PanelShape {
@@ -77,8 +108,22 @@ impl Panels {
             columns: columns.len,
             padded_columns: simd.padded(columns.len),
             width: simd.tile_columns(),
+            packed_rows: rows.len(),
         };
-        Self { shape, start, batch: Walk::new(batch), rows, column_stride: columns.stride }
+        Self {
+            shape,
+            dtype: DType::F32,
+            start,
+            batch: Walk::new(batch),
+            rows,
+            column_stride: columns.stride,
+        }
+    }
+
+    /// The same matrices, made of the 8-bit integers `dtype`.
+    pub(crate) fn of_integers(self, dtype: DType) -> Self {
+        let shape = PanelShape { packed_rows: self.shape.quads() + 1, ..self.shape };
+        Self { shape, dtype, ..self }
     }
 
     pub(crate) fn batches(&self) -> usize {
@@ -87,21 +132,21 @@ impl Panels {
 
     /// The size of all the packed matrices, or `usize::MAX` if it overflows.
     pub(crate) fn bytes(&self) -> usize {
-        let factors = [self.batches(), self.shape.depth, self.shape.padded_columns];
+        let factors = [self.batches(), self.shape.words()];
         factors.into_iter().fold(size_of::<f32>(), usize::saturating_mul)
     }
 
     /// For a dense source of `shape`: an axis, and how to pack each of some ranges on it so that
     /// the results in a row are the whole. A batch is cut between matrices, and a single matrix
     /// between panels.
-    pub(crate) fn parts(&self, shape: &[usize]) -> Option<(usize, Vec<Part>)> {
+    pub(crate) fn parts(&self, shape: &[usize]) -> Option<(usize, Vec<PanelRange>)> {
         let (strides, PanelShape { columns, width, .. }) = (strides(shape), self.shape);
         if self.batches() > 1 {
             let (batch, axis) = (self.batch.single()?, shape.iter().position(|&len| len > 1)?);
             let step = shape[axis] / batch.len;
             let part = |range: Range<usize>| {
                 let batch = Walk::new(&[Dim { len: range.len() / step, ..batch }]);
-                (range, Self { batch, ..self.clone() })
+                PanelRange { range, panels: Self { batch, ..self.clone() } }
             };
             let outermost =
                 step * batch.len == shape[axis] && (step * strides[axis]) as isize == batch.stride;
@@ -123,7 +168,7 @@ impl Panels {
                 padded_columns: end - range.start,
                 ..self.shape
             };
-            (range, Self { shape, rows, ..self.clone() })
+            PanelRange { range, panels: Self { shape, rows, ..self.clone() } }
         };
         let panel_bytes = self.shape.span(0..1).len().saturating_mul(size_of::<f32>());
         Some((axis, WeightPart::ranges(columns, width, panel_bytes).map(part).collect()))
@@ -133,7 +178,11 @@ impl Panels {
     pub(super) fn pack(&self, source: &[u8], batch: usize, packed: &mut [f32]) {
         for panel in 0..self.shape.count() {
             let packed = &mut packed[self.shape.span(panel..panel + 1)];
-            self.pack_slab(source, Slab { batch, panel, rows: 0..self.shape.depth }, packed);
+            let slab = Slab { batch, panel, rows: 0..self.shape.depth };
+            match self.dtype {
+                DType::F32 => self.pack_slab(source, slab, packed),
+                _ => self.pack_integers(source, slab, bytemuck::cast_slice_mut(packed)),
+            }
         }
     }
 
@@ -148,6 +197,7 @@ impl Panels {
         self.column_stride > 1 && self.rows.single().is_some_and(|rows| rows.stride == 1)
     }
 
+    /// Packs floats.
     pub(super) fn pack_slab(&self, source: &[u8], slab: Slab, packed: &mut [f32]) {
         let (source, start) = (source.as_chunks().0, self.corner(&slab));
         let (columns, width) = self.shape.panel(slab.panel);
@@ -173,6 +223,28 @@ impl Panels {
         }
     }
 
+    /// Packs integers. The slab is a whole panel.
+    fn pack_integers(&self, source: &[u8], slab: Slab, packed: &mut [i32]) {
+        let (start, (columns, width)) = (self.corner(&slab), self.shape.panel(slab.panel));
+        let flip = if self.dtype.is_signed() { 0 } else { 0x80 };
+        packed.fill(0);
+        let (words, sums) = packed.split_at_mut(self.shape.quads() * width);
+        for row in slab.rows {
+            let first = self.rows.at(start, row);
+            let targets = words[row / QUAD * width..][..columns.len()].iter_mut().zip(&mut *sums);
+            let add = |((word, sum), byte): ((&mut i32, &mut i32), u8)| {
+                *word |= i32::from(byte ^ flip) << (8 * (row % QUAD));
+                *sum = sum.wrapping_add(((byte ^ flip) as i8).into());
+            };
+            if self.column_stride == 1 {
+                targets.zip(source[first..][..columns.len()].iter().copied()).for_each(add);
+            } else {
+                let at = |column: isize| first.wrapping_add_signed(column * self.column_stride);
+                targets.zip((0..).map(|column| source[at(column)])).for_each(add);
+            }
+        }
+    }
+
     /// The memory that packing `slab` will read, if that is in runs.
     pub(super) fn runs(&self, source: &[u8], slab: Slab) -> Option<Runs> {
         let (rows, columns) = (self.rows.single()?, self.shape.panel(slab.panel).0.len());
@@ -186,10 +258,21 @@ impl Panels {
         Some(Runs { start, bytes: len * size, stride, count })
     }
 
-    pub(crate) fn pack_all(&self, source: &[u8], packed: &mut [f32]) {
-        for (batch, packed) in (0..self.batches()).zip(packed.chunks_exact_mut(self.shape.floats()))
-        {
+    fn pack_range(&self, source: &[u8], batches: Range<usize>, packed: &mut [f32]) {
+        for (batch, packed) in batches.zip(packed.chunks_exact_mut(self.shape.words())) {
             self.pack(source, batch, packed);
         }
+    }
+
+    pub(crate) fn pack_all(&self, source: &[u8], packed: &mut [f32]) {
+        self.pack_range(source, 0..self.batches(), packed);
+    }
+
+    /// Packs them all, as a step of a run.
+    pub(super) fn run(&self, crew: &mut Crew<'_>, source: &[u8], result: &mut [u8]) {
+        let (work, result) = (result.len(), bytemuck::cast_slice_mut(result));
+        crew.run_chunks(result, self.batches(), work, |batches, packed, _| {
+            self.pack_range(source, batches, packed);
+        });
     }
 }

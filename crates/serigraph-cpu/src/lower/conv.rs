@@ -1,7 +1,7 @@
 //! Lowers convolutions.
 
+use serigraph_device::BufferId;
 use serigraph_device::lowering::{Dim, Source, View, Walk, row_major};
-use serigraph_device::{BufferId, Place};
 use serigraph_graph::passes::{Sensitivity, sensitivities};
 use serigraph_graph::{Graph, Node, Value, Window};
 
@@ -86,13 +86,6 @@ impl Lowering<'_> {
             exact: self.exact[node.result().index()],
             shape: right.1.shape,
         };
-        let is_weight = matches!(self.lowered.buffers[right.0.0].place, Place::Weight(_));
-        let piece = conv.piece_floats(simd).filter(|_| is_weight);
-        self.finish(group, FastKernel::Conv(Box::new(conv)), reads, &order)?;
-        if let (Some(floats), Some(step)) = (piece, self.lowered.steps.last_mut()) {
-            step.sparse_reads.push(right.0);
-            step.piece_bytes = floats.saturating_mul(size_of::<f32>());
-        }
-        Ok(())
+        self.finish(group, FastKernel::Conv(Box::new(conv)), reads, &order)
     }
 }

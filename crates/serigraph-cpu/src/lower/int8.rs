@@ -1,12 +1,12 @@
 //! Lowers products of 8-bit levels, and the quantisation that feeds them.
 
 use serigraph_core::DType;
-use serigraph_device::lowering::{Dim, Source, View, dense_dims, pick, row_major};
-use serigraph_device::{BufferId, Packing, Place};
+use serigraph_device::BufferId;
+use serigraph_device::lowering::{Dim, Source, View, row_major};
 use serigraph_graph::{BinaryOp, Graph, Node, Op, ReduceOp, UnaryOp, Value};
 
-use super::{Group, Lowering, Reads, Result, encode, touches_nothing};
-use crate::kernels::{Coding, Extremes, FastKernel, Floats, IntegerGemm, LevelPanels, Quantize};
+use super::{Group, Lowering, Reads, Result, touches_nothing};
+use crate::kernels::{Coding, Extremes, FastKernel, Floats, IntegerGemm, Panels, Quantize};
 
 fn is_level(graph: &Graph, value: Value) -> bool {
     matches!(graph.info(value).dtype(), DType::I8 | DType::U8)
@@ -90,28 +90,20 @@ pub(super) fn is_extreme(graph: &Graph, node: &Node) -> bool {
 
 impl Lowering<'_> {
     /// Packs a right-hand operand: once, if it is a constant weight, and else in each run.
-    fn packed_levels(&mut self, right: Centered) -> Result<(BufferId, LevelPanels)> {
+    fn packed_levels(&mut self, right: Centered) -> Result<(BufferId, Panels)> {
         let (graph, simd, Centered { levels, zeros }) = (self.graph, self.simd, right);
-        let (signed, rank) = (graph.info(levels).dtype().is_signed(), graph.info(levels).rank());
+        let (dtype, rank) = (graph.info(levels).dtype(), graph.info(levels).rank());
         let describe = |start: usize, dims: &[Dim]| {
             // A matrix that is only repeated is packed once.
             let batch = &dims[..rank - 2];
             let shared = batch.iter().all(|dim| dim.len == 1 || dim.stride == 0)
                 && zeros.is_none_or(|x| own_shape(graph, x)[..rank - 2].iter().all(|&n| n == 1));
-            let matrix = [dims[rank - 2], dims[rank - 1]];
-            LevelPanels::new(simd, signed, start, if shared { &[] } else { batch }, matrix)
+            let batch = if shared { &[] } else { batch };
+            Panels::new(simd, start, batch, &[dims[rank - 2]], dims[rank - 1]).of_integers(dtype)
         };
         let producer = graph.producer(levels);
         if self.constant_weights && self.sources[levels.index()] == Source::Weight {
-            // Packing can read across a transpose, so that need not be computed first.
-            let (stored, order) = match producer.op() {
-                Op::Transpose(order) => (producer.inputs()[0], order.clone()),
-                _ => (levels, row_major(rank)),
-            };
-            let dims = dense_dims(graph.shape(stored), &row_major(rank));
-            let panels = describe(0, &pick(&dims, &order));
-            let packing = Packing::Custom(encode(&panels)?);
-            return Ok((self.weight(stored, packing, panels.bytes())?, panels));
+            return self.packed(levels, describe);
         }
         let view = self.view(levels)?;
         let panels = describe(view.start, &view.dims);
@@ -148,15 +140,7 @@ impl Lowering<'_> {
                 false => Some(self.chain(group, &mut reads, &order, last)?),
             },
         };
-        let piece_bytes = gemm.piece_bytes();
-        self.finish(group, FastKernel::IntegerGemm(Box::new(gemm)), reads, &order)?;
-        if let (Place::Weight(_), Some(step)) =
-            (&self.lowered.buffers[right.0].place, self.lowered.steps.last_mut())
-        {
-            step.sparse_reads.push(right);
-            step.piece_bytes = piece_bytes;
-        }
-        Ok(())
+        self.finish(group, FastKernel::IntegerGemm(Box::new(gemm)), reads, &order)
     }
 
     /// All of `value`, and the order of its axes in memory.

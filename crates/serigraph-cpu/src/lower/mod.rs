@@ -25,7 +25,7 @@ use serigraph_graph::passes::{Fusion, fusion_groups, integer_products};
 use serigraph_graph::{Graph, Node, Op, Origin, Value};
 
 use self::attention_gradient::AttentionGradients;
-use crate::kernels::{Copy, FastKernel, Simd};
+use crate::kernels::{Copy, FastKernel, Pieces, Simd};
 use crate::matrix::Matrix;
 
 type Result<T> = std::result::Result<T, BackendError>;
@@ -225,6 +225,12 @@ impl Lowering<'_> {
             }
         }
         step.scratch_bytes = kernel.scratch_floats(self.simd).saturating_mul(size_of::<f32>());
+        if let Some(Pieces { slot, bytes }) = kernel.pieces(self.simd)
+            && matches!(self.lowered.buffers[step.reads[slot].0].place, Place::Weight(_))
+        {
+            step.sparse_reads.push(step.reads[slot]);
+            step.piece_bytes = bytes;
+        }
         self.lowered.steps.push(step);
         let last = self.lowered.steps.len() - 1;
         Ok((buffer, &mut self.lowered.steps[last]))

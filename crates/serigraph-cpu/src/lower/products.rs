@@ -59,13 +59,7 @@ impl Lowering<'_> {
         let chain = self.chain(group, &mut reads, &order, last)?;
         let unpacked = (!is_packed).then_some(panels);
         let gemm = Gemm { left, right: reads.slot(right), unpacked, batches, shape, chain };
-        let piece = is_packed.then(|| gemm.piece_floats());
-        self.finish(group, FastKernel::Gemm(gemm), reads, &order)?;
-        if let (Some(floats), Some(step)) = (piece, self.lowered.steps.last_mut()) {
-            step.sparse_reads.push(right);
-            step.piece_bytes = floats.saturating_mul(size_of::<f32>());
-        }
-        Ok(())
+        self.finish(group, FastKernel::Gemm(gemm), reads, &order)
     }
 
     /// The result takes the queries' layout, so merging the heads again is usually free.

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ops::{Range, RangeInclusive};
-use std::sync::OnceLock;
 
 use serigraph_graph::SharedBytes;
 
@@ -94,13 +93,13 @@ impl<'a> Direct<'a> {
     /// Where a panel starts in the packed filters. Panels count on through the groups.
     pub(super) fn offset(&self, panel: usize) -> usize {
         let (shape, count) = (self.conv.shape, self.conv.shape.count());
-        panel / count * shape.floats() + shape.span(0..panel % count).end
+        panel / count * shape.words() + shape.span(0..panel % count).end
     }
 
     /// The tasks that the work is worth. Each thread's last is cut again, so a few are enough.
     fn wanted_tasks(&self, crew: &Crew<'_>) -> usize {
         let Conv { shape, groups, .. } = *self.conv;
-        let per_window = groups * (shape.floats() / MULTIPLY_ADDS_PER_ELEMENT + shape.columns);
+        let per_window = groups * (shape.words() / MULTIPLY_ADDS_PER_ELEMENT + shape.columns);
         let work = self.conv.sliding.positions().saturating_mul(per_window);
         crew.tasks_for(work).min(2 * crew.threads())
     }
@@ -133,39 +132,33 @@ impl<'a> Direct<'a> {
         (PIECE_FLOATS / self.conv.shape.span(0..1).len()).clamp(1, self.panels())
     }
 
-    /// The further scratch of [`run_in_pieces`](Self::run_in_pieces).
+    /// The further scratch of [`run_off_chip`](Self::run_off_chip).
     pub(super) fn piece_floats(&self) -> usize {
         self.conv.shape.span(0..1).len().saturating_mul(self.piece_panels())
     }
 
     /// As [`run`](Self::run), with filters that are off chip. Each task reads a few of their panels,
     /// and takes all the rows through them, or a part if there are too few pieces for the threads.
-    pub(super) fn run_in_pieces(
+    pub(super) fn run_off_chip(
         &self,
         crew: &mut Crew<'_>,
         operands: &Operands<'_>,
         filters: &SharedBytes,
     ) -> io::Result<()> {
         let (rows, panels) = (self.conv.sliding.positions(), self.panels());
-        let (wanted, failure) = (self.wanted_tasks(crew).min(crew.threads()), OnceLock::new());
+        let wanted = self.wanted_tasks(crew).min(crew.threads());
         let pieces = panels.div_ceil(self.piece_panels()).next_multiple_of(wanted).min(panels);
         let parts = wanted.div_ceil(pieces);
         let blocks = rows.div_ceil(self.block_tiles * TILE_ROWS).next_multiple_of(parts);
-        crew.run(parts * pieces, |task, scratch| {
-            let panels = share(panels, pieces, task % pieces);
-            let (start, end) = (self.offset(panels.start), self.offset(panels.end));
-            let (piece, scratch) = scratch.split_at_mut(end - start);
-            let bytes = bytemuck::cast_slice_mut(piece);
-            if let Err(error) = filters.read_at(start * size_of::<f32>(), bytes) {
-                return drop(failure.set(error));
-            }
+        let cut = |task: usize| share(panels, pieces, task % pieces);
+        let span = |task: usize| self.offset(cut(task).start)..self.offset(cut(task).end);
+        crew.run_in_pieces(filters, parts * pieces, span, |task, piece, scratch| {
             for block in share(blocks, parts, task / pieces) {
                 let rows = whole_tiles(0..rows, (block, blocks));
                 // SAFETY: tasks differ in their rows or their panels.
-                unsafe { self.run_task(operands, rows, panels.clone(), piece, scratch) };
+                unsafe { self.run_task(operands, rows, cut(task), piece, scratch) };
             }
-        });
-        failure.into_inner().map_or(Ok(()), Err)
+        })
     }
 
     /// `filters` starts with the first of the `panels`.

@@ -60,7 +60,7 @@ impl Conv {
     /// The [beats](super::cost) of its sums. A depthwise one loads a vector for each product.
     pub(super) fn beats(&self, simd: Simd) -> f64 {
         let products = self.sliding.positions() as f64 * self.groups as f64;
-        let direct = products * (self.shape.floats() / simd.lanes()) as f64;
+        let direct = products * (self.shape.words() / simd.lanes()) as f64;
         let direct =
             if self.depthwise { 2.0 * direct } else { direct / self.sliding.spread() as f64 };
         self.winograd(simd).map_or(direct, |winograd| winograd.beats())
@@ -71,7 +71,7 @@ impl Conv {
         self.winograd(simd).map_or(direct, |winograd| winograd.scratch_floats().max(direct))
     }
 
-    /// The further scratch of [`run_in_pieces`](Self::run_in_pieces). Winograd's way has none: it
+    /// The further scratch of [`run_off_chip`](Self::run_off_chip). Winograd's way has none: it
     /// would transform its input again for each piece, so its filters are loaded whole.
     pub(crate) fn piece_floats(&self, simd: Simd) -> Option<usize> {
         self.winograd(simd).is_none().then(|| Direct::new(self, simd).piece_floats())
@@ -102,14 +102,14 @@ impl Conv {
     }
 
     /// As [`run`](Self::run), with filters that are off chip.
-    pub(crate) fn run_in_pieces(
+    pub(crate) fn run_off_chip(
         &self,
         crew: &mut Crew<'_>,
         reads: &[&[u8]],
         filters: &SharedBytes,
         result: &mut [u8],
     ) -> io::Result<()> {
-        Direct::new(self, crew.simd).run_in_pieces(crew, &self.operands(reads, result), filters)
+        Direct::new(self, crew.simd).run_off_chip(crew, &self.operands(reads, result), filters)
     }
 }
 

@@ -40,7 +40,7 @@ impl PackFilters {
                     moved(moved(self.start, self.groups, group), self.filters, columns.start);
                 // SAFETY: panels do not overlap, and each is in one task.
                 let packed =
-                    unsafe { result.slice(group * shape.floats() + span.start, span.len()) };
+                    unsafe { result.slice(group * shape.words() + span.start, span.len()) };
                 match are_dense {
                     true => self.turn(source, start, columns.len(), width, packed),
                     false => self.gather(source, start, columns.len(), width, packed),

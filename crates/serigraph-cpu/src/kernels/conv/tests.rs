@@ -184,7 +184,7 @@ impl Layer {
             check("direct", direct.scratch_floats(), &|crew, x| direct.run(crew, x));
             let stored = SharedBytes::new(reads[1].to_vec());
             check("pieces", direct.scratch_floats() + direct.piece_floats(), &|crew, x| {
-                direct.run_in_pieces(crew, x, &stored).unwrap();
+                direct.run_off_chip(crew, x, &stored).unwrap();
             });
             if let Some(winograd) = Winograd::new(&conv, simd) {
                 check("Winograd", winograd.scratch_floats(), &|crew, x| winograd.run(crew, x));

@@ -129,7 +129,7 @@ impl<'a> Winograd<'a> {
     pub(super) fn is_faster(&self) -> bool {
         let positions = (self.grid.axes[1].outputs * self.grid.axes[2].outputs) as f64
             / self.conv.sliding.spread() as f64;
-        self.image_beats() < 0.8 * positions * (self.conv.shape.floats() / self.simd.lanes()) as f64
+        self.image_beats() < 0.8 * positions * (self.conv.shape.words() / self.simd.lanes()) as f64
     }
 
     /// The floats that a slab has for each square, at each point.
@@ -164,8 +164,7 @@ impl<'a> Winograd<'a> {
         let (shape, squares) = (self.conv.shape, self.grid.squares());
         // Every cut repeats a transform, so there are only as many as give each thread a task.
         // One between panels repeats the cheaper.
-        let threads =
-            crew.tasks_for(squares.saturating_mul(shape.floats()) / 8).min(crew.threads());
+        let threads = crew.tasks_for(squares.saturating_mul(shape.words()) / 8).min(crew.threads());
         let blocks = squares.div_ceil(self.block_squares);
         let bands = threads.div_ceil(blocks).min(shape.count());
         let blocks = blocks.next_multiple_of(threads.div_ceil(bands)).min(squares);
