@@ -11,7 +11,7 @@ use serigraph_device::{
 use serigraph_graph::{Graph, Primitive, SharedBytes, Weights};
 
 use crate::kernels::{
-    Crew, FastKernel, PLAIN_BEATS, PanelRange, Panels, PoolTeam, Simd, TASK_BEATS, Unstable,
+    FastKernel, PLAIN_COST, PanelRange, Panels, PoolTeam, Scheduler, Simd, TASK_COST, Unstable,
     calibrate, load,
 };
 use crate::lower::lower;
@@ -83,12 +83,12 @@ impl Backend for CpuBackend {
                 decode::<(String, FastKernel)>(kernel).ok().map(|(_, kernel)| {
                     let name = format!("{kernel:?}");
                     effort.kind = name.chars().take_while(char::is_ascii_alphanumeric).collect();
-                    let beats = kernel.beats(self.simd, step.flops, bytes);
-                    effort.threads = (beats / TASK_BEATS).max(1.0) as usize;
-                    beats
+                    let cost = kernel.cost(self.simd, step.flops, bytes);
+                    effort.threads = (cost / TASK_COST).max(1.0) as usize;
+                    cost
                 })
             }
-            Kernel::Primitive(..) if step.flops > 0 => Some(PLAIN_BEATS * step.flops as f64),
+            Kernel::Primitive(..) if step.flops > 0 => Some(PLAIN_COST * step.flops as f64),
             Kernel::Primitive(..) => Some(2.0 * bytes as f64 / lanes as f64),
             _ => None,
         };
@@ -144,7 +144,7 @@ impl Backend for CpuBackend {
             }
             kernels.push(Some(kernel));
         }
-        Ok(Box::new(Loaded {
+        Ok(Box::new(CpuProgram {
             arena_bytes: program.arena_bytes(),
             scratch_bytes: program.scratch_bytes(),
             host: HostProgram::new(program, weights).without_loads(),
@@ -159,7 +159,7 @@ impl Backend for CpuBackend {
     }
 }
 
-struct Loaded {
+struct CpuProgram {
     host: HostProgram,
     /// For each step, its fast kernel if it has one.
     kernels: Vec<Option<FastKernel>>,
@@ -170,7 +170,7 @@ struct Loaded {
     unstable: Unstable,
 }
 
-impl LoadedProgram for Loaded {
+impl LoadedProgram for CpuProgram {
     fn run(
         &self,
         worker: &mut Worker,
@@ -195,22 +195,22 @@ impl LoadedProgram for Loaded {
         let (memory, team) = worker.state_and_team::<AlignedBytes>();
         let bytes = self.scratch_bytes.saturating_mul(threads).saturating_add(self.arena_bytes);
         let (arena, scratch) = memory.get(bytes)?.split_at_mut(self.arena_bytes);
-        let mut crew = Crew::new(team, self.simd, threads, scratch, self.polls);
-        crew.unstable = self.unstable;
+        let mut scheduler = Scheduler::new(team, self.simd, threads, scratch, self.polls);
+        scheduler.unstable = self.unstable;
         self.host.run_timed(&clock, arena, inputs, outputs, |step, reads, write| {
             go_on()?;
             match &self.host.program().steps()[step].kernel {
                 Kernel::Send(outputs) => send(outputs, reads),
-                _ => self.step(&mut crew, step, reads, write),
+                _ => self.step(&mut scheduler, step, reads, write),
             }
         })
     }
 }
 
-impl Loaded {
+impl CpuProgram {
     fn step(
         &self,
-        crew: &mut Crew<'_>,
+        scheduler: &mut Scheduler<'_>,
         position: usize,
         reads: &[&[u8]],
         write: &mut [u8],
@@ -219,11 +219,11 @@ impl Loaded {
         let Some(kernel) = &self.kernels[position] else {
             let is_load = self.host.program().steps()[position].kernel == Kernel::Load;
             return match off_chip(0).filter(|_| is_load) {
-                Some(weight) => load(crew, weight, write).map_err(BackendError::Read),
+                Some(weight) => load(scheduler, weight, write).map_err(BackendError::Read),
                 None => self.host.run_plainly(position, reads, write),
             };
         };
-        kernel.run(crew, reads, off_chip, write).map_err(BackendError::Read)
+        kernel.run(scheduler, reads, off_chip, write).map_err(BackendError::Read)
     }
 }
 

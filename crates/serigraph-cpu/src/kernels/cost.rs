@@ -1,6 +1,6 @@
 //! How long a step takes on one thread, with its operands in cache.
 //!
-//! Work is counted in beats: the time of one multiply-add of vectors in a full tile. That is timed
+//! The unit of cost is the time of one multiply-add of vectors in a full tile. That is timed
 //! on the spot, since processors with the same instructions differ in it by a factor of two.
 
 use std::collections::BTreeMap;
@@ -12,20 +12,20 @@ use serigraph_device::threads::lock;
 use serigraph_device::{AlignedBytes, BackendError};
 use serigraph_graph::UnaryOp;
 
-use super::int8_tile::Multiplier;
-use super::tile::{TILE_ROWS, Tile};
+use super::matmul::int8_tile::Multiplier;
+use super::matmul::tile::{TILE_ROWS, Tile};
 use super::{Chain, FastKernel, Instruction, Simd};
 
 /// To store a vector of a result, with its share of starting a tile or a line.
 const STORE: f64 = 7.0;
 
 /// For one element on the reference evaluator.
-pub(crate) const PLAIN_BEATS: f64 = 60.0;
+pub(crate) const PLAIN_COST: f64 = 60.0;
 
 /// About the least that is handed to another thread.
-pub(crate) const TASK_BEATS: f64 = 16e3;
+pub(crate) const TASK_COST: f64 = 16e3;
 
-/// The seconds of a beat. The first call takes about 30 ms.
+/// The seconds of one unit of cost. The first call takes about 30 ms.
 pub(crate) fn calibrate(simd: Simd) -> Option<f64> {
     static KNOWN: Mutex<BTreeMap<&str, Option<f64>>> = Mutex::new(BTreeMap::new());
     *lock(&KNOWN).entry(simd.backend_name()).or_insert_with(|| time_tiles(simd).ok())
@@ -62,31 +62,31 @@ fn time_tiles(simd: Simd) -> Result<f64, BackendError> {
 
 impl Chain {
     /// For each vector of its result.
-    fn beats(&self) -> f64 {
+    fn cost(&self) -> f64 {
         let each = if self.epilogue().is_some() { 0.5 } else { 3.0 };
-        let beats = |(instruction, _): &(Instruction, _)| match instruction {
+        let cost = |(instruction, _): &(Instruction, _)| match instruction {
             Instruction::Unary(UnaryOp::Not | UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Round, _) => {
                 each
             }
             Instruction::Unary(..) | Instruction::GeluSlope(_) => 25.0,
             _ => each,
         };
-        STORE + self.code().iter().map(beats).sum::<f64>()
+        STORE + self.code().iter().map(cost).sum::<f64>()
     }
 }
 
 impl FastKernel {
-    /// The beats of a step that the model spells as `flops` operations, and that writes `bytes`.
-    pub(crate) fn beats(&self, simd: Simd, flops: u64, bytes: usize) -> f64 {
+    /// The cost of a step that the model spells as `flops` operations, and that writes `bytes`.
+    pub(crate) fn cost(&self, simd: Simd, flops: u64, bytes: usize) -> f64 {
         let lanes = simd.lanes() as f64;
         let (spelled, vectors) = (flops as f64 / lanes, bytes as f64 / 4.0 / lanes);
         match self {
             Self::Attention(_) | Self::AttentionGradient(_) => 0.8 * spelled,
             Self::Conv(conv) => {
                 let windows = conv.sliding.positions() as f64;
-                1.1 * conv.beats(simd) + 40.0 * windows + vectors * conv.chain.beats()
+                1.1 * conv.cost(simd) + 40.0 * windows + vectors * conv.chain.cost()
             }
-            Self::FilterGradient(gradient) => gradient.beats(simd) + lanes * vectors,
+            Self::FilterGradient(gradient) => gradient.cost(simd) + lanes * vectors,
             Self::PackFilters(_) => lanes * vectors,
             Self::Unpool(_) => STORE * vectors + 6.0 * spelled,
             Self::Gemm(gemm) => {
@@ -94,23 +94,23 @@ impl FastKernel {
                 // Packing takes about as long as a tile's rows do.
                 let rows =
                     rows + gemm.unpacked.as_ref().map_or(0, |_| gemm.batches * TILE_ROWS) as f64;
-                rows * gemm.shape.words() as f64 / lanes + vectors * gemm.chain.beats()
+                rows * gemm.shape.words() as f64 / lanes + vectors * gemm.chain.cost()
             }
             Self::IntegerGemm(gemm) => {
                 let each = if Multiplier::best(simd).parts() == 1 { 0.125 } else { 0.5 };
-                each * spelled + vectors * (STORE + gemm.chain.as_ref().map_or(0.0, Chain::beats))
+                each * spelled + vectors * (STORE + gemm.chain.as_ref().map_or(0.0, Chain::cost))
             }
             Self::Lines(lines) => {
                 let source = (lines.source.rows.len() * lines.source.columns.len) as f64 / lanes;
-                12.0 * source + vectors * lines.chain.beats()
+                12.0 * source + vectors * lines.chain.cost()
             }
-            Self::Map(map) => vectors * map.chain.beats(),
+            Self::Map(map) => vectors * map.chain.cost(),
             Self::Pool(pool) => vectors * (STORE + 4.0 * pool.sliding.taps() as f64),
             Self::Copy(copy) if copy.parts.iter().all(|part| part.columns.stride <= 1) => {
                 STORE * vectors
             }
             Self::Pick(pick) if pick.run >= simd.lanes() => STORE * vectors,
-            Self::Copy(_) | Self::Pick(_) | Self::PackLevels(_) => 1.5 * lanes * vectors,
+            Self::Copy(_) | Self::Pick(_) | Self::PackIntegers(_) => 1.5 * lanes * vectors,
             Self::Draw(_) => 4.0 * STORE * vectors,
             Self::Narrow(_) => 2.0 * STORE * vectors,
             Self::Extremes(_) => 3.0 * spelled,

@@ -6,59 +6,41 @@
 #![allow(unsafe_code, reason = "vector instructions, and threads that share a result")]
 
 mod attention;
-mod attention_gradient;
-mod chain;
 mod conv;
-mod copy;
 mod cost;
-mod crew;
-mod curves;
-mod draw;
-mod epilogue;
-mod gemm;
-mod int8;
-mod int8_tile;
-mod lines;
-mod load;
-mod map;
-mod narrow;
-mod panels;
-mod pick;
-mod pieces;
-mod pool;
-mod quantize;
+mod elementwise;
+mod matmul;
+mod movement;
+mod scheduler;
 mod simd;
 mod team;
-mod tile;
-mod turn;
-mod unpool;
 
 use std::io;
 
 use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
-pub(crate) use self::attention::Attention;
-pub(crate) use self::attention_gradient::{AttentionGradient, Mixture, Scores};
-pub(crate) use self::chain::{Chain, Instruction, Register};
+pub(crate) use self::attention::forward::Attention;
+pub(crate) use self::attention::gradient::{AttentionGradient, Mixture, Scores};
+pub(crate) use self::conv::pool::{Pool, Sliding, SlidingAxis};
+pub(crate) use self::conv::unpool::Unpool;
 pub(crate) use self::conv::{Conv, FilterGradient, PackFilters};
-pub(crate) use self::copy::Copy;
-pub(crate) use self::cost::{PLAIN_BEATS, TASK_BEATS, calibrate};
-pub(crate) use self::crew::Crew;
-pub(crate) use self::draw::{Counter, Draw};
-pub(crate) use self::gemm::{Gemm, Left};
-pub(crate) use self::int8::{Coding, IntegerGemm};
-pub(crate) use self::lines::{LineOp, Lines, Unstable};
-pub(crate) use self::load::load;
-pub(crate) use self::map::Map;
-pub(crate) use self::narrow::Narrow;
-pub(crate) use self::panels::{PanelRange, Panels};
-pub(crate) use self::pick::Pick;
-pub(crate) use self::pool::{Pool, Sliding, SlidingAxis};
-pub(crate) use self::quantize::{Extremes, Floats, Quantize};
+pub(crate) use self::cost::{PLAIN_COST, TASK_COST, calibrate};
+pub(crate) use self::elementwise::chain::{Chain, Instruction, Register};
+pub(crate) use self::elementwise::draw::{Counter, Draw};
+pub(crate) use self::elementwise::lines::{LineOp, Lines, Unstable};
+pub(crate) use self::elementwise::map::Map;
+pub(crate) use self::elementwise::narrow::Narrow;
+pub(crate) use self::elementwise::quantize::{Extremes, Floats, Quantize};
+pub(crate) use self::matmul::gemm::{Gemm, Left};
+pub(crate) use self::matmul::int8::{Coding, IntegerGemm};
+pub(crate) use self::matmul::panels::{PanelRange, Panels};
+pub(crate) use self::movement::copy::Copy;
+pub(crate) use self::movement::load::load;
+pub(crate) use self::movement::pick::Pick;
+pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::simd::Simd;
 pub use self::team::PoolTeam;
-pub(crate) use self::unpool::Unpool;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum FastKernel {
@@ -74,7 +56,7 @@ pub(crate) enum FastKernel {
     Pick(Pick),
     Pool(Pool),
     IntegerGemm(Box<IntegerGemm>),
-    PackLevels(Panels),
+    PackIntegers(Panels),
     Extremes(Extremes),
     Quantize(Quantize),
     FilterGradient(Box<FilterGradient>),
@@ -105,7 +87,7 @@ impl FastKernel {
             Self::Draw(_) | Self::Narrow(_) => 0,
             Self::Copy(_) | Self::Pick(_) | Self::Pool(_) => 0,
             Self::IntegerGemm(kernel) => kernel.scratch_floats(simd),
-            Self::PackLevels(_) | Self::Extremes(_) | Self::Quantize(_) => 0,
+            Self::PackIntegers(_) | Self::Extremes(_) | Self::Quantize(_) => 0,
         }
     }
 
@@ -142,46 +124,46 @@ impl FastKernel {
     /// Runs it, reading piece by piece the packed weight that `off_chip` gives for its slot, if any.
     pub(crate) fn run<'w>(
         &self,
-        crew: &mut Crew<'_>,
+        scheduler: &mut Scheduler<'_>,
         reads: &[&[u8]],
         off_chip: impl Fn(usize) -> Option<&'w SharedBytes>,
         result: &mut [u8],
     ) -> io::Result<()> {
         let in_pieces = match self {
             Self::Conv(kernel) => off_chip(kernel.filters)
-                .map(|weight| kernel.run_off_chip(crew, reads, weight, result)),
+                .map(|weight| kernel.run_off_chip(scheduler, reads, weight, result)),
             Self::Gemm(kernel) => off_chip(kernel.right)
-                .map(|weight| kernel.run_off_chip(crew, reads, weight, result)),
+                .map(|weight| kernel.run_off_chip(scheduler, reads, weight, result)),
             Self::IntegerGemm(kernel) => off_chip(kernel.right)
-                .map(|weight| kernel.run_off_chip(crew, reads, weight, result)),
+                .map(|weight| kernel.run_off_chip(scheduler, reads, weight, result)),
             _ => None,
         };
         in_pieces.unwrap_or_else(|| {
-            self.run_on_chip(crew, reads, result);
+            self.run_on_chip(scheduler, reads, result);
             Ok(())
         })
     }
 
-    fn run_on_chip(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
+    fn run_on_chip(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
         match self {
-            Self::AttentionGradient(kernel) => kernel.run(crew, reads, result),
-            Self::Attention(kernel) => kernel.run(crew, reads, result),
-            Self::Conv(kernel) => kernel.run(crew, reads, result),
-            Self::FilterGradient(kernel) => kernel.run(crew, reads, result),
-            Self::PackFilters(kernel) => kernel.run(crew, reads[0], result),
-            Self::Unpool(kernel) => kernel.run(crew, reads, result),
-            Self::Copy(kernel) => kernel.run(crew, reads, result),
-            Self::Gemm(kernel) => kernel.run(crew, reads, result),
-            Self::Lines(kernel) => kernel.run(crew, reads, result),
-            Self::Map(kernel) => kernel.run(crew, reads, result),
-            Self::Draw(kernel) => kernel.run(crew, reads, result),
-            Self::Narrow(kernel) => kernel.run(crew, reads, result),
-            Self::Pick(kernel) => kernel.run(crew, reads[0], result),
-            Self::Pool(kernel) => kernel.run(crew, reads, result),
-            Self::IntegerGemm(kernel) => kernel.run(crew, reads, result),
-            Self::PackLevels(panels) => panels.run(crew, reads[0], result),
-            Self::Extremes(kernel) => kernel.run(crew, reads, result),
-            Self::Quantize(kernel) => kernel.run(crew, reads, result),
+            Self::AttentionGradient(kernel) => kernel.run(scheduler, reads, result),
+            Self::Attention(kernel) => kernel.run(scheduler, reads, result),
+            Self::Conv(kernel) => kernel.run(scheduler, reads, result),
+            Self::FilterGradient(kernel) => kernel.run(scheduler, reads, result),
+            Self::PackFilters(kernel) => kernel.run(scheduler, reads[0], result),
+            Self::Unpool(kernel) => kernel.run(scheduler, reads, result),
+            Self::Copy(kernel) => kernel.run(scheduler, reads, result),
+            Self::Gemm(kernel) => kernel.run(scheduler, reads, result),
+            Self::Lines(kernel) => kernel.run(scheduler, reads, result),
+            Self::Map(kernel) => kernel.run(scheduler, reads, result),
+            Self::Draw(kernel) => kernel.run(scheduler, reads, result),
+            Self::Narrow(kernel) => kernel.run(scheduler, reads, result),
+            Self::Pick(kernel) => kernel.run(scheduler, reads[0], result),
+            Self::Pool(kernel) => kernel.run(scheduler, reads, result),
+            Self::IntegerGemm(kernel) => kernel.run(scheduler, reads, result),
+            Self::PackIntegers(panels) => panels.run(scheduler, reads[0], result),
+            Self::Extremes(kernel) => kernel.run(scheduler, reads, result),
+            Self::Quantize(kernel) => kernel.run(scheduler, reads, result),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::kernels::{AttentionGradient, FastKernel, Mixture, Panels, Scores};
 /// A product whose left operand is the shares or the slopes.
 struct Mix {
     of_slopes: bool,
-    turned: bool,
+    transposed: bool,
     right: Value,
     scale: f64,
     result: Value,
@@ -190,8 +190,8 @@ impl<'g> Finder<'g> {
         let rank = self.graph.info(matrix).rank();
         let mut swapped = row_major(rank);
         swapped.swap(rank - 2, rank - 1);
-        let turned = *reader.op() == Op::Transpose(swapped);
-        let (left, product) = match turned {
+        let transposed = *reader.op() == Op::Transpose(swapped);
+        let (left, product) = match transposed {
             true => (reader.result(), self.sole_reader(reader.result())?),
             false => (matrix, reader),
         };
@@ -200,7 +200,7 @@ impl<'g> Finder<'g> {
         nodes.extend([product].into_iter().chain(scaling));
         self.is_product(product).then(|| Mix {
             of_slopes,
-            turned,
+            transposed,
             right,
             scale: scaling.and_then(|node| self.factor(node)).unwrap_or(1.0),
             result: scaling.unwrap_or(product).result(),
@@ -238,16 +238,16 @@ impl Lowering<'_> {
         let expected = reads.matrix(&self.view(found.expected)?, rows, &[]);
 
         let (mut mixtures, mut orders) = (Vec::new(), Vec::new());
-        for &Mix { of_slopes, turned, right, scale, result } in &found.mixes {
+        for &Mix { of_slopes, transposed, right, scale, result } in &found.mixes {
             let operands = if of_slopes { found.scores } else { found.gains }.inputs();
-            let mut like = self.view(operands[usize::from(turned)])?;
-            if turned {
+            let mut like = self.view(operands[usize::from(transposed)])?;
+            if transposed {
                 like.dims.swap(last - 1, last);
             }
             let order = like.memory_order(rows.to_vec());
             let rows = Walk::new(&dense_dims(&graph.shape(result)[..last], &order));
             let right = self.heads(right, &mut reads)?;
-            mixtures.push(Mixture { of_slopes, turned, right, scale: scale as f32, rows });
+            mixtures.push(Mixture { of_slopes, transposed, right, scale: scale as f32, rows });
             orders.push([order, vec![last]].concat());
         }
         let bytes = mixtures.iter().map(Mixture::floats).fold(0, usize::saturating_add);

@@ -51,7 +51,7 @@ impl Lowering<'_> {
         windows: &[Window],
         groups: usize,
     ) -> Result<()> {
-        let (simd, x, outputs) = (self.simd, node.inputs()[0], self.graph.shape(node.result()));
+        let (x, outputs) = (node.inputs()[0], self.graph.shape(node.result()));
         let mut order = row_major(outputs.len());
         order[1..].rotate_left(1);
         let positions = &order[..order.len() - 1];

@@ -1,4 +1,4 @@
-//! Lowers products of 8-bit levels, and the quantisation that feeds them.
+//! Lowers products of 8-bit integers, and the quantisation that feeds them.
 
 use serigraph_core::DType;
 use serigraph_device::BufferId;
@@ -8,7 +8,7 @@ use serigraph_graph::{BinaryOp, Graph, Node, Op, ReduceOp, UnaryOp, Value};
 use super::{Group, Lowering, Reads, Result, touches_nothing};
 use crate::kernels::{Coding, Extremes, FastKernel, Floats, IntegerGemm, Panels, Quantize};
 
-fn is_level(graph: &Graph, value: Value) -> bool {
+fn is_8_bit(graph: &Graph, value: Value) -> bool {
     matches!(graph.info(value).dtype(), DType::I8 | DType::U8)
 }
 
@@ -23,10 +23,10 @@ fn own_shape(graph: &Graph, value: Value) -> &[usize] {
     graph.shape(if matches!(node.op(), Op::Broadcast(_)) { node.inputs()[0] } else { value })
 }
 
-/// An `int32` operand that is 8-bit levels, less zero points that do not vary along the depth.
+/// An `int32` operand that is 8-bit integers, less zero points that do not vary along the depth.
 #[derive(Clone, Copy)]
 struct Centered {
-    levels: Value,
+    integers: Value,
     zeros: Option<Value>,
 }
 
@@ -34,10 +34,10 @@ fn centered_operands(graph: &Graph, node: &Node) -> Option<[Centered; 2]> {
     let operand = |value: Value, depth_from_end: usize| {
         let difference = operands(graph, value, Op::Binary(BinaryOp::Sub));
         let (cast, zeros) = difference.map_or((value, None), |[cast, zeros]| (cast, Some(zeros)));
-        let [levels] = operands(graph, cast, Op::Cast(DType::I32))?;
+        let [integers] = operands(graph, cast, Op::Cast(DType::I32))?;
         let depth_axis = graph.info(value).rank() - depth_from_end;
         let is_steady = zeros.is_none_or(|zeros| own_shape(graph, zeros)[depth_axis] == 1);
-        (is_level(graph, levels) && is_steady).then_some(Centered { levels, zeros })
+        (is_8_bit(graph, integers) && is_steady).then_some(Centered { integers, zeros })
     };
     let [a, b] = operands(graph, node.result(), Op::MatMul)?;
     Some([operand(a, 1)?, operand(b, 2)?]).filter(|_| !touches_nothing(graph, node))
@@ -49,7 +49,7 @@ pub(super) fn is_product(graph: &Graph, node: &Node) -> bool {
 
 pub(super) fn quantizes(graph: &Graph, node: &Node) -> bool {
     matches!(node.op(), Op::Cast(_))
-        && is_level(graph, node.result())
+        && is_8_bit(graph, node.result())
         && graph.info(node.inputs()[0]).dtype() == DType::F32
         && !touches_nothing(graph, node)
 }
@@ -78,7 +78,7 @@ fn on_a_grid(graph: &Graph, cast: &Node) -> Option<[Value; 3]> {
 /// What `node`'s step reads, if it also does the work that makes its operands.
 pub(super) fn reads(graph: &Graph, node: &Node) -> Option<Vec<Value>> {
     let of_product = centered_operands(graph, node)
-        .map(|pair| pair.iter().flat_map(|x| x.zeros.into_iter().chain([x.levels])).collect());
+        .map(|pair| pair.iter().flat_map(|x| x.zeros.into_iter().chain([x.integers])).collect());
     of_product.or_else(|| on_a_grid(graph, node).map(Vec::from))
 }
 
@@ -90,9 +90,9 @@ pub(super) fn is_extreme(graph: &Graph, node: &Node) -> bool {
 
 impl Lowering<'_> {
     /// Packs a right-hand operand: once, if it is a constant weight, and else in each run.
-    fn packed_levels(&mut self, right: Centered) -> Result<(BufferId, Panels)> {
-        let (graph, simd, Centered { levels, zeros }) = (self.graph, self.simd, right);
-        let (dtype, rank) = (graph.info(levels).dtype(), graph.info(levels).rank());
+    fn packed_integers(&mut self, right: Centered) -> Result<(BufferId, Panels)> {
+        let (graph, simd, Centered { integers, zeros }) = (self.graph, self.simd, right);
+        let (dtype, rank) = (graph.info(integers).dtype(), graph.info(integers).rank());
         let describe = |start: usize, dims: &[Dim]| {
             // A matrix that is only repeated is packed once.
             let batch = &dims[..rank - 2];
@@ -101,19 +101,19 @@ impl Lowering<'_> {
             let batch = if shared { &[] } else { batch };
             Panels::new(simd, start, batch, &[dims[rank - 2]], dims[rank - 1]).of_integers(dtype)
         };
-        let producer = graph.producer(levels);
-        if self.constant_weights && self.sources[levels.index()] == Source::Weight {
-            return self.packed(levels, describe);
+        let producer = graph.producer(integers);
+        if self.constant_weights && self.sources[integers.index()] == Source::Weight {
+            return self.packed(integers, describe);
         }
-        let view = self.view(levels)?;
+        let view = self.view(integers)?;
         let panels = describe(view.start, &view.dims);
-        let (kernel, reads) = (FastKernel::PackLevels(panels.clone()), Reads(vec![view.buffer]));
+        let (kernel, reads) = (FastKernel::PackIntegers(panels.clone()), Reads(vec![view.buffer]));
         Ok((self.step(producer.origin(), kernel, reads, panels.bytes())?.0, panels))
     }
 
     /// The zero points are a matrix of the axes before `row_axes`, and the last.
     fn coding(&mut self, operand: Centered, row_axes: usize, reads: &mut Reads) -> Result<Coding> {
-        let (info, zeros) = (self.graph.info(operand.levels), operand.zeros);
+        let (info, zeros) = (self.graph.info(operand.integers), operand.zeros);
         let zeros = zeros.map(|zeros| self.view(zeros)).transpose()?;
         let zeros = zeros.map(|view| reads.matrix(&view, &row_major(row_axes), &[info.rank() - 1]));
         Ok(Coding { signed: info.dtype().is_signed(), zeros })
@@ -122,16 +122,16 @@ impl Lowering<'_> {
     pub(super) fn integer_matmul(&mut self, group: Group<'_>, node: &Node) -> Result<()> {
         let graph = self.graph;
         let [a, b] = centered_operands(graph, node).expect("`role` asked `is_product`");
-        let order = row_major(graph.info(a.levels).rank());
+        let order = row_major(graph.info(a.integers).rank());
         let last = order.len() - 1;
-        let left = self.arranged(a.levels, &order, |view| view.is_adjacent(&[last]))?;
-        let ((right, panels), mut reads) = (self.packed_levels(b)?, Reads::default());
+        let left = self.arranged(a.integers, &order, |view| view.is_adjacent(&[last]))?;
+        let ((right, panels), mut reads) = (self.packed_integers(b)?, Reads::default());
         let gemm = IntegerGemm {
             left: reads.matrix(&left, &order[..last], &[last]),
             right: reads.slot(right),
             codings: [
                 self.coding(a, last, &mut reads)?,
-                self.coding(b, graph.info(b.levels).rank() - 2, &mut reads)?,
+                self.coding(b, graph.info(b.integers).rank() - 2, &mut reads)?,
             ],
             batches: panels.batches(),
             shape: panels.shape,

@@ -54,7 +54,7 @@ impl Lowering<'_> {
                 (format!("attend_in_half<{sizes}, {parts}, {guarded}>"), 64, [8, 2])
             } else {
                 let lanes = if (depth | width).is_multiple_of(4) { 4 } else { 1 };
-                let rows = self.rows_per_thread(heads, queries, [depth, width]);
+                let rows = self.rows_per_thread(heads, queries, depth, width);
                 (format!("attend<{sizes}, {rows}, {lanes}, {guarded}>"), 16 * rows, [lanes; 2])
             };
         let indexing = Indexing::by(&[&axes[..last - 1], &[last - 1], &[last]]);
@@ -74,7 +74,7 @@ impl Lowering<'_> {
     }
 
     /// More queries for each thread reuse more of what it reads, so long as the GPU stays full.
-    fn rows_per_thread(&self, heads: usize, queries: usize, [depth, width]: [usize; 2]) -> usize {
+    fn rows_per_thread(&self, heads: usize, queries: usize, depth: usize, width: usize) -> usize {
         let (pitch, span) = ((depth.div_ceil(4) | 1) * 4, width.next_multiple_of(32));
         let suits = |&rows: &usize| {
             let floats = 16 * rows * (pitch + 40) + 32 * (pitch + span);

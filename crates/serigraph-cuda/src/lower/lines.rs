@@ -84,7 +84,7 @@ impl Lowering<'_> {
             lines = Lines::new(self.part_totals(node, op, &lines, part)?, &[0]);
         }
         let sink = self.sink(node, &order, accumulator(op, dtype))?;
-        self.reduce_parts(node, op, &lines, lines.len(), (&sink, &across))
+        self.reduce_parts(node, op, &lines, lines.len(), &sink, &across)
     }
 
     /// The reduction of each `part` elements of each line, as parts × lines.
@@ -97,7 +97,7 @@ impl Lowering<'_> {
     ) -> Result<Formula> {
         let shape = [lines.len().div_ceil(part), lines.count()];
         let (sink, totals) = self.intermediate(&shape, accumulator(op, lines.formula.dtype()))?;
-        self.reduce_parts(node, op, lines, part, (&sink, &[0, 1]))?;
+        self.reduce_parts(node, op, lines, part, &sink, &[0, 1])?;
         Ok(totals)
     }
 
@@ -107,7 +107,8 @@ impl Lowering<'_> {
         op: ReduceOp,
         lines: &Lines,
         part: usize,
-        (sink, axes): (&Sink, &[usize]),
+        sink: &Sink,
+        axes: &[usize],
     ) -> Result<()> {
         let (count, len, (team, lanes)) = (lines.count(), lines.len(), lines.team(part));
         let mut source = Source::new("reduce");

@@ -123,14 +123,14 @@ impl<'g> Lowering<'g> {
             let mut order = right_axes.concat();
             order.swap(batch_rank, batch_rank + usize::from(transposed));
             let leading = if transposed { depth } else { columns };
-            let buffer = self.arranged_weight(right, &order, [1, 1], dtype)?;
+            let buffer = self.arranged_weight(right, &order, 1, 1, dtype)?;
             (buffer, dense_matrix(leading, depth * columns, transposed))
         } else {
             self.matrix(right, right_axes, dtype)?
         };
         let left = self.matrix(left, [batch, rows, &[last]], dtype)?;
         let result = dense_matrix(columns, sizes.rows * columns, false);
-        self.product(node, dtype, &sizes, [left, right], (result, &order))
+        self.product(node, dtype, &sizes, [left, right], result, &order)
     }
 
     /// For what the library lacks, which is mainly integers: one thread for each result.
@@ -183,7 +183,7 @@ impl<'g> Lowering<'g> {
             if !pointwise && depth > ROW_ALIGNMENT {
                 sizes.depth = depth.next_multiple_of(ROW_ALIGNMENT / dtype.size());
             }
-            self.arranged_weight(filters, &order, [depth, sizes.depth], dtype)?
+            self.arranged_weight(filters, &order, depth, sizes.depth, dtype)?
         } else {
             self.store(filters, &order, dtype)?.buffer
         };
@@ -191,11 +191,11 @@ impl<'g> Lowering<'g> {
         let left = if pointwise {
             self.matrix(x, [&[], &order[..order.len() - 1], &[1]], dtype)?
         } else {
-            let patches = self.patches(node, windows, [groups, sizes.depth], dtype)?;
+            let patches = self.patches(node, windows, groups, sizes.depth, dtype)?;
             (patches.buffer, dense_matrix(sizes.depth, sizes.rows * sizes.depth, false))
         };
         let result = dense_matrix(shape[0], columns, false);
-        self.product(node, dtype, &sizes, [left, right], (result, &order))
+        self.product(node, dtype, &sizes, [left, right], result, &order)
     }
 
     /// Adds the call, whose result has its axes in `order`, with the columns last. It takes in a
@@ -206,9 +206,11 @@ impl<'g> Lowering<'g> {
         node: &'g Node,
         dtype: DType,
         sizes: &Sizes,
-        [(left, b), (right, a)]: [Operand; 2],
-        (d, order): (Matrix, &[usize]),
+        operands: [Operand; 2],
+        d: Matrix,
+        order: &[usize],
     ) -> Result<()> {
+        let [(left, b), (right, a)] = operands;
         let (mut value, shape) = (node.result(), self.graph.shape(node.result()));
         let mut view = self.buffer(shape, order, dtype)?;
         let mut column = counting(shape, order[order.len() - 1]);
@@ -295,7 +297,7 @@ impl<'g> Lowering<'g> {
     fn bias(&mut self, row: Value, dtype: DType) -> Result<BufferId> {
         let order = row_major(self.graph.info(row).rank());
         if self.is_constant_weight(row) {
-            return self.arranged_weight(row, &order, [1, 1], dtype);
+            return self.arranged_weight(row, &order, 1, 1, dtype);
         }
         match self.formula(row)?.stored() {
             Some((view, stored))

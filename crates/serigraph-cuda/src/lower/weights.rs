@@ -70,7 +70,8 @@ impl Lowering<'_> {
         &mut self,
         value: Value,
         order: &[usize],
-        [row, pitch]: [usize; 2],
+        row: usize,
+        pitch: usize,
         to: DType,
     ) -> Result<BufferId> {
         let (graph, info) = (self.graph, self.graph.info(value));

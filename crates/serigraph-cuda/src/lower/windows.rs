@@ -118,7 +118,7 @@ impl Lowering<'_> {
             // Neighbouring threads have neighbouring filters.
             let (shape, mut order) = (self.graph.shape(filters), row_major(rank));
             order.rotate_left(1);
-            let buffer = self.arranged_weight(filters, &order, [1, 1], x.dtype())?;
+            let buffer = self.arranged_weight(filters, &order, 1, 1, x.dtype())?;
             Formula::load(View::dense(buffer, shape, &order), x.dtype(), x.dtype())
         } else {
             self.cheap(filters)?
@@ -155,7 +155,8 @@ impl Lowering<'_> {
         &mut self,
         node: &Node,
         windows: &[Window],
-        [groups, pitch]: [usize; 2],
+        groups: usize,
+        pitch: usize,
         stored: DType,
     ) -> Result<View> {
         let (x, shape) = (self.cheap(node.inputs()[0])?, self.graph.shape(node.result()));

@@ -3,12 +3,12 @@
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 use serigraph_graph::{BinaryOp, GraphError, Op, Padding, ReduceOp, SliceAxis, UnaryOp, Window};
 
-use super::case::{Built, Draft};
+use super::case::{Built, CaseBuilder};
 use super::fixed::Cases;
 
-/// Images whose channels are innermost in memory, if `turned`.
-fn images(d: &mut Draft, shape: [usize; 4], turned: bool) -> Built {
-    if !turned {
+/// Images whose channels are innermost in memory, if `transposed`.
+fn images(d: &mut CaseBuilder, shape: [usize; 4], transposed: bool) -> Built {
+    if !transposed {
         return d.input(&shape);
     }
     let pixels = d.input(&[shape[0], shape[2], shape[3], shape[1]])?;
@@ -20,7 +20,7 @@ fn padded(size: usize, before: usize, after: usize) -> Window {
 }
 
 pub(super) fn backward(cases: &mut Cases) -> Result<(), GraphError> {
-    for (turned, [channels, filters, side, size, stride]) in [
+    for (transposed, [channels, filters, side, size, stride]) in [
         (true, [20, 18, 8, 3, 1]),
         (false, [3, 17, 10, 5, 2]),
         (true, [35, 5, 7, 1, 2]),
@@ -28,8 +28,8 @@ pub(super) fn backward(cases: &mut Cases) -> Result<(), GraphError> {
     ] {
         let outputs = (side - 1) / stride + 1;
         cases.add(format!("the gradient of {size}×{size} filters of stride {stride}"), |d| {
-            let x = images(d, [2, channels, side, side], turned)?;
-            let slopes = images(d, [2, filters, outputs, outputs], turned)?;
+            let x = images(d, [2, channels, side, side], transposed)?;
+            let slopes = images(d, [2, filters, outputs, outputs], transposed)?;
             let swap = || Op::Transpose(vec![1, 0, 2, 3]);
             let operands = [d.b.push(swap(), &[x])?, d.b.push(swap(), &[slopes])?];
             let window = Window { dilation: stride, ..padded(outputs, size / 2, size / 2) };
@@ -39,7 +39,7 @@ pub(super) fn backward(cases: &mut Cases) -> Result<(), GraphError> {
         cases.add(
             format!("the gradient through {size}×{size} filters of stride {stride}"),
             |d| {
-                let slopes = images(d, [2, filters, outputs, outputs], turned)?;
+                let slopes = images(d, [2, filters, outputs, outputs], transposed)?;
                 let w = d.weight(&[filters, channels, size, size])?;
                 let w = d.b.with_scalar(BinaryOp::Mul, w, 0.0625)?;
                 let w = d.b.push(Op::Transpose(vec![1, 0, 2, 3]), &[w])?;
@@ -59,14 +59,14 @@ pub(super) fn backward(cases: &mut Cases) -> Result<(), GraphError> {
             },
         )?;
     }
-    for (turned, [groups, channels, filters]) in
+    for (transposed, [groups, channels, filters]) in
         [(true, [21, 1, 1]), (false, [5, 1, 1]), (true, [3, 2, 5]), (false, [2, 1, 2])]
     {
         cases.add(format!("the gradient of filters in {groups} groups"), |d| {
-            let x = images(d, [2, groups * channels, 6, 5], turned)?;
+            let x = images(d, [2, groups * channels, 6, 5], transposed)?;
             let x = d.b.reshape(x, &[2, groups, channels, 6, 5])?;
             let x = d.b.push(Op::Transpose(vec![2, 1, 0, 3, 4]), &[x])?;
-            let slopes = images(d, [2, groups * filters, 6, 5], turned)?;
+            let slopes = images(d, [2, groups * filters, 6, 5], transposed)?;
             let slopes = d.b.reshape(slopes, &[2, groups * filters, 1, 6, 5])?;
             let slopes = d.b.push(Op::Transpose(vec![1, 2, 0, 3, 4]), &[slopes])?;
             let windows = vec![Window::of_size(2), padded(6, 1, 1), padded(5, 1, 1)];
@@ -74,14 +74,14 @@ pub(super) fn backward(cases: &mut Cases) -> Result<(), GraphError> {
         })?;
     }
     let (whole, halving) = (Window::of_size(1), Window { stride: 2, ..padded(3, 1, 1) });
-    for (turned, windows) in [
+    for (transposed, windows) in [
         (true, [whole, whole, halving, halving]),
         (false, [whole, whole, padded(2, 3, 0), Window { dilation: 2, ..padded(9, 9, 9) }]),
         (true, [whole, halving, whole, whole]),
     ] {
         cases.add(format!("the gradient of max pooling by {windows:?}"), |d| {
             // Whole numbers make ties.
-            let x = images(d, [2, 19, 5, 6], turned)?;
+            let x = images(d, [2, 19, 5, 6], transposed)?;
             let x = d.b.unary(UnaryOp::Floor, x)?;
             let y =
                 d.b.push(Op::WindowReduce { op: ReduceOp::Max, windows: windows.into() }, &[x])?;

@@ -68,14 +68,14 @@ pub(super) fn compare_within(
 pub(super) type Built = Result<Value, GraphError>;
 
 /// A case under construction.
-pub(super) struct Draft {
+pub(super) struct CaseBuilder {
     pub(super) b: Builder,
     pub(super) rng: fastrand::Rng,
     weights: Weights,
     inputs: Vec<Tensor>,
 }
 
-impl Draft {
+impl CaseBuilder {
     pub(super) fn new(seed: u64) -> Self {
         let mut b = Builder::new();
         b.set_origin(Origin::new("case", Default::default()));

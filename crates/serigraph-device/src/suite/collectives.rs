@@ -138,11 +138,11 @@ fn results(end: &dyn Collectives) -> Outcome {
         for (op, dtype) in small {
             [0, 1, 7]
                 .into_iter()
-                .try_for_each(|len| each_call(end, (group, &members), op, dtype, len))?;
+                .try_for_each(|len| each_call(end, group, &members, op, dtype, len))?;
         }
         // More than an implementation may hold at once.
         let len = COLLECTIVE_BYTES / size_of::<f64>() / members.len() + 3;
-        each_call(end, (group, &members), Sum, DType::F64, len)?;
+        each_call(end, group, &members, Sum, DType::F64, len)?;
     }
     Ok(())
 }
@@ -150,7 +150,8 @@ fn results(end: &dyn Collectives) -> Outcome {
 /// Each member's part has `len` elements. All-reduce gets one more, which does not divide evenly.
 fn each_call(
     end: &dyn Collectives,
-    (group, members): (ReplicaGrouping, &[usize]),
+    group: ReplicaGrouping,
+    members: &[usize],
     op: ReduceOp,
     dtype: DType,
     len: usize,

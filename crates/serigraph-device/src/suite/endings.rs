@@ -2,10 +2,10 @@
 
 use serigraph_graph::{BinaryOp, GraphError, Op, UnaryOp, Value};
 
-use super::case::{Built, Draft};
+use super::case::{Built, CaseBuilder};
 use super::fixed::Cases;
 
-fn end_with(d: &mut Draft, x: Value, part: char, [rows, columns]: [usize; 2]) -> Built {
+fn end_with(d: &mut CaseBuilder, x: Value, part: char, rows: usize, columns: usize) -> Built {
     match part {
         '*' => d.weight(&[columns]).and_then(|factor| d.b.binary(BinaryOp::Mul, x, factor)),
         '+' => d.weight(&[columns]).and_then(|bias| d.b.binary(BinaryOp::Add, bias, x)),
@@ -32,7 +32,7 @@ pub(super) fn endings(cases: &mut Cases) -> Result<(), GraphError> {
             cases.add(format!("a product of {shape:?} that ends in `{ending}`"), |d| {
                 let operands = [d.input(&[rows, 5])?, d.weight(&[5, columns])?];
                 let product = d.b.push(Op::MatMul, &operands)?;
-                ending.chars().try_fold(product, |x, part| end_with(d, x, part, shape))
+                ending.chars().try_fold(product, |x, part| end_with(d, x, part, rows, columns))
             })?;
         }
     }

@@ -7,7 +7,7 @@ use serigraph_graph::{
 };
 
 use super::backward::backward;
-use super::case::{Built, Case, Draft};
+use super::case::{Built, Case, CaseBuilder};
 use super::endings::endings;
 use super::large::{layers, long_lines, types};
 use super::moves::moves;
@@ -21,7 +21,7 @@ impl Cases {
     pub(super) fn add(
         &mut self,
         name: String,
-        build: impl FnOnce(&mut Draft) -> Built,
+        build: impl FnOnce(&mut CaseBuilder) -> Built,
     ) -> Result<(), GraphError> {
         self.add_many(name, |draft| Ok(vec![build(draft)?]))
     }
@@ -29,9 +29,9 @@ impl Cases {
     pub(super) fn add_many(
         &mut self,
         name: String,
-        build: impl FnOnce(&mut Draft) -> Result<Vec<Value>, GraphError>,
+        build: impl FnOnce(&mut CaseBuilder) -> Result<Vec<Value>, GraphError>,
     ) -> Result<(), GraphError> {
-        let mut draft = Draft::new(self.0.len() as u64);
+        let mut draft = CaseBuilder::new(self.0.len() as u64);
         let outputs = build(&mut draft)?;
         self.0.push(draft.finish(name, &outputs)?);
         Ok(())
@@ -63,7 +63,7 @@ pub(super) fn cases() -> Result<Vec<Case>, GraphError> {
 }
 
 /// A bias, a residual and an activation, as follow most heavy nodes.
-fn epilogue(d: &mut Draft, x: Value, bias_shape: &[usize]) -> Built {
+fn epilogue(d: &mut CaseBuilder, x: Value, bias_shape: &[usize]) -> Built {
     let shape = d.b.graph().shape(x).to_vec();
     let (bias, residual) = (d.weight(bias_shape)?, d.input(&shape)?);
     let x = d.b.binary(BinaryOp::Add, bias, x)?;
@@ -255,7 +255,13 @@ fn lines(cases: &mut Cases) -> Result<(), GraphError> {
 }
 
 /// An input of `shape` that is a view: `axis` starts late and has `step`, and may lie innermost.
-fn viewed(d: &mut Draft, shape: &[usize], axis: usize, step: isize, innermost: bool) -> Built {
+fn viewed(
+    d: &mut CaseBuilder,
+    shape: &[usize],
+    axis: usize,
+    step: isize,
+    innermost: bool,
+) -> Built {
     let (mut stored, len) = (shape.to_vec(), shape[axis]);
     let mut order: Vec<_> = (0..shape.len()).collect();
     order.swap(axis, if innermost { shape.len() - 1 } else { axis });
@@ -356,7 +362,8 @@ fn special_values(cases: &mut Cases) -> Result<(), GraphError> {
         1e30,
         -1e30,
     ];
-    let special = |d: &mut Draft, shape: [usize; 2]| d.given(Tensor::new(shape, SPECIAL.to_vec())?);
+    let special =
+        |d: &mut CaseBuilder, shape: [usize; 2]| d.given(Tensor::new(shape, SPECIAL.to_vec())?);
     for op in SMOOTH.into_iter().chain(ROUNDINGS).chain([UnaryOp::Exp, UnaryOp::Log, UnaryOp::Sqrt])
     {
         cases.add(format!("{op:?} of special values"), |d| {
@@ -403,7 +410,7 @@ fn faults(cases: &mut Cases) -> Result<(), GraphError> {
     }
     for op in [BinaryOp::Div, BinaryOp::Rem, BinaryOp::Pow] {
         for (source, place) in
-            [("input", Draft::given as fn(&mut _, _) -> _), ("weight", Draft::stored)]
+            [("input", CaseBuilder::given as fn(&mut _, _) -> _), ("weight", CaseBuilder::stored)]
         {
             cases.add(format!("integer {op:?} of {source}s that divides by zero"), |d| {
                 let a = place(d, Tensor::new([2], vec![1i32, 0])?)?;

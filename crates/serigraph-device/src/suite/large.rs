@@ -4,11 +4,11 @@
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 use serigraph_graph::{BinaryOp, GraphError, Op, Padding, Real, ReduceOp, UnaryOp, Value, Window};
 
-use super::case::{Built, Draft};
+use super::case::{Built, CaseBuilder};
 use super::fixed::Cases;
 use super::random::{ARITHMETIC, COMPARISONS};
 
-fn typed(d: &mut Draft, dtype: DType, shape: &[usize]) -> Built {
+fn typed(d: &mut CaseBuilder, dtype: DType, shape: &[usize]) -> Built {
     d.data(dtype, shape).and_then(|x| d.given(x))
 }
 
@@ -72,10 +72,10 @@ pub(super) fn long_lines(cases: &mut Cases) -> Result<(), GraphError> {
     })
 }
 
-/// `x · w + bias`, with a weight that is stored transposed if `turned`.
-fn linear(d: &mut Draft, x: Value, [depth, width]: [usize; 2], turned: bool) -> Built {
-    let mut weight = d.weight(&if turned { [width, depth] } else { [depth, width] })?;
-    if turned {
+/// `x · w + bias`, with a weight that is stored transposed if `transposed`.
+fn linear(d: &mut CaseBuilder, x: Value, depth: usize, width: usize, transposed: bool) -> Built {
+    let mut weight = d.weight(&if transposed { [width, depth] } else { [depth, width] })?;
+    if transposed {
         weight = d.b.transpose_matrices(weight)?;
     }
     let (product, bias) = (d.b.push(Op::MatMul, &[x, weight])?, d.weight(&[width])?);
@@ -83,24 +83,24 @@ fn linear(d: &mut Draft, x: Value, [depth, width]: [usize; 2], turned: bool) -> 
 }
 
 pub(super) fn layers(cases: &mut Cases) -> Result<(), GraphError> {
-    for (turned, [tokens, heads, depth]) in
+    for (transposed, [tokens, heads, depth]) in
         [(false, [70, 2, 24]), (true, [9, 1, 128]), (false, [5, 1, 136])]
     {
         cases.add(
-            format!("self-attention of {heads} heads of {depth}, weights transposed: {turned}"),
+            format!("self-attention of {heads} heads of {depth}, weights transposed: {transposed}"),
             |d| {
                 let (x, width) = (d.input(&[2, tokens, 16])?, heads * depth);
                 let mut operands = Vec::new();
                 for _ in 0..3 {
-                    let projected = linear(d, x, [16, width], turned)?;
+                    let projected = linear(d, x, 16, width, transposed)?;
                     let split = d.b.reshape(projected, &[2, tokens, heads, depth])?;
                     operands.push(d.b.push(Op::Transpose(vec![0, 2, 1, 3]), &[split])?);
                 }
                 let mixed =
-                    d.b.push(Op::Attention { scale: Real(0.004), guarded: turned }, &operands)?;
+                    d.b.push(Op::Attention { scale: Real(0.004), guarded: transposed }, &operands)?;
                 let mixed = d.b.push(Op::Transpose(vec![0, 2, 1, 3]), &[mixed])?;
                 let mixed = d.b.reshape(mixed, &[2 * tokens, width])?;
-                let out = linear(d, mixed, [width, 16], turned)?;
+                let out = linear(d, mixed, width, 16, transposed)?;
                 let out = d.b.reshape(out, &[2, tokens, 16])?;
                 d.b.binary(BinaryOp::Add, out, x)
             },
@@ -154,7 +154,7 @@ pub(super) fn layers(cases: &mut Cases) -> Result<(), GraphError> {
 }
 
 /// Values at the edges of each type, as far as `dtype` can hold them.
-fn extremes(d: &mut Draft, dtype: DType, row: bool) -> Built {
+fn extremes(d: &mut CaseBuilder, dtype: DType, row: bool) -> Built {
     let powers = [7, 8, 15, 16, 24, 31, 32, 63, 64].map(|bits| 1i128 << bits);
     let integers = powers.into_iter().flat_map(|power| [power - 1, -power]).chain([
         0,

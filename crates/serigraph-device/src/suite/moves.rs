@@ -3,11 +3,11 @@
 use serigraph_core::{DType, Tensor, TensorInfo};
 use serigraph_graph::{BinaryOp, GraphError, Op, SliceAxis};
 
-use super::case::{Built, Draft};
+use super::case::{Built, CaseBuilder};
 use super::fixed::Cases;
 
 /// An image whose channels are innermost in memory.
-fn image(d: &mut Draft) -> Built {
+fn image(d: &mut CaseBuilder) -> Built {
     let pixels = d.input(&[2, 33, 40, 7])?;
     d.b.push(Op::Transpose(vec![0, 3, 1, 2]), &[pixels])
 }

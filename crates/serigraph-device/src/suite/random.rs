@@ -11,7 +11,7 @@ use serigraph_graph::{
     Value, Window,
 };
 
-use super::case::{Built, Case, Draft};
+use super::case::{Built, Case, CaseBuilder};
 
 pub(super) const SMOOTH: [UnaryOp; 9] = {
     use UnaryOp::{Abs, Cos, Erf, Gelu, GeluTanh, Neg, Sigmoid, Sin, Tanh};
@@ -72,7 +72,7 @@ pub fn random_case(seed: u64) -> Case {
 }
 
 fn generate(seed: u64) -> Result<Case, GraphError> {
-    let mut g = Generator { d: Draft::new(seed), pool: Vec::new(), extras: Vec::new() };
+    let mut g = Generator { d: CaseBuilder::new(seed), pool: Vec::new(), extras: Vec::new() };
     let mut shape = vec![g.d.rng.usize(2..=7)];
     (0..g.below(4)).for_each(|_| shape.push(g.pick(&SIZES)));
     g.pool.push(Known { value: g.d.input(&shape)?, exact: true });
@@ -93,7 +93,7 @@ fn generate(seed: u64) -> Result<Case, GraphError> {
 }
 
 struct Generator {
-    d: Draft,
+    d: CaseBuilder,
     pool: Vec<Known>,
     /// Scalars and empty tensors that are outputs too.
     extras: Vec<Value>,

@@ -4,26 +4,26 @@ use serigraph_core::{DType, Scalar, Tensor};
 use serigraph_graph::BinaryOp::{Add, Equal, Mul, Sub};
 use serigraph_graph::{Distribution, GraphError, Op, SliceAxis, UnaryOp, Value};
 
-use super::case::{Built, Draft};
+use super::case::{Built, CaseBuilder};
 use super::fixed::Cases;
 
-/// An input of `shape`, stored transposed if `turned`.
-fn matrix(d: &mut Draft, [rows, columns]: [usize; 2], turned: bool) -> Built {
-    match turned {
+/// An input of `shape`, stored transposed if `transposed`.
+fn matrix(d: &mut CaseBuilder, rows: usize, columns: usize, transposed: bool) -> Built {
+    match transposed {
         true => d.input(&[columns, rows]).and_then(|x| d.b.transpose_matrices(x)),
         false => d.input(&[rows, columns]),
     }
 }
 
 /// An input of `[2, heads, len, width]`, with the heads side by side in memory.
-fn by_heads(d: &mut Draft, heads: usize, len: usize, width: usize) -> Built {
+fn by_heads(d: &mut CaseBuilder, heads: usize, len: usize, width: usize) -> Built {
     let tokens = d.input(&[2, len, heads, width])?;
     d.b.push(Op::Transpose(vec![0, 2, 1, 3]), &[tokens])
 }
 
-fn product(d: &mut Draft, operands: [Value; 2], turned: Option<usize>) -> Built {
+fn product(d: &mut CaseBuilder, operands: [Value; 2], transposed: Option<usize>) -> Built {
     let mut operands = operands;
-    if let Some(at) = turned {
+    if let Some(at) = transposed {
         operands[at] = d.b.transpose_matrices(operands[at])?;
     }
     d.b.push(Op::MatMul, &operands)
@@ -31,7 +31,7 @@ fn product(d: &mut Draft, operands: [Value; 2], turned: Option<usize>) -> Built 
 
 /// The gradients of the queries, keys and values. `form` has a letter for each departure.
 fn attention_gradient(
-    d: &mut Draft,
+    d: &mut CaseBuilder,
     [heads, queries, keys, depth, width]: [usize; 5],
     form: &str,
 ) -> Result<Vec<Value>, GraphError> {
@@ -83,11 +83,12 @@ pub(super) fn training(cases: &mut Cases) -> Result<(), GraphError> {
         cases.add_many(name, |d| attention_gradient(d, size, form))?;
     }
     for [m, k, n] in [[37, 420, 70], [530, 18, 83], [3, 3100, 20]] {
-        for turned in [[false, false], [true, false], [false, true]] {
+        for transposed in [[false, false], [true, false], [false, true]] {
             cases.add(
-                format!("inputs of {m}×{k}×{n}, turned {turned:?}, by GELU's slope"),
+                format!("inputs of {m}×{k}×{n}, transposed {transposed:?}, by GELU's slope"),
                 |d| {
-                    let operands = [matrix(d, [m, k], turned[0])?, matrix(d, [k, n], turned[1])?];
+                    let operands =
+                        [matrix(d, m, k, transposed[0])?, matrix(d, k, n, transposed[1])?];
                     let (product, x) = (product(d, operands, None)?, d.input(&[m, n])?);
                     let slope = d.b.gelu_slope(x)?;
                     d.b.binary(Mul, product, slope)
@@ -115,7 +116,7 @@ pub(super) fn training(cases: &mut Cases) -> Result<(), GraphError> {
         })?;
     }
     for dtype in [DType::F16, DType::BF16] {
-        cases.add_many(format!("part of a turned matrix, stashed as {dtype}"), |d| {
+        cases.add_many(format!("part of a transposed matrix, stashed as {dtype}"), |d| {
             let edges = [1e-8, 6e-8, 65519.0, 65520.0, f32::MIN, f32::NAN, 2049.0, 257.0];
             let x = (0..150 * 131 - edges.len()).map(|at| (at as f32).sin()).chain(edges);
             let x = d.given(Tensor::new([150, 131], x.collect())?)?;

@@ -3,10 +3,10 @@
 use serigraph_core::{DType, Tensor};
 use serigraph_graph::Distribution::{self, Normal, Uniform};
 use serigraph_graph::ReduceOp::{Max, Sum};
-use serigraph_graph::{Op, Padding, UnaryOp, Weights, Window, reference};
+use serigraph_graph::{Op, Padding, UnaryOp, Window, reference};
 
 use crate::expression::{fibonacci, graph, run, single};
-use crate::table::{each, gives, info, refused, same, tensor, tensors};
+use crate::table::{each, info, refused, same, tensor, tensors};
 
 #[test]
 fn a_fault_names_its_node() {

@@ -6,7 +6,7 @@ use serigraph_core::DType;
 use serigraph_graph::{Builder, Graph, Node, Op, Origin, Placement, Value};
 
 use super::flow::downstream_of;
-use super::keep::{self, Fate, Keeping, stage_of};
+use super::keep::{self, Keeping, Retention, stage_of};
 use super::sweep::Swept;
 use super::{Backward, Built};
 
@@ -29,7 +29,7 @@ pub(super) fn assemble(swept: &Swept, backward: &Backward<'_>) -> Built<Graph> {
 /// Its tables are keyed by the values of the swept graph.
 struct Assembly<'a> {
     swept: &'a Graph,
-    fates: &'a [Fate],
+    retentions: &'a [Retention],
     b: Builder,
     copies: Vec<Value>,
     stashes: HashMap<Value, Value>,
@@ -52,7 +52,7 @@ impl<'a> Assembly<'a> {
         let (forward, backward) = swept.graph.nodes().split_at(swept.forward);
         let mut this = Self {
             swept: &swept.graph,
-            fates: &keeping.fates,
+            retentions: &keeping.retentions,
             b: Builder::new(),
             copies: Vec::new(),
             stashes: HashMap::new(),
@@ -81,8 +81,8 @@ impl<'a> Assembly<'a> {
             this.stage = read.map(|at| stages[at]).fold(stage_of(node), Stage::min);
             stages.push(this.stage);
             let segment = keeping.cuts.partition_point(|&cut| cut <= progress);
-            let turn = (this.stage, forward[progress].origin().placement.phase, segment);
-            if current.replace(turn) != Some(turn) {
+            let section = (this.stage, forward[progress].origin().placement.phase, segment);
+            if current.replace(section) != Some(section) {
                 phase = Some(phase.unwrap_or(0).saturating_add(1));
                 this.remade.clear();
             }
@@ -99,10 +99,12 @@ impl<'a> Assembly<'a> {
     }
 
     fn is_kept(&self, value: Value) -> bool {
-        match self.fates[value.index()] {
-            Fate::Kept => true,
-            Fate::Rebuilt => false,
-            Fate::Held | Fate::Recomputed => stage_of(self.swept.producer(value)) != self.stage,
+        match self.retentions[value.index()] {
+            Retention::Kept => true,
+            Retention::Rebuilt => false,
+            Retention::Held | Retention::Recomputed => {
+                stage_of(self.swept.producer(value)) != self.stage
+            }
         }
     }
 
@@ -110,7 +112,7 @@ impl<'a> Assembly<'a> {
     fn remake_operands(&mut self, reader: &Node) -> Built<()> {
         let (mut missing, mut pending) = (BTreeSet::new(), reader.inputs().to_vec());
         while let Some(value) = pending.pop() {
-            let lacking = value.index() < self.fates.len()
+            let lacking = value.index() < self.retentions.len()
                 && !self.is_kept(value)
                 && !self.remade.contains_key(&value)
                 && !self.held.contains_key(&value);
@@ -120,7 +122,7 @@ impl<'a> Assembly<'a> {
         }
         for value in missing {
             let copy = self.copy(self.swept.producer(value), " (recomputed)")?;
-            let held = self.fates[value.index()] == Fate::Held;
+            let held = self.retentions[value.index()] == Retention::Held;
             if held { &mut self.held } else { &mut self.remade }.insert(value, copy);
         }
         Ok(())
@@ -135,7 +137,7 @@ impl<'a> Assembly<'a> {
     }
 
     fn read(&mut self, value: Value) -> Built {
-        if value.index() >= self.fates.len() {
+        if value.index() >= self.retentions.len() {
             return Ok(self.copies[value.index()]);
         }
         if !self.is_kept(value) {

@@ -11,7 +11,7 @@ use super::sweep::Swept;
 
 /// How the backward pass gets a forward value of its own stage.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum Retention {
     /// From the forward pass.
     Kept,
     /// It computes it once, and holds it.
@@ -24,7 +24,7 @@ pub(super) enum Fate {
 
 pub(super) struct Keeping {
     /// For each forward value.
-    pub(super) fates: Vec<Fate>,
+    pub(super) retentions: Vec<Retention>,
     /// The positions in the forward pass at which a new segment starts, ascending.
     pub(super) cuts: Vec<usize>,
 }
@@ -36,12 +36,13 @@ pub(super) fn stage_of(node: &Node) -> (Option<u32>, Option<u32>) {
 pub(super) fn choose(swept: &Swept, recomputation: RecomputationType) -> Keeping {
     let forward = &swept.graph.nodes()[..swept.forward];
     let is_activation = activations(&swept.graph);
-    let fate = |node: &Node| match node.op() {
-        Op::Input { .. } => Fate::Kept,
-        op if op.is_view() || !is_activation[node.result().index()] => Fate::Rebuilt,
-        _ => Fate::Kept,
+    let retention = |node: &Node| match node.op() {
+        Op::Input { .. } => Retention::Kept,
+        op if op.is_view() || !is_activation[node.result().index()] => Retention::Rebuilt,
+        _ => Retention::Kept,
     };
-    let mut keeping = Keeping { fates: forward.iter().map(fate).collect(), cuts: Vec::new() };
+    let mut keeping =
+        Keeping { retentions: forward.iter().map(retention).collect(), cuts: Vec::new() };
     let mut recomputed = vec![None; forward.len()];
     match recomputation {
         RecomputationType::NormOnly => {
@@ -50,7 +51,7 @@ pub(super) fn choose(swept: &Swept, recomputation: RecomputationType) -> Keeping
                 let follows = (node.op().is_elementwise() || node.op().is_view())
                     && fed.all(|input| recomputed[input.index()].is_some());
                 let normalizes = matches!(node.op(), Op::Normalize { .. });
-                recomputed[at] = (normalizes || follows).then_some(Fate::Recomputed);
+                recomputed[at] = (normalizes || follows).then_some(Retention::Recomputed);
             }
         }
         RecomputationType::Pipeline => {
@@ -58,25 +59,30 @@ pub(super) fn choose(swept: &Swept, recomputation: RecomputationType) -> Keeping
             let stages = stages.map(stage_of);
             // The last of several stages goes straight on to its backward pass.
             let last = stages.clone().max().filter(|&last| Some(last) != stages.min());
-            for (fate, node) in recomputed.iter_mut().zip(forward) {
-                *fate = (Some(stage_of(node)) != last).then_some(Fate::Held);
+            for (retention, node) in recomputed.iter_mut().zip(forward) {
+                *retention = (Some(stage_of(node)) != last).then_some(Retention::Held);
             }
         }
         RecomputationType::Standard | RecomputationType::RecomputeAll => {
-            let profile = Profile::new(swept, &keeping.fates);
+            let profile = Profile::new(swept, &keeping.retentions);
             keeping.cuts = profile.best_cuts();
             let all = recomputation == RecomputationType::RecomputeAll;
-            for (at, fate) in recomputed.iter_mut().enumerate() {
+            for (at, retention) in recomputed.iter_mut().enumerate() {
                 let next = keeping.cuts.get(keeping.cuts.partition_point(|&cut| cut <= at));
                 let waits = next.is_none_or(|&cut| profile.last_read[at] >= cut);
-                *fate = if waits { all.then_some(Fate::Held) } else { Some(Fate::Recomputed) };
+                *retention = if waits {
+                    all.then_some(Retention::Held)
+                } else {
+                    Some(Retention::Recomputed)
+                };
             }
         }
         _ => {}
     }
-    for ((fate, node), instead) in keeping.fates.iter_mut().zip(forward).zip(recomputed) {
+    for ((retention, node), instead) in keeping.retentions.iter_mut().zip(forward).zip(recomputed) {
         let repeatable = !matches!(node.op(), Op::Input { .. });
-        *fate = instead.filter(|_| *fate == Fate::Kept && repeatable).unwrap_or(*fate);
+        *retention =
+            instead.filter(|_| *retention == Retention::Kept && repeatable).unwrap_or(*retention);
     }
     keeping
 }
@@ -100,7 +106,7 @@ struct Profile {
 }
 
 impl Profile {
-    fn new(swept: &Swept, fates: &[Fate]) -> Self {
+    fn new(swept: &Swept, retentions: &[Retention]) -> Self {
         let (graph, count) = (&swept.graph, swept.forward);
         let (mut last_read, mut is_needed) = (Vec::from_iter(0..count), vec![false; count]);
         for (reader, node) in graph.nodes().iter().enumerate() {
@@ -115,7 +121,8 @@ impl Profile {
         }
         let (mut live, mut needed, mut dying) = (vec![0], vec![0], vec![0; count]);
         for (at, node) in graph.nodes()[..count].iter().enumerate() {
-            let counts = fates[at] == Fate::Kept && !matches!(node.op(), Op::Input { .. });
+            let counts =
+                retentions[at] == Retention::Kept && !matches!(node.op(), Op::Input { .. });
             let bytes = if counts { graph.info(node.result()).bytes() as u64 } else { 0 };
             dying[last_read[at]] += bytes;
             live.push(live[at] + bytes - dying[at]);

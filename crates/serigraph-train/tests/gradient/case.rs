@@ -22,7 +22,7 @@ pub(crate) fn floats(tensor: &Tensor) -> Vec<f64> {
 }
 
 /// A graph that is being written, with values for its weights and inputs.
-pub(crate) struct Draft {
+pub(crate) struct CaseBuilder {
     pub(crate) b: Builder,
     pub(crate) rng: fastrand::Rng,
     pub(crate) dtype: DType,
@@ -30,7 +30,7 @@ pub(crate) struct Draft {
     inputs: Vec<Tensor>,
 }
 
-impl Draft {
+impl CaseBuilder {
     pub(crate) fn new(dtype: DType, seed: u64) -> Self {
         let rng = fastrand::Rng::with_seed(seed);
         Self { b: Builder::new(), rng, dtype, weights: Vec::new(), inputs: Vec::new() }

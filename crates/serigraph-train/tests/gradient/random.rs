@@ -6,13 +6,13 @@ use serigraph_graph::UnaryOp::{Abs, Erf, Gelu, GeluTanh, Neg, Sigmoid, Sin, Tanh
 use serigraph_graph::passes::simplify;
 use serigraph_graph::{Op, Origin, Placement, Real, ReduceOp, SliceAxis, Value};
 
-use crate::case::{Built, Case, Draft, compare};
+use crate::case::{Built, Case, CaseBuilder, compare};
 use crate::settings::{assert_runs_in_order, variants};
 
 const SHAPE: [usize; 2] = [3, 3];
 
 /// A value of [`SHAPE`], made from some of `values`.
-fn step(d: &mut Draft, values: &[Value]) -> Built {
+fn step(d: &mut CaseBuilder, values: &[Value]) -> Built {
     let (x, flag, axis) =
         (values[d.rng.usize(values.len() - 3..values.len())], d.rng.bool(), d.rng.usize(..2));
     let [y, z] = [(); 2].map(|()| values[d.rng.usize(..values.len())]);
@@ -52,7 +52,7 @@ fn step(d: &mut Draft, values: &[Value]) -> Built {
 }
 
 fn random_case(seed: u64) -> Case {
-    let mut d = Draft::new(DType::F64, seed);
+    let mut d = CaseBuilder::new(DType::F64, seed);
     let (mut placement, mut values) = (Placement::default(), Vec::new());
     for stage in 0..d.rng.u32(1..4) {
         (placement.stage, placement.device) = (Some(stage), Some(stage % 2));

@@ -12,7 +12,7 @@ use serigraph_graph::{
 use serigraph_options::AutodiffStitchStrategy as Stitch;
 use serigraph_train::{Backward, reached};
 
-use crate::case::{Built, Case, Draft, SEED, compare};
+use crate::case::{Built, Case, CaseBuilder, SEED, compare};
 
 const REDUCTIONS: [ReduceOp; 4] = [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min];
 
@@ -32,10 +32,10 @@ fn slice(start: usize, step: isize, len: usize) -> SliceAxis {
 struct Table(Vec<(String, Case)>);
 
 impl Table {
-    fn add(&mut self, name: impl Into<String>, build: impl FnOnce(&mut Draft) -> Built) {
-        let mut draft = Draft::new(DType::F64, self.0.len() as u64);
-        let result = build(&mut draft).unwrap();
-        self.0.push((name.into(), draft.weigh(result)));
+    fn add(&mut self, name: impl Into<String>, build: impl FnOnce(&mut CaseBuilder) -> Built) {
+        let mut builder = CaseBuilder::new(DType::F64, self.0.len() as u64);
+        let result = build(&mut builder).unwrap();
+        self.0.push((name.into(), builder.weigh(result)));
     }
 
     fn op(&mut self, op: Op, shapes: &[&[usize]]) {
@@ -265,9 +265,9 @@ fn the_table_has_every_primitive_and_every_function_of_floats() {
     let functions = functions.chain(every::<BinaryOp>().into_iter().map(Op::Binary));
     for op in functions.filter(|op| !labels.contains(&op.label())) {
         let shapes = &[&[1][..]; 2][..1 + usize::from(matches!(op, Op::Binary(_)))];
-        let mut draft = Draft::new(DType::F64, 0);
-        let result = draft.on(op.clone(), shapes);
-        assert!(!result.is_ok_and(|y| draft.b.graph().info(y).dtype().is_float()), "{op:?}");
+        let mut builder = CaseBuilder::new(DType::F64, 0);
+        let result = builder.on(op.clone(), shapes);
+        assert!(!result.is_ok_and(|y| builder.b.graph().info(y).dtype().is_float()), "{op:?}");
     }
 }
 
@@ -295,10 +295,10 @@ fn slopes(
     elements: &[f64],
     build: impl FnOnce(&mut Builder, serigraph_graph::Value) -> Built,
 ) -> Vec<f64> {
-    let mut draft = Draft::new(dtype, 0);
-    let x = draft.weight_of(&[elements.len()], elements);
-    let result = build(&mut draft.b, x).unwrap();
-    let case = draft.sum(result);
+    let mut builder = CaseBuilder::new(dtype, 0);
+    let x = builder.weight_of(&[elements.len()], elements);
+    let result = build(&mut builder.b, x).unwrap();
+    let case = builder.sum(result);
     case.gradients(&case.settings())[0].iter().map(|slope| slope / SEED).collect()
 }
 

@@ -14,19 +14,19 @@ use serigraph_options::GradientTensorTrackingMethod as Method;
 use serigraph_options::RecomputationType as Recompute;
 use serigraph_train::{Backward, TrainError, Watch, differentiate};
 
-use crate::case::{Built, Case, Draft, SEED, compare, floats};
+use crate::case::{Built, Case, CaseBuilder, SEED, compare, floats};
 
 const TOKENS: usize = 8;
 const WIDTH: usize = 4;
 const STATE: [usize; 2] = [TOKENS, WIDTH];
 
-fn linear(d: &mut Draft, x: Value, columns: usize) -> Built {
+fn linear(d: &mut CaseBuilder, x: Value, columns: usize) -> Built {
     let (w, bias) = (d.weight(&[d.b.graph().shape(x)[1], columns]), d.weight(&[columns]));
     let product = d.b.push(Op::MatMul, &[x, w])?;
     d.b.binary(Add, product, bias)
 }
 
-fn layer(d: &mut Draft, x: Value) -> Built {
+fn layer(d: &mut CaseBuilder, x: Value) -> Built {
     let normal = d.b.push(Op::Normalize { axis: 1, epsilon: Real(0.1), centered: true }, &[x])?;
     let gain = d.weight(&[WIDTH]);
     let normal = d.b.binary(Mul, normal, gain)?;
@@ -39,8 +39,8 @@ fn layer(d: &mut Draft, x: Value) -> Built {
 
 /// A transformer whose table is also its head. With `stages`, each has as many layers.
 fn transformer(layers: u32, stages: Option<u32>) -> Case {
-    let mut d = Draft::new(DType::F64, 5);
-    let enter = |d: &mut Draft, layer: u32| {
+    let mut d = CaseBuilder::new(DType::F64, 5);
+    let enter = |d: &mut CaseBuilder, layer: u32| {
         let mut placement = Placement::default();
         placement.stage = stages.map(|stages| layer * stages / layers);
         placement.device = placement.stage;
@@ -223,7 +223,7 @@ fn stages_are_mirrored_and_can_keep_only_what_enters_them() {
 #[test]
 fn the_stitch_decides_what_is_kept_of_whole_forms() {
     let kept_by = |op: &Op, operands: usize, stitch| {
-        let mut d = Draft::new(DType::F64, 0);
+        let mut d = CaseBuilder::new(DType::F64, 0);
         let (w, x) = (d.weight(&STATE), d.input(&STATE));
         let x = d.b.binary(Add, w, x).unwrap();
         let y = d.b.push(op.clone(), &vec![x; operands]).unwrap();
@@ -254,7 +254,7 @@ fn the_stitch_decides_what_is_kept_of_whole_forms() {
 
 /// Six layers that share a weight, far larger than their activations.
 fn recurrent() -> Case {
-    let mut d = Draft::new(DType::F64, 0);
+    let mut d = CaseBuilder::new(DType::F64, 0);
     let (w, mut x) = (d.weight(&[20, 20]), d.input(&[1, 20]));
     for _ in 0..6 {
         x = d.b.push(Op::MatMul, &[x, w]).and_then(|x| d.b.unary(UnaryOp::Tanh, x)).unwrap();
@@ -275,7 +275,7 @@ fn decomposed_sums_hold_few_addends() {
 
 #[test]
 fn a_lookup_gives_only_its_rows_even_through_a_cast() {
-    let mut d = Draft::new(DType::F32, 0);
+    let mut d = CaseBuilder::new(DType::F32, 0);
     let (table, ids) = (d.weight(&[1000, 3]), d.indices(&[2, 2], &[7.0, -1.0, 7.0, 0.0]));
     let wide = d.b.cast(table, DType::F64).unwrap();
     let rows = d.b.push(Op::Gather { axis: 0 }, &[wide, ids]).unwrap();
@@ -295,7 +295,7 @@ fn a_lookup_gives_only_its_rows_even_through_a_cast() {
 
 #[test]
 fn each_weight_s_gradient_comes_before_the_next_product_and_only_those_asked_for() {
-    let mut d = Draft::new(DType::F64, 0);
+    let mut d = CaseBuilder::new(DType::F64, 0);
     let weights = [(); 4].map(|()| d.weight(&[WIDTH, WIDTH]));
     let x = d.input(&STATE);
     let y = weights.into_iter().try_fold(x, |x, w| d.b.push(Op::MatMul, &[x, w])).unwrap();
@@ -311,10 +311,10 @@ fn each_weight_s_gradient_comes_before_the_next_product_and_only_those_asked_for
 
 #[test]
 fn masks_and_converted_weights_are_made_again_and_a_relu_keeps_only_its_result() {
-    let mut d = Draft::new(DType::F32, 0);
+    let mut d = CaseBuilder::new(DType::F32, 0);
     let (first, second, x) = (d.weight(&[WIDTH; 2]), d.weight(&[WIDTH; 2]), d.input(&STATE));
     let (info, offset) = (TensorInfo::new(DType::F32, STATE).unwrap(), d.indices(&[], &[9.0]));
-    let build = |d: &mut Draft| {
+    let build = |d: &mut CaseBuilder| {
         let hidden = d.b.push(Op::MatMul, &[x, first])?;
         let hidden = d.b.with_scalar(Max, hidden, 0.0)?;
         let second = d.b.cast(second, DType::F16).and_then(|w| d.b.cast(w, DType::F32))?;
@@ -345,7 +345,7 @@ fn a_narrow_stash_holds_only_what_the_weights_feed() {
         assert_eq!(kept_bytes(&built(&case, settings)) * 4, kept_bytes(&wide));
     }
 
-    let mut d = Draft::new(DType::F64, 0);
+    let mut d = CaseBuilder::new(DType::F64, 0);
     let (w, x) = (d.weight(&[2]), d.input_of(DType::F64, &[2], &[1e3, 3e3]));
     let y = d.b.binary(Mul, x, x).and_then(|squares| d.b.binary(Mul, squares, w)).unwrap();
     let case = d.sum(y);
@@ -356,7 +356,7 @@ fn a_narrow_stash_holds_only_what_the_weights_feed() {
 #[test]
 fn the_watched_gradients_follow_the_method() {
     // The gradients of `scaled`, `product` and `w0` are [1, 1], [8, 1/2] and [[8, 1/2], [24, 3/2]].
-    let mut d = Draft::new(DType::F64, 0);
+    let mut d = CaseBuilder::new(DType::F64, 0);
     let (w, x) = (d.weight(&[2, 2]), d.input_of(DType::F64, &[1, 2], &[1.0, 3.0]));
     let factors = d.input_of(DType::F64, &[1, 2], &[8.0, 0.5]);
     d.b.set_origin(Origin::new("product", Placement::default()));

@@ -7,14 +7,14 @@ use std::ops::Range;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use super::outlet::Outlet;
-use super::places::{Input, Places, tiles};
-use crate::kernels::tile::{TILE_ROWS, prefetch};
+use super::tap_offsets::{Input, TapOffsets, tiles};
+use super::writer::TileWriter;
+use crate::kernels::matmul::tile::{TILE_ROWS, prefetch};
 
 /// Multiplies some taps of a block of windows by one packed panel, a tile at a time.
 pub(super) struct Dense<'a> {
     pub(super) input: Input<'a>,
-    pub(super) places: &'a Places<'a>,
+    pub(super) places: &'a TapOffsets<'a>,
     pub(super) taps: Range<usize>,
     /// The taps that follow one another in memory, in a window that is clear of the padding.
     pub(super) joined: usize,
@@ -22,8 +22,8 @@ pub(super) struct Dense<'a> {
     /// A row of 1 to 4 whole vectors for each channel of each of the `taps`.
     pub(super) filters: &'a [f32],
     /// Where the sums over the earlier taps went, if there are any.
-    pub(super) earlier: Outlet<'a>,
-    pub(super) outlet: Outlet<'a>,
+    pub(super) earlier: TileWriter<'a>,
+    pub(super) writer: TileWriter<'a>,
     /// Memory to fetch for later meanwhile.
     pub(super) upcoming: &'a [f32],
 }
@@ -39,7 +39,7 @@ impl SimdOp for Dense<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        match self.outlet.columns.div_ceil(isa.f32().len()) {
+        match self.writer.columns.div_ceil(isa.f32().len()) {
             1 => self.tiles::<I, 1>(isa),
             2 => self.tiles::<I, 2>(isa),
             3 => self.tiles::<I, 3>(isa),
@@ -51,7 +51,7 @@ impl SimdOp for Dense<'_> {
 impl Dense<'_> {
     #[inline(always)]
     fn tiles<I: Isa, const VECTORS: usize>(&self, isa: I) {
-        let rows = self.outlet.rows;
+        let rows = self.writer.rows;
         let steps = rows.div_ceil(TILE_ROWS) * self.taps.len() * self.channels;
         let start = if self.upcoming.is_empty() { self.filters } else { self.upcoming };
         let step = size_of_val(self.upcoming).div_ceil(steps).min(64);
@@ -79,7 +79,7 @@ impl Dense<'_> {
         let (columns, windows) = (VECTORS * ops.len(), self.places.tile::<ROWS>(first));
         let joined = if windows.are_inside() { self.joined } else { 1 };
         let run = joined * self.channels;
-        self.outlet.prefetch::<I, ROWS, VECTORS>(isa, first);
+        self.writer.prefetch::<I, ROWS, VECTORS>(isa, first);
         let mut sums = match self.taps.start {
             0 => [[ops.zero(); VECTORS]; ROWS],
             _ => self.earlier.load(isa, first),
@@ -106,6 +106,6 @@ impl Dense<'_> {
             }
             tap += joined;
         }
-        self.outlet.store::<I, ROWS, VECTORS, true>(isa, sums, first, 0);
+        self.writer.store::<I, ROWS, VECTORS, true>(isa, sums, first, 0);
     }
 }

@@ -7,20 +7,20 @@ use std::ops::Range;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use super::outlet::Outlet;
-use super::places::{Input, OUTSIDE, Places, tiles};
+use super::tap_offsets::{Input, OUTSIDE, TapOffsets, tiles};
+use super::writer::TileWriter;
+use crate::kernels::matmul::tile::TILE_ROWS;
 use crate::kernels::simd::{first_lanes, load_or};
-use crate::kernels::tile::TILE_ROWS;
 use crate::kernels::{Sliding, SlidingAxis};
 
 /// Any windows, for the channels of one panel.
 pub(super) struct Depthwise<'a> {
     pub(super) input: Input<'a>,
-    pub(super) places: &'a Places<'a>,
+    pub(super) places: &'a TapOffsets<'a>,
     /// For each tap, the channels, padded to whole vectors.
     pub(super) filters: &'a [f32],
     pub(super) channels: usize,
-    pub(super) outlet: Outlet<'a>,
+    pub(super) writer: TileWriter<'a>,
 }
 
 impl SimdOp for Depthwise<'_> {
@@ -28,7 +28,7 @@ impl SimdOp for Depthwise<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        for tile in tiles(self.outlet.rows) {
+        for tile in tiles(self.writer.rows) {
             if tile.len() == TILE_ROWS {
                 self.tile::<I, TILE_ROWS>(isa, tile.start);
                 continue;
@@ -57,7 +57,7 @@ impl Depthwise<'_> {
                     sums[row][0] = ops.mul_add(x, filter, sums[row][0]);
                 }
             }
-            self.outlet.store::<I, ROWS, 1, true>(isa, sums, first, channel);
+            self.writer.store::<I, ROWS, 1, true>(isa, sums, first, channel);
         }
     }
 }
@@ -71,7 +71,7 @@ pub(super) struct Sweep<'a> {
     /// For each tap, the channels, padded to whole vectors.
     pub(super) filters: &'a [f32],
     pub(super) channels: usize,
-    pub(super) outlet: Outlet<'a>,
+    pub(super) writer: TileWriter<'a>,
 }
 
 impl SimdOp for Sweep<'_> {
@@ -96,7 +96,7 @@ struct Line<const SIZE: usize> {
     /// Where each row of its taps starts, and the distance between its inputs: none in the padding.
     rows: [(*const f32, usize); SIZE],
     outputs: Range<usize>,
-    /// The outlet's row for the first of them.
+    /// The writer's row for the first of them.
     first: usize,
 }
 
@@ -145,7 +145,7 @@ impl Sweep<'_> {
         line: &Line<SIZE>,
         channel: usize,
     ) {
-        let (ops, outlet) = (isa.f32(), self.outlet);
+        let (ops, writer) = (isa.f32(), self.writer);
         let (width, across) = (self.channels.next_multiple_of(ops.len()), &self.sliding.axes[2]);
         let (inputs, before) = (across.input.len, across.window.padding.before);
         let mask = first_lanes(isa, self.channels - channel);
@@ -175,7 +175,7 @@ impl Sweep<'_> {
                 }
             }
             if let Some(output) = step.checked_sub(line.outputs.start + oldest) {
-                outlet.store::<I, 1, 1, PARTIAL>(
+                writer.store::<I, 1, 1, PARTIAL>(
                     isa,
                     [[open[oldest]]],
                     line.first + output,

@@ -8,13 +8,13 @@ use serigraph_graph::SharedBytes;
 use super::dense::Dense;
 use super::depthwise::{Depthwise, Sweep};
 use super::gapped::{Gapped, Phases};
-use super::outlet::Outlet;
-use super::places::{Input, Places};
+use super::tap_offsets::{Input, TapOffsets};
+use super::writer::TileWriter;
 use super::{Conv, Operands, carve};
-use crate::kernels::chain::Block;
-use crate::kernels::crew::{part_of, share};
-use crate::kernels::tile::TILE_ROWS;
-use crate::kernels::{Crew, Simd};
+use crate::kernels::elementwise::chain::Block;
+use crate::kernels::matmul::tile::TILE_ROWS;
+use crate::kernels::scheduler::{Subtask, share};
+use crate::kernels::{Scheduler, Simd};
 
 /// A task's input and places are read again for every panel, so they should stay in the
 /// second-level cache: 256 KiB.
@@ -77,7 +77,7 @@ impl<'a> Direct<'a> {
         [
             (self.joined * self.channels).next_multiple_of(width),
             rows * width + self.conv.chain.scratch_floats(self.simd),
-            Places::floats(&self.conv.sliding, rows),
+            TapOffsets::floats(&self.conv.sliding, rows),
             if self.skips_gaps { Phases::floats(&self.conv.sliding, rows) } else { 0 },
         ]
     }
@@ -97,35 +97,36 @@ impl<'a> Direct<'a> {
     }
 
     /// The tasks that the work is worth. Each thread's last is cut again, so a few are enough.
-    fn wanted_tasks(&self, crew: &Crew<'_>) -> usize {
+    fn wanted_tasks(&self, scheduler: &Scheduler<'_>) -> usize {
         let Conv { shape, groups, .. } = *self.conv;
         let per_window = groups * (shape.words() / MULTIPLY_ADDS_PER_ELEMENT + shape.columns);
         let work = self.conv.sliding.positions().saturating_mul(per_window);
-        crew.tasks_for(work).min(2 * crew.threads())
+        scheduler.tasks_for(work).min(2 * scheduler.threads())
     }
 
-    pub(super) fn run(&self, crew: &mut Crew<'_>, operands: &Operands<'_>) {
+    pub(super) fn run(&self, scheduler: &mut Scheduler<'_>, operands: &Operands<'_>) {
         let (rows, panels) = (self.conv.sliding.positions(), self.panels());
-        let (tiles, wanted) = (rows.div_ceil(TILE_ROWS), self.wanted_tasks(crew));
+        let (tiles, wanted) = (rows.div_ceil(TILE_ROWS), self.wanted_tasks(scheduler));
         let mut blocks = tiles.div_ceil(self.block_tiles);
         // A thread keeps to its own rows from step to step, unless the filters are large.
         if self.offset(panels) <= SHARED_FLOATS {
-            blocks = blocks.next_multiple_of(crew.threads().min(wanted).min(tiles.div_ceil(4)));
+            blocks =
+                blocks.next_multiple_of(scheduler.threads().min(wanted).min(tiles.div_ceil(4)));
         }
         let bands = wanted.div_ceil(blocks).min(panels);
         let blocks = blocks.max(wanted / bands).min(tiles);
-        let run = |task: usize, part: (usize, usize), scratch: &mut [f32]| {
-            let mut rows = whole_tiles(0..rows, (task / bands, blocks));
+        let run = |task: usize, part: Subtask, scratch: &mut [f32]| {
+            let mut rows = whole_tiles(0..rows, Subtask { index: task / bands, count: blocks });
             let mut panels = share(panels, bands, task % bands);
-            match panels.len() >= part.1 {
-                true => panels = part_of(panels, part),
+            match panels.len() >= part.count {
+                true => panels = part.of(panels),
                 false => rows = whole_tiles(rows, part),
             }
             let filters = &operands.filters[self.offset(panels.start)..];
             // SAFETY: tasks and their parts differ in their rows or their panels.
             unsafe { self.run_task(operands, rows, panels, filters, scratch) };
         };
-        crew.run_tapered(blocks * bands, run);
+        scheduler.run_tapered(blocks * bands, run);
     }
 
     fn piece_panels(&self) -> usize {
@@ -141,20 +142,20 @@ impl<'a> Direct<'a> {
     /// and takes all the rows through them, or a part if there are too few pieces for the threads.
     pub(super) fn run_off_chip(
         &self,
-        crew: &mut Crew<'_>,
+        scheduler: &mut Scheduler<'_>,
         operands: &Operands<'_>,
         filters: &SharedBytes,
     ) -> io::Result<()> {
         let (rows, panels) = (self.conv.sliding.positions(), self.panels());
-        let wanted = self.wanted_tasks(crew).min(crew.threads());
+        let wanted = self.wanted_tasks(scheduler).min(scheduler.threads());
         let pieces = panels.div_ceil(self.piece_panels()).next_multiple_of(wanted).min(panels);
         let parts = wanted.div_ceil(pieces);
         let blocks = rows.div_ceil(self.block_tiles * TILE_ROWS).next_multiple_of(parts);
         let cut = |task: usize| share(panels, pieces, task % pieces);
         let span = |task: usize| self.offset(cut(task).start)..self.offset(cut(task).end);
-        crew.run_in_pieces(filters, parts * pieces, span, |task, piece, scratch| {
+        scheduler.run_in_pieces(filters, parts * pieces, span, |task, piece, scratch| {
             for block in share(blocks, parts, task / pieces) {
-                let rows = whole_tiles(0..rows, (block, blocks));
+                let rows = whole_tiles(0..rows, Subtask { index: block, count: blocks });
                 // SAFETY: tasks differ in their rows or their panels.
                 unsafe { self.run_task(operands, rows, cut(task), piece, scratch) };
             }
@@ -181,7 +182,7 @@ impl<'a> Direct<'a> {
         let [zeros, sums, places, phases] = carve(scratch, self.scratch_parts());
         zeros.fill(0.0);
         let sweeps = conv.depthwise && Sweep::suits(&conv.sliding);
-        let places = (!sweeps).then(|| Places::new(&conv.sliding, rows.clone(), places));
+        let places = (!sweeps).then(|| TapOffsets::new(&conv.sliding, rows.clone(), places));
         let mut phases = self.skips_gaps.then(|| Phases::new(&conv.sliding, rows.clone(), phases));
         for panel in panels {
             let group = panel / shape.count();
@@ -191,24 +192,24 @@ impl<'a> Direct<'a> {
             let first = group * shape.columns + columns.start;
             let block = Block { rows: rows.clone(), columns: first..first + columns.len() };
 
-            let kept = Outlet::to_scratch(sums, rows.len(), width);
+            let kept = TileWriter::to_scratch(sums, rows.len(), width);
             // SAFETY: the block lies in this task's own rows and panels.
-            let fused = unsafe { Outlet::to_target(&conv.chain, operands, &block) };
-            let (outlet, channels) = (fused.unwrap_or(kept), columns.len());
+            let fused = unsafe { TileWriter::to_target(&conv.chain, operands, &block) };
+            let (writer, channels) = (fused.unwrap_or(kept), columns.len());
             let own = &filters[..shape.depth * width];
             match (&places, &mut phases) {
                 (None, _) => {
                     let (sliding, positions) = (&conv.sliding, rows.clone());
-                    simd.run(Sweep { input, sliding, positions, filters: own, channels, outlet });
+                    simd.run(Sweep { input, sliding, positions, filters: own, channels, writer });
                 }
                 (Some(places), _) if conv.depthwise => {
-                    simd.run(Depthwise { input, places, filters: own, channels, outlet });
+                    simd.run(Depthwise { input, places, filters: own, channels, writer });
                 }
                 (Some(places), Some(phases)) => phases.for_each(|rows, taps| {
                     let channels = self.channels;
-                    simd.run(Gapped { input, places, rows, taps, channels, filters: own, outlet });
+                    simd.run(Gapped { input, places, rows, taps, channels, filters: own, writer });
                 }),
-                (Some(places), None) => self.multiply(input, places, filters, kept, outlet),
+                (Some(places), None) => self.multiply(input, places, filters, kept, writer),
             }
             filters = &filters[own.len()..];
             if fused.is_some() {
@@ -228,10 +229,10 @@ impl<'a> Direct<'a> {
     fn multiply(
         &self,
         input: Input<'_>,
-        places: &Places<'_>,
+        places: &TapOffsets<'_>,
         mut later: &[f32],
-        kept: Outlet<'_>,
-        outlet: Outlet<'_>,
+        kept: TileWriter<'_>,
+        writer: TileWriter<'_>,
     ) {
         let (&Self { joined, channels, .. }, all) = (self, self.conv.sliding.taps());
         for first in (0..all).step_by(self.slab_taps) {
@@ -245,7 +246,7 @@ impl<'a> Direct<'a> {
                 channels,
                 filters,
                 earlier: kept,
-                outlet: if taps.end == all { outlet } else { kept },
+                writer: if taps.end == all { writer } else { kept },
                 taps,
                 upcoming: &later[..later.len().min(filters.len())],
             });
@@ -253,13 +254,13 @@ impl<'a> Direct<'a> {
     }
 }
 
-/// Part `part` of `rows`, cut into `parts` nearly equal ranges at the nearest edges of tiles. It
-/// may be empty, or a tile longer than its share.
-fn whole_tiles(rows: Range<usize>, (part, parts): (usize, usize)) -> Range<usize> {
+/// The share of `rows` that `part` has, cut at the nearest edges of tiles. It may be empty, or a
+/// tile longer than an equal share.
+fn whole_tiles(rows: Range<usize>, part: Subtask) -> Range<usize> {
     let edge = |at: usize| match at < rows.len() {
         true => rows.len().min((at + TILE_ROWS / 2) / TILE_ROWS * TILE_ROWS),
         false => rows.len(),
     };
-    let own = share(rows.len(), parts, part);
+    let own = part.of(0..rows.len());
     rows.start + edge(own.start)..rows.start + edge(own.end)
 }

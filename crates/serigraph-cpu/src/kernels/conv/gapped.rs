@@ -10,9 +10,9 @@ use std::ops::Range;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use super::outlet::Outlet;
-use super::places::{Input, Places, tiles};
-use crate::kernels::tile::TILE_ROWS;
+use super::tap_offsets::{Input, TapOffsets, tiles};
+use super::writer::TileWriter;
+use crate::kernels::matmul::tile::TILE_ROWS;
 use crate::kernels::{Sliding, SlidingAxis};
 
 impl SlidingAxis {
@@ -99,12 +99,12 @@ impl<'a> Phases<'a> {
 /// Multiplies the windows of one phase by one packed panel.
 pub(super) struct Gapped<'a> {
     pub(super) input: Input<'a>,
-    pub(super) places: &'a Places<'a>,
+    pub(super) places: &'a TapOffsets<'a>,
     pub(super) rows: &'a [[usize; 2]],
     pub(super) taps: &'a [usize],
     pub(super) channels: usize,
     pub(super) filters: &'a [f32],
-    pub(super) outlet: Outlet<'a>,
+    pub(super) writer: TileWriter<'a>,
 }
 
 impl SimdOp for Gapped<'_> {
@@ -112,7 +112,7 @@ impl SimdOp for Gapped<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        match self.outlet.columns.div_ceil(isa.f32().len()) {
+        match self.writer.columns.div_ceil(isa.f32().len()) {
             1 => self.tiles::<I, 1>(isa),
             2 => self.tiles::<I, 2>(isa),
             3 => self.tiles::<I, 3>(isa),
@@ -158,7 +158,7 @@ impl Gapped<'_> {
         }
         for row in 0..ROWS {
             if let Some(&[_, own]) = rows.get(row) {
-                self.outlet.store::<I, 1, VECTORS, true>(isa, [sums[row]], own, 0);
+                self.writer.store::<I, 1, VECTORS, true>(isa, [sums[row]], own, 0);
             }
         }
     }

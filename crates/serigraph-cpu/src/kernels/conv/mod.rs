@@ -1,18 +1,21 @@
-//! Convolutions over an input whose channels are innermost, with a fused chain on each tile.
+//! Convolutions over an input whose channels are innermost, with a fused chain on each tile, and
+//! the other kernels that slide windows.
 
 mod dense;
 mod depthwise;
 mod direct;
 mod gapped;
 mod gradient;
-mod outlet;
 mod packing;
-mod places;
+pub(super) mod pool;
+mod tap_offsets;
 #[cfg(test)]
 mod tests;
 mod transforms;
-mod turn;
+mod transpose;
+pub(super) mod unpool;
 mod winograd;
+mod writer;
 
 use std::io;
 
@@ -23,9 +26,9 @@ use self::direct::Direct;
 pub(crate) use self::gradient::FilterGradient;
 pub(crate) use self::packing::PackFilters;
 use self::winograd::Winograd;
-use super::chain::Target;
-use super::panels::PanelShape;
-use super::{Chain, Crew, Simd, Sliding};
+use super::elementwise::chain::Target;
+use super::matmul::panels::PanelShape;
+use super::{Chain, Scheduler, Simd, Sliding};
 
 /// The result has a row for each window, and a column for each filter.
 #[derive(Debug, Serialize, Deserialize)]
@@ -57,13 +60,13 @@ impl Conv {
         Winograd::new(self, simd).filter(|winograd| !self.exact && winograd.is_faster())
     }
 
-    /// The [beats](super::cost) of its sums. A depthwise one loads a vector for each product.
-    pub(super) fn beats(&self, simd: Simd) -> f64 {
+    /// The [cost](super::cost) of its sums. A depthwise one loads a vector for each product.
+    pub(super) fn cost(&self, simd: Simd) -> f64 {
         let products = self.sliding.positions() as f64 * self.groups as f64;
         let direct = products * (self.shape.words() / simd.lanes()) as f64;
         let direct =
             if self.depthwise { 2.0 * direct } else { direct / self.sliding.spread() as f64 };
-        self.winograd(simd).map_or(direct, |winograd| winograd.beats())
+        self.winograd(simd).map_or(direct, |winograd| winograd.cost())
     }
 
     pub(super) fn scratch_floats(&self, simd: Simd) -> usize {
@@ -93,23 +96,27 @@ impl Conv {
         }
     }
 
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
+    pub(super) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
         let operands = self.operands(reads, result);
-        match self.winograd(crew.simd).filter(|_| !may_be_whole(operands.filters)) {
-            Some(winograd) => winograd.run(crew, &operands),
-            None => Direct::new(self, crew.simd).run(crew, &operands),
+        match self.winograd(scheduler.simd).filter(|_| !may_be_whole(operands.filters)) {
+            Some(winograd) => winograd.run(scheduler, &operands),
+            None => Direct::new(self, scheduler.simd).run(scheduler, &operands),
         }
     }
 
     /// As [`run`](Self::run), with filters that are off chip.
     pub(crate) fn run_off_chip(
         &self,
-        crew: &mut Crew<'_>,
+        scheduler: &mut Scheduler<'_>,
         reads: &[&[u8]],
         filters: &SharedBytes,
         result: &mut [u8],
     ) -> io::Result<()> {
-        Direct::new(self, crew.simd).run_off_chip(crew, &self.operands(reads, result), filters)
+        Direct::new(self, scheduler.simd).run_off_chip(
+            scheduler,
+            &self.operands(reads, result),
+            filters,
+        )
     }
 }
 

@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 use serigraph_device::lowering::{Dim, Walk};
 
-use super::turn::{TURNED, put, turned};
-use crate::kernels::Crew;
-use crate::kernels::crew::Shared;
-use crate::kernels::panels::PanelShape;
+use super::transpose::{SQUARE_SIDE, put, transposed};
+use crate::kernels::Scheduler;
+use crate::kernels::matmul::panels::PanelShape;
+use crate::kernels::scheduler::Shared;
 
 /// Makes what [`Conv::filters`](super::Conv::filters) holds.
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,14 +25,14 @@ fn moved(start: usize, dim: Dim, steps: usize) -> usize {
 }
 
 impl PackFilters {
-    pub(crate) fn run(&self, crew: &mut Crew<'_>, source: &[u8], result: &mut [u8]) {
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, source: &[u8], result: &mut [u8]) {
         let (source, shape): (&[f32], _) = (bytemuck::cast_slice(source), self.shape);
         let panels = self.groups.len * shape.count();
-        let tasks = crew.tasks_for(result.len() / size_of::<f32>()).min(panels);
+        let tasks = scheduler.tasks_for(result.len() / size_of::<f32>()).min(panels);
         let result = Shared::new(bytemuck::cast_slice_mut::<_, f32>(result));
         let whole = Walk::new(&[&[self.channels], self.taps.dims()].concat());
         let are_dense = whole.single().is_some_and(|dim| dim.stride == 1);
-        crew.run(tasks, |task, _| {
+        scheduler.run(tasks, |task, _| {
             for panel in (task..panels).step_by(tasks) {
                 let (group, panel) = (panel / shape.count(), panel % shape.count());
                 let ((columns, width), span) = (shape.panel(panel), shape.span(panel..panel + 1));
@@ -42,7 +42,7 @@ impl PackFilters {
                 let packed =
                     unsafe { result.slice(group * shape.words() + span.start, span.len()) };
                 match are_dense {
-                    true => self.turn(source, start, columns.len(), width, packed),
+                    true => self.transpose(source, start, columns.len(), width, packed),
                     false => self.gather(source, start, columns.len(), width, packed),
                 }
             }
@@ -50,15 +50,24 @@ impl PackFilters {
     }
 
     /// For filters that each lie in one piece, channel after channel.
-    fn turn(&self, source: &[f32], start: usize, columns: usize, width: usize, packed: &mut [f32]) {
+    fn transpose(
+        &self,
+        source: &[f32],
+        start: usize,
+        columns: usize,
+        width: usize,
+        packed: &mut [f32],
+    ) {
         let (depth, taps) = (self.shape.depth, self.taps.len());
-        for first in (0..width).step_by(TURNED) {
+        for first in (0..width).step_by(SQUARE_SIDE) {
             let (mut channel, mut tap) = (0, 0);
-            for at in (0..depth).step_by(TURNED) {
-                let len = TURNED.min(depth - at);
+            for at in (0..depth).step_by(SQUARE_SIDE) {
+                let len = SQUARE_SIDE.min(depth - at);
                 let filter =
                     |number| &source[moved(start, self.filters, first + number) + at..][..len];
-                for line in &turned(TURNED.min(columns.saturating_sub(first)), filter)[..len] {
+                for line in
+                    &transposed(SQUARE_SIDE.min(columns.saturating_sub(first)), filter)[..len]
+                {
                     let row = tap * self.channels.len + channel;
                     put(&mut packed[row * width..][first..width], line);
                     (channel, tap) =

@@ -160,34 +160,39 @@ impl Layer {
             let mut packed = vec![0.0; panels.bytes() / size_of::<f32>()];
             panels.pack_all(cast_slice(&filters), &mut packed);
             let reads = [cast_slice(&input), cast_slice(&packed), cast_slice(&scales), &[]];
-            let mut check = |way, floats: usize, run: &dyn Fn(&mut Crew<'_>, &Operands<'_>)| {
-                let [alone, shared] = [1, 3].map(|threads| {
-                    let mut scratch = vec![u64::MAX; floats.div_ceil(2) * threads];
-                    let (scratch, mut result) = (cast_slice_mut(&mut scratch), residual.clone());
-                    let mut crew = Crew::new(&mut team, simd, threads, scratch, false);
-                    run(&mut crew, &conv.operands(&reads, cast_slice_mut(&mut result)));
-                    result
-                });
-                for (at, &wanted) in expected.iter().enumerate() {
-                    let got = f64::from(alone[at]);
-                    let agrees = (got - wanted).abs() <= tolerance
-                        || got == wanted
-                        || got.is_nan() && wanted.is_nan();
-                    assert!(
-                        agrees,
-                        "{way}, {simd:?}: {got} for {wanted} at {at} of {self:?}, {ending:?}"
-                    );
-                    assert_eq!(alone[at].to_bits(), shared[at].to_bits(), "{way}, {self:?}");
-                }
-            };
+            let mut check =
+                |way, floats: usize, run: &dyn Fn(&mut Scheduler<'_>, &Operands<'_>)| {
+                    let [alone, shared] = [1, 3].map(|threads| {
+                        let mut scratch = vec![u64::MAX; floats.div_ceil(2) * threads];
+                        let (scratch, mut result) =
+                            (cast_slice_mut(&mut scratch), residual.clone());
+                        let mut scheduler =
+                            Scheduler::new(&mut team, simd, threads, scratch, false);
+                        run(&mut scheduler, &conv.operands(&reads, cast_slice_mut(&mut result)));
+                        result
+                    });
+                    for (at, &wanted) in expected.iter().enumerate() {
+                        let got = f64::from(alone[at]);
+                        let agrees = (got - wanted).abs() <= tolerance
+                            || got == wanted
+                            || got.is_nan() && wanted.is_nan();
+                        assert!(
+                            agrees,
+                            "{way}, {simd:?}: {got} for {wanted} at {at} of {self:?}, {ending:?}"
+                        );
+                        assert_eq!(alone[at].to_bits(), shared[at].to_bits(), "{way}, {self:?}");
+                    }
+                };
             let direct = Direct::new(&conv, simd);
-            check("direct", direct.scratch_floats(), &|crew, x| direct.run(crew, x));
+            check("direct", direct.scratch_floats(), &|scheduler, x| direct.run(scheduler, x));
             let stored = SharedBytes::new(reads[1].to_vec());
-            check("pieces", direct.scratch_floats() + direct.piece_floats(), &|crew, x| {
-                direct.run_off_chip(crew, x, &stored).unwrap();
+            check("pieces", direct.scratch_floats() + direct.piece_floats(), &|scheduler, x| {
+                direct.run_off_chip(scheduler, x, &stored).unwrap();
             });
             if let Some(winograd) = Winograd::new(&conv, simd) {
-                check("Winograd", winograd.scratch_floats(), &|crew, x| winograd.run(crew, x));
+                check("Winograd", winograd.scratch_floats(), &|scheduler, x| {
+                    winograd.run(scheduler, x)
+                });
             }
         }
     }

@@ -8,8 +8,8 @@
 use rten_simd::ops::{BitOps, FloatOps, MaskOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use super::places::Input;
-use crate::kernels::lines::greatest;
+use super::tap_offsets::Input;
+use crate::kernels::elementwise::lines::greatest;
 
 /// The side of a square of outputs.
 pub(super) const SIDE: usize = 4;

@@ -8,15 +8,15 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::direct::Direct;
-use super::places::Input;
+use super::tap_offsets::Input;
 use super::transforms::{
     FilterTransform, InputTransform, OutputTransform, PAIR_POINTS, POINTS, REACH, SIDE,
 };
 use super::{Conv, Operands, carve};
-use crate::kernels::chain::Block;
-use crate::kernels::crew::share;
-use crate::kernels::tile::{TILE_ROWS, Tile};
-use crate::kernels::{Crew, Simd, Sliding, SlidingAxis};
+use crate::kernels::elementwise::chain::Block;
+use crate::kernels::matmul::tile::{TILE_ROWS, Tile};
+use crate::kernels::scheduler::share;
+use crate::kernels::{Scheduler, Simd, Sliding, SlidingAxis};
 
 /// The channels whose filters are transformed at a time.
 const SLAB: usize = 64;
@@ -109,8 +109,8 @@ impl<'a> Winograd<'a> {
         Some(Self { conv, simd, grid, direct, channels, block_squares })
     }
 
-    /// The [beats](crate::kernels::cost) of one image.
-    fn image_beats(&self) -> f64 {
+    /// The [cost](crate::kernels::cost) of one image.
+    fn image_cost(&self) -> f64 {
         let [inputs, outputs] = [self.channels, self.conv.shape.columns]
             .map(|len| len.div_ceil(self.simd.lanes()) as f64);
         // A tile loads and stores its sums for each point, which weighs on shallow products.
@@ -120,8 +120,8 @@ impl<'a> Winograd<'a> {
             + squares.div_ceil(self.block_squares) as f64 * FILTER_COST * filters
     }
 
-    pub(super) fn beats(&self) -> f64 {
-        self.grid.axes[0].outputs as f64 * self.image_beats()
+    pub(super) fn cost(&self) -> f64 {
+        self.grid.axes[0].outputs as f64 * self.image_cost()
     }
 
     /// Whether it clearly beats the direct kernel on one image. The batch has no say, so that a
@@ -129,7 +129,7 @@ impl<'a> Winograd<'a> {
     pub(super) fn is_faster(&self) -> bool {
         let positions = (self.grid.axes[1].outputs * self.grid.axes[2].outputs) as f64
             / self.conv.sliding.spread() as f64;
-        self.image_beats() < 0.8 * positions * (self.conv.shape.words() / self.simd.lanes()) as f64
+        self.image_cost() < 0.8 * positions * (self.conv.shape.words() / self.simd.lanes()) as f64
     }
 
     /// The floats that a slab has for each square, at each point.
@@ -160,15 +160,16 @@ impl<'a> Winograd<'a> {
         self.scratch_parts().into_iter().fold(0, usize::saturating_add)
     }
 
-    pub(super) fn run(&self, crew: &mut Crew<'_>, operands: &Operands<'_>) {
+    pub(super) fn run(&self, scheduler: &mut Scheduler<'_>, operands: &Operands<'_>) {
         let (shape, squares) = (self.conv.shape, self.grid.squares());
         // Every cut repeats a transform, so there are only as many as give each thread a task.
         // One between panels repeats the cheaper.
-        let threads = crew.tasks_for(squares.saturating_mul(shape.words()) / 8).min(crew.threads());
+        let threads =
+            scheduler.tasks_for(squares.saturating_mul(shape.words()) / 8).min(scheduler.threads());
         let blocks = squares.div_ceil(self.block_squares);
         let bands = threads.div_ceil(blocks).min(shape.count());
         let blocks = blocks.next_multiple_of(threads.div_ceil(bands)).min(squares);
-        crew.run(blocks * bands, |task, scratch| {
+        scheduler.run(blocks * bands, |task, scratch| {
             let squares = share(squares, blocks, task / bands);
             let panels = share(shape.count(), bands, task % bands);
             // SAFETY: tasks differ in their squares or their panels.

@@ -99,11 +99,11 @@ fn unpad(b: &mut Builder, padded: Value, paddings: &[Padding], shape: &[usize]) 
 fn last_writes(b: &mut Builder, data: Value, axis: usize, indices: &[Value]) -> Built {
     let (shape, picks) = (shape_of(b, data), shape_of(b, indices[0]));
     let (addressed, inner) = shape[axis..].split_at(indices.len());
-    let turns = b.iota(DType::I64, &[picks.iter().product()], 0)?;
-    let turns = b.reshape(turns, &picks)?;
-    let operands = [&[zeros(b, DType::I64, addressed)?, turns], indices].concat();
+    let numbers = b.iota(DType::I64, &[picks.iter().product()], 0)?;
+    let numbers = b.reshape(numbers, &picks)?;
+    let operands = [&[zeros(b, DType::I64, addressed)?, numbers], indices].concat();
     let latest = b.push(Op::Scatter { axis: 0, combine: None }, &operands)?;
     let latest = b.push(Op::Gather { axis: 0 }, &[&[latest], indices].concat())?;
-    let is_last = b.binary(BinaryOp::Equal, latest, turns)?;
+    let is_last = b.binary(BinaryOp::Equal, latest, numbers)?;
     b.reshape(is_last, &[picks, vec![1; inner.len()]].concat())
 }

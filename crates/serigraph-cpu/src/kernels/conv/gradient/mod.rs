@@ -16,10 +16,10 @@ use self::outer::Outer;
 use self::patches::{CopyRows, DepthwiseSums, Patches};
 use self::squares::Squares;
 use super::carve;
-use super::places::{Input, Places};
-use super::turn::{TURNED, put, turned};
-use crate::kernels::crew::{Shared, share};
-use crate::kernels::{Crew, Simd, Sliding};
+use super::tap_offsets::{Input, TapOffsets};
+use super::transpose::{SQUARE_SIDE, put, transposed};
+use crate::kernels::scheduler::{Shared, share};
+use crate::kernels::{Scheduler, Simd, Sliding};
 use crate::matrix::Matrix;
 
 /// The filters of a task.
@@ -79,22 +79,22 @@ impl FilterGradient {
         Squares::new(self).filter(|squares| !self.exact && squares.is_faster(simd))
     }
 
-    fn direct_beats(&self, simd: Simd) -> f64 {
+    fn direct_cost(&self, simd: Simd) -> f64 {
         let groups = if self.is_depthwise() { 1 } else { self.groups };
         let vectors = groups * (self.filters() / groups).div_ceil(simd.lanes());
         let products = (self.sliding.taps() * self.channels() * vectors) as f64;
         self.sliding.positions() as f64 * products * if self.is_depthwise() { 2.0 } else { 1.1 }
     }
 
-    /// The [beats](crate::kernels::cost) of its sums.
-    pub(crate) fn beats(&self, simd: Simd) -> f64 {
-        self.squares(simd).map_or(self.direct_beats(simd), |squares| squares.beats(simd))
+    /// The [cost](crate::kernels::cost) of its sums.
+    pub(crate) fn cost(&self, simd: Simd) -> f64 {
+        self.squares(simd).map_or(self.direct_cost(simd), |squares| squares.cost(simd))
     }
 
     /// The zeros, the sums, the patches and the slopes of a chunk, and its places.
     fn scratch_parts(&self) -> [usize; 5] {
         let rows = self.block_channels() * self.sliding.taps();
-        let places = Places::floats(&self.sliding, CHUNK);
+        let places = TapOffsets::floats(&self.sliding, CHUNK);
         let zeros = rows.next_multiple_of(BAND);
         [zeros, rows * BAND, CHUNK * patch_step(rows), CHUNK * BAND, places]
     }
@@ -108,18 +108,18 @@ impl FilterGradient {
         squares.map_or(0, Squares::scratch_floats).max(direct)
     }
 
-    pub(crate) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        self.run_with(self.squares(crew.simd).as_ref(), crew, reads, result);
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        self.run_with(self.squares(scheduler.simd).as_ref(), scheduler, reads, result);
     }
 
     fn run_with(
         &self,
         squares: Option<&Squares<'_>>,
-        crew: &mut Crew<'_>,
+        scheduler: &mut Scheduler<'_>,
         reads: &[&[u8]],
         result: &mut [u8],
     ) {
-        let (simd, depthwise) = (crew.simd, self.is_depthwise());
+        let (simd, depthwise) = (scheduler.simd, self.is_depthwise());
         let [input, slopes]: [&[f32]; 2] =
             [self.sliding.slot, self.slopes.slot].map(|slot| bytemuck::cast_slice(reads[slot]));
         let result = &Shared::new(bytemuck::cast_slice_mut(result));
@@ -127,7 +127,7 @@ impl FilterGradient {
         let (channels, filters) = (self.channels(), self.filters() / groups);
 
         // Every cut repeats a copy or a transform, so there are only as many as the threads need.
-        let threads = crew.tasks_for(self.beats(simd) as usize).min(crew.threads());
+        let threads = scheduler.tasks_for(self.cost(simd) as usize).min(scheduler.threads());
         let most = squares.map_or(self.block_channels(), |_| squares::BLOCK_CHANNELS);
         let (mut block, mut band) = (most, BAND);
         let count = |block, band| groups * channels.div_ceil(block) * filters.div_ceil(band);
@@ -139,7 +139,7 @@ impl FilterGradient {
         }
         let bands = filters.div_ceil(band);
         let blocks = channels.div_ceil(block);
-        crew.run(groups * blocks * bands, |task, scratch| {
+        scheduler.run(groups * blocks * bands, |task, scratch| {
             let (group, first) = (task / bands / blocks, task % bands * band);
             let own = share(channels, blocks, task / bands % blocks);
             let filters = group * filters + first..group * filters + filters.min(first + band);
@@ -175,7 +175,8 @@ impl FilterGradient {
         let joined = if joins { last.window.size } else { 1 };
         for first in (0..sliding.positions()).step_by(CHUNK) {
             let windows = first..sliding.positions().min(first + CHUNK);
-            let (places, depth) = (&Places::new(sliding, windows.clone(), places), windows.len());
+            let (places, depth) =
+                (&TapOffsets::new(sliding, windows.clone(), places), windows.len());
             let (matrix, source) = (&self.slopes, task.slopes);
             simd.run(CopyRows { matrix, source, rows: windows, columns: filters, out: slopes });
             if self.is_depthwise() {
@@ -193,15 +194,15 @@ impl FilterGradient {
     fn store(&self, task: &Task<'_>, sums: &[f32], write: impl Fn(&mut [f32], &[f32])) {
         let (channels, taps) = (task.channels.len(), self.sliding.taps());
         let (rows, width) = (channels * taps, task.simd.padded(task.filters.len()));
-        for first in (0..task.filters.len()).step_by(TURNED) {
-            let count = TURNED.min(task.filters.len() - first);
-            for at in (0..rows).step_by(TURNED) {
+        for first in (0..task.filters.len()).step_by(SQUARE_SIDE) {
+            let count = SQUARE_SIDE.min(task.filters.len() - first);
+            for at in (0..rows).step_by(SQUARE_SIDE) {
                 let row = |number: usize| {
                     let (channel, tap) = ((at + number) / taps, (at + number) % taps);
                     &sums[(tap * channels + channel) * width + first..][..count]
                 };
-                let len = TURNED.min(rows - at);
-                for (number, line) in turned(len, row)[..count].iter().enumerate() {
+                let len = SQUARE_SIDE.min(rows - at);
+                for (number, line) in transposed(len, row)[..count].iter().enumerate() {
                     let filter = task.filters.start + first + number;
                     let start = (filter * self.channels() + task.channels.start) * taps + at;
                     // SAFETY: tasks differ in their channels or their filters.

@@ -5,8 +5,8 @@
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use crate::kernels::conv::places::tiles;
-use crate::kernels::tile::TILE_ROWS;
+use crate::kernels::conv::tap_offsets::tiles;
+use crate::kernels::matmul::tile::TILE_ROWS;
 
 /// `sums += aᵀ · b`. Each tile starts from zero, so that a long sum keeps its digits.
 pub(super) struct Outer<'a> {

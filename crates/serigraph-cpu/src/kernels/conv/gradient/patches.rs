@@ -7,7 +7,7 @@ use std::ops::Range;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use crate::kernels::conv::places::{Input, Places};
+use crate::kernels::conv::tap_offsets::{Input, TapOffsets};
 use crate::kernels::simd::load_or;
 use crate::matrix::Matrix;
 
@@ -45,7 +45,7 @@ impl SimdOp for CopyRows<'_> {
 /// Copies some channels of each tap of `depth` windows, a window to a row.
 pub(super) struct Patches<'a> {
     pub(super) input: Input<'a>,
-    pub(super) places: &'a Places<'a>,
+    pub(super) places: &'a TapOffsets<'a>,
     pub(super) depth: usize,
     pub(super) taps: usize,
     /// The taps that follow one another in memory, in a window that is clear of the padding.
@@ -78,7 +78,7 @@ impl SimdOp for Patches<'_> {
 /// Where each channel has one filter: adds the products of `depth` windows to each tap's sums.
 pub(super) struct DepthwiseSums<'a> {
     pub(super) input: Input<'a>,
-    pub(super) places: &'a Places<'a>,
+    pub(super) places: &'a TapOffsets<'a>,
     pub(super) depth: usize,
     pub(super) channels: usize,
     /// These two have rows of whole vectors.

@@ -12,7 +12,7 @@ use super::outer::Outer;
 use super::{BAND, FilterGradient, Task};
 use crate::kernels::Simd;
 use crate::kernels::conv::carve;
-use crate::kernels::conv::places::{Input, OUTSIDE};
+use crate::kernels::conv::tap_offsets::{Input, OUTSIDE};
 use crate::kernels::conv::transforms::{
     InputTransform, POINTS, REACH, SIDE, TAP_SHARES, slope_line, tap_line,
 };
@@ -39,7 +39,7 @@ impl<'a> Squares<'a> {
         Some(Self { gradient, grid })
     }
 
-    pub(super) fn beats(&self, simd: Simd) -> f64 {
+    pub(super) fn cost(&self, simd: Simd) -> f64 {
         let (channels, filters) = (self.gradient.channels(), self.gradient.filters());
         let [inputs, outputs] = [channels, filters].map(|len| len.div_ceil(simd.lanes()));
         let products = (channels * outputs) as f64;
@@ -50,7 +50,7 @@ impl<'a> Squares<'a> {
     }
 
     pub(super) fn is_faster(&self, simd: Simd) -> bool {
-        self.beats(simd) < 0.8 * self.gradient.direct_beats(simd)
+        self.cost(simd) < 0.8 * self.gradient.direct_cost(simd)
     }
 
     /// The zeros, the transformed inputs and slopes of a chunk, and the sums at each point.

@@ -63,8 +63,8 @@ fn check(layer: &Layer, rng: &mut Rng, oddities: &[f32]) {
                     vec![u64::MAX; gradient.scratch_floats_with(squares) / 2 * threads];
                 let (scratch, mut result) =
                     (cast_slice_mut(&mut scratch), vec![7f32; expected.len()]);
-                let mut crew = Crew::new(&mut team, simd, threads, scratch, false);
-                gradient.run_with(squares, &mut crew, &reads, cast_slice_mut(&mut result));
+                let mut scheduler = Scheduler::new(&mut team, simd, threads, scratch, false);
+                gradient.run_with(squares, &mut scheduler, &reads, cast_slice_mut(&mut result));
                 result
             });
             for (at, &wanted) in expected.iter().enumerate() {
@@ -127,9 +127,14 @@ fn a_tap_that_meets_only_zeros_stays_zero() {
     for set in [Capabilities::all(), Capabilities::AVX2, Capabilities::empty()] {
         let mut scratch = vec![0u64; gradient.scratch_floats_with(squares.as_ref()) / 2];
         let (mut team, mut result) = (crate::PoolTeam::default(), vec![7f32; expected.len()]);
-        let crew =
-            &mut Crew::new(&mut team, Simd::widest(set), 1, cast_slice_mut(&mut scratch), false);
-        gradient.run_with(squares.as_ref(), crew, &reads, cast_slice_mut(&mut result));
+        let scheduler = &mut Scheduler::new(
+            &mut team,
+            Simd::widest(set),
+            1,
+            cast_slice_mut(&mut scratch),
+            false,
+        );
+        gradient.run_with(squares.as_ref(), scheduler, &reads, cast_slice_mut(&mut result));
         assert!(result.iter().zip(&expected).all(|(&got, &sum)| (got == 0.0) == (sum == 0.0)));
     }
 }

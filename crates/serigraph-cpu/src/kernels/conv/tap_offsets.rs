@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serigraph_graph::Window;
 
-use crate::kernels::tile::TILE_ROWS;
+use crate::kernels::matmul::tile::TILE_ROWS;
 use crate::kernels::{Sliding, SlidingAxis};
 
 /// The place of a tap in the padding. Places are added with saturation, so it stays there.
@@ -74,7 +74,7 @@ impl<const ROWS: usize> Windows<'_, ROWS> {
 }
 
 /// The places of the taps of some consecutive windows.
-pub(super) struct Places<'a> {
+pub(super) struct TapOffsets<'a> {
     /// The distance from a window's first tap to each, where none is in the padding.
     distances: &'a [usize],
     /// The first tap of each window, or [`OUTSIDE`] in the tiles that touch the padding.
@@ -83,7 +83,7 @@ pub(super) struct Places<'a> {
     listed: &'a [usize],
 }
 
-impl<'a> Places<'a> {
+impl<'a> TapOffsets<'a> {
     /// The scratch that `windows` windows take, in whole cache lines.
     pub(super) fn floats(sliding: &Sliding, windows: usize) -> usize {
         let entries = sliding.taps().saturating_mul(windows + 2).saturating_add(windows);

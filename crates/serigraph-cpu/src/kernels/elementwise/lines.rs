@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use serigraph_graph::ReduceOp;
 
 use super::chain::{Block, Target};
-use super::crew::share;
-use super::simd::{across, combine, identity, load_or};
-use super::{Chain, Crew, Simd};
+use crate::kernels::scheduler::share;
+use crate::kernels::simd::{across, combine, identity, load_or};
+use crate::kernels::{Chain, Scheduler, Simd};
 use crate::matrix::Matrix;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -47,16 +47,16 @@ impl Lines {
         if matches!(self.op, LineOp::Reduce(_)) { 1 } else { self.source.columns.len }
     }
 
-    pub(super) fn scratch_floats(&self, simd: Simd) -> usize {
+    pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
         self.chain.scratch_floats(simd) + simd.padded(self.result_columns())
     }
 
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, rows, columns) = (crew.simd, self.source.rows.len(), self.result_columns());
-        let tasks = crew.tasks_for(rows * self.source.columns.len).min(rows);
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, rows, columns) = (scheduler.simd, self.source.rows.len(), self.result_columns());
+        let tasks = scheduler.tasks_for(rows * self.source.columns.len).min(rows);
         let target = Target::new(result, columns);
-        let unstable = crew.unstable;
-        crew.run(tasks, |task, scratch| {
+        let unstable = scheduler.unstable;
+        scheduler.run(tasks, |task, scratch| {
             let (registers, line) = scratch.split_at_mut(self.chain.scratch_floats(simd));
             let line = &mut line[..simd.padded(columns)];
             for row in share(rows, tasks, task) {
@@ -68,7 +68,7 @@ impl Lines {
                 simd.run(Line { op: self.op, unstable, source, line });
                 let block = Block { rows: row..row + 1, columns: 0..columns };
                 // SAFETY: each row is in one task's share.
-                unsafe { self.chain.run_on((simd, reads), line, registers, block, &target) };
+                unsafe { self.chain.run_on(simd, reads, line, registers, block, &target) };
             }
         });
     }
@@ -83,7 +83,7 @@ struct Line<'a> {
 }
 
 /// Vectors summed before their total joins the rest, so that a long row keeps its digits.
-pub(super) const SUM_BLOCK: usize = 64;
+pub(crate) const SUM_BLOCK: usize = 64;
 
 #[inline(always)]
 fn reduce<I: Isa>(isa: I, op: ReduceOp, values: &[f32]) -> f32 {
@@ -121,14 +121,14 @@ fn deviations<I: Isa>(isa: I, values: &[f32], origin: f32) -> Deviations {
     Deviations { sum: ops.sum(sum), squares: ops.sum(squares) }
 }
 
-pub(super) fn sum_of_squares(simd: Simd, values: &[f32]) -> f32 {
+pub(crate) fn sum_of_squares(simd: Simd, values: &[f32]) -> f32 {
     simd.run(SumSquare::new(values))
 }
 
 /// Replaces each element of a line of whole vectors by `e^(x - max)`, and returns their sum.
 /// Padding must be minus infinity.
 #[inline(always)]
-pub(super) fn exponentiate<I: Isa>(isa: I, line: &mut [f32], max: f32) -> f32 {
+pub(crate) fn exponentiate<I: Isa>(isa: I, line: &mut [f32], max: f32) -> f32 {
     let ops = isa.f32();
     let (max, mut total) = (ops.splat(max), ops.zero());
     for block in line.chunks_mut(SUM_BLOCK * ops.len()) {
@@ -145,7 +145,7 @@ pub(super) fn exponentiate<I: Isa>(isa: I, line: &mut [f32], max: f32) -> f32 {
 
 /// The greatest lane. A NaN may be missed, which suits a softmax: it still spoils the sum.
 #[inline(always)]
-pub(super) fn greatest<I: Isa>(vector: I::F32) -> f32 {
+pub(crate) fn greatest<I: Isa>(vector: I::F32) -> f32 {
     let mut lanes = [f32::NEG_INFINITY; 16];
     lanes.iter_mut().zip(vector.to_array()).for_each(|(lane, value)| *lane = value);
     for half in [8, 4, 2, 1] {
@@ -158,7 +158,7 @@ pub(super) fn greatest<I: Isa>(vector: I::F32) -> f32 {
 
 /// Sets `line` to `(source - shift) · scale + offset`.
 #[inline(always)]
-fn rescale<I: Isa>(isa: I, source: &[f32], [shift, scale, offset]: [f32; 3], line: &mut [f32]) {
+fn rescale<I: Isa>(isa: I, source: &[f32], shift: f32, scale: f32, offset: f32, line: &mut [f32]) {
     let ops = isa.f32();
     for (source, out) in source.chunks(ops.len()).zip(line.chunks_exact_mut(ops.len())) {
         let shifted = ops.sub(load_or(isa, source, shift), ops.splat(shift));
@@ -184,7 +184,7 @@ impl SimdOp for Line<'_> {
                 let (mean, mean_square) = (ops.sum(sum) / count, ops.sum(squares) / count);
                 // Rounding can leave it below zero. A NaN stays.
                 let variance = (mean_square - mean * mean).clamp(0.0, f32::INFINITY);
-                rescale(isa, source, [mean, (variance + epsilon).sqrt().recip(), 0.0], line);
+                rescale(isa, source, mean, (variance + epsilon).sqrt().recip(), 0.0, line);
             }
             LineOp::Normalize { epsilon, centered } => {
                 let count = source.len() as f32;
@@ -198,7 +198,7 @@ impl SimdOp for Line<'_> {
                 let rest = if centered { sum / count } else { 0.0 };
                 let variance = (squares / count - rest * rest).clamp(0.0, f32::INFINITY);
                 let scale = (variance + epsilon).sqrt().recip();
-                rescale(isa, source, [mean, scale, -rest * scale], line);
+                rescale(isa, source, mean, scale, -rest * scale, line);
             }
             LineOp::Softmax { log } => {
                 let mut max = ops.splat(f32::NEG_INFINITY);
@@ -211,7 +211,7 @@ impl SimdOp for Line<'_> {
                 let max = if unstable.softmax { 0.0 } else { greatest::<I>(max) };
                 let sum = exponentiate(isa, line, max);
                 if log {
-                    rescale(isa, source, [max, 1.0, -sum.ln()], line);
+                    rescale(isa, source, max, 1.0, -sum.ln(), line);
                 } else {
                     let scale = sum.recip();
                     line.iter_mut().for_each(|power| *power *= scale);

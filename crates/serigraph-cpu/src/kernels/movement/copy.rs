@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Crew;
-use super::crew::{Shared, share};
-use super::turn::Word;
+use super::transpose::{Layout, Word};
+use crate::kernels::Scheduler;
+use crate::kernels::scheduler::{Shared, share};
 use crate::matrix::Matrix;
 
 /// The most rows of a transposed source that are moved together.
@@ -19,24 +19,29 @@ pub(crate) struct Copy {
 }
 
 impl Copy {
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
         match self.element_size {
-            1 => self.copy::<1>(crew, reads, result),
-            2 => self.copy::<2>(crew, reads, result),
-            4 => self.copy::<4>(crew, reads, result),
-            _ => self.copy::<8>(crew, reads, result),
+            1 => self.copy::<1>(scheduler, reads, result),
+            2 => self.copy::<2>(scheduler, reads, result),
+            4 => self.copy::<4>(scheduler, reads, result),
+            _ => self.copy::<8>(scheduler, reads, result),
         }
     }
 
-    fn copy<const SIZE: usize>(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
+    fn copy<const SIZE: usize>(
+        &self,
+        scheduler: &mut Scheduler<'_>,
+        reads: &[&[u8]],
+        result: &mut [u8],
+    ) {
         let result = result.as_chunks_mut::<SIZE>().0;
         let block_len = result.len() / self.blocks;
         let part_len = |part: &Matrix| part.rows.len() / self.blocks * part.columns.len;
         assert_eq!(self.parts.iter().map(part_len).sum::<usize>(), block_len);
         let all_rows = self.parts.iter().map(|part| part.rows.len()).sum();
-        let tasks = crew.tasks_for(result.len()).min(all_rows);
+        let tasks = scheduler.tasks_for(result.len()).min(all_rows);
         let result = Shared::new(result);
-        crew.run(tasks, |task, _| {
+        scheduler.run(tasks, |task, _| {
             let mut offset = 0;
             for (number, part) in self.parts.iter().enumerate() {
                 let (source, columns) = (reads[part.slot].as_chunks::<SIZE>().0, part.columns);
@@ -61,7 +66,9 @@ impl Copy {
                     match columns.stride {
                         0 => out.fill(source[at]),
                         1 => out.copy_from_slice(&source[at..at + columns.len]),
-                        stride if count > 1 => turn(&source[at..], stride as usize, out, count),
+                        stride if count > 1 => {
+                            transpose(&source[at..], stride as usize, out, count)
+                        }
                         stride => out.iter_mut().for_each(|element| {
                             *element = source[at];
                             at = at.wrapping_add_signed(stride);
@@ -79,7 +86,7 @@ impl Copy {
 }
 
 /// Fills `rows` rows of `out` from columns that lie `stride` apart in `source`.
-fn turn<const SIZE: usize>(
+fn transpose<const SIZE: usize>(
     source: &[[u8; SIZE]],
     stride: usize,
     out: &mut [[u8; SIZE]],
@@ -87,9 +94,9 @@ fn turn<const SIZE: usize>(
 ) {
     let columns = out.len() / rows;
     if SIZE == size_of::<Word>() && columns.min(rows) >= 4 {
-        let source = (source.as_flattened().as_chunks().0, stride);
-        let out = (out.as_flattened_mut().as_chunks_mut().0, columns);
-        return super::turn::turn(source, [columns, rows], out);
+        let layout = Layout { lines: columns, len: rows, stride, out_stride: columns };
+        let (source, out) = (source.as_flattened(), out.as_flattened_mut());
+        return super::transpose::transpose(source.as_chunks().0, out.as_chunks_mut().0, layout);
     }
     let column = |column: usize| &source[column * stride..][..rows];
     // Three at a time, as in the colours of a pixel.

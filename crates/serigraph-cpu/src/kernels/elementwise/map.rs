@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::chain::{Block, Target, register_floats};
-use super::crew::share;
-use super::{Chain, Crew};
+use crate::kernels::scheduler::share;
+use crate::kernels::{Chain, Scheduler};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Map {
@@ -14,15 +14,15 @@ pub(crate) struct Map {
 }
 
 impl Map {
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let simd = crew.simd;
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let simd = scheduler.simd;
         let width = simd.padded(self.columns).min(register_floats(simd));
         let height = register_floats(simd) / width;
         let across = self.columns.div_ceil(width);
         let blocks = self.rows.div_ceil(height) * across;
-        let tasks = crew.tasks_for(self.rows * self.columns).min(blocks);
+        let tasks = scheduler.tasks_for(self.rows * self.columns).min(blocks);
         let target = Target::new(result, self.columns);
-        crew.run(tasks, |task, registers| {
+        scheduler.run(tasks, |task, registers| {
             for block in share(blocks, tasks, task) {
                 let (row, column) = (block / across * height, block % across * width);
                 let rows = row..self.rows.min(row + height);

@@ -7,11 +7,11 @@ use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
 use serigraph_device::lowering::Walk;
 
-use super::attention::Powers;
-use super::crew::{Shared, share};
-use super::panels::PanelShape;
-use super::tile::{TILE_ROWS, Tile, Turned};
-use super::{Crew, Panels, Simd};
+use super::forward::{Method, Powers};
+use crate::kernels::matmul::panels::PanelShape;
+use crate::kernels::matmul::tile::{TILE_ROWS, Tile, Transposed};
+use crate::kernels::scheduler::{Shared, share};
+use crate::kernels::{Panels, Scheduler, Simd};
 use crate::matrix::Matrix;
 
 /// The queries whose rows of both matrices are held at a time.
@@ -35,7 +35,7 @@ pub(crate) struct Scores {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Mixture {
     pub(crate) of_slopes: bool,
-    pub(crate) turned: bool,
+    pub(crate) transposed: bool,
     pub(crate) right: (Panels, usize),
     pub(crate) scale: f32,
     /// Where each row lies in this result, counted in rows: some order of them all.
@@ -69,7 +69,7 @@ struct Mixing<'a> {
 struct Product<'a> {
     rows: usize,
     a: (&'a [f32], usize),
-    turned: bool,
+    transposed: bool,
     b: (&'a [f32], PanelShape),
     depth: Range<usize>,
 }
@@ -91,7 +91,7 @@ impl Product<'_> {
                 accumulate: self.depth.start > 0,
                 upcoming: &[],
             };
-            if self.turned { simd.run(Turned(tile)) } else { simd.run(tile) }
+            if self.transposed { simd.run(Transposed(tile)) } else { simd.run(tile) }
         }
     }
 }
@@ -137,11 +137,11 @@ impl AttentionGradient {
     }
 
     fn sums_floats(&self, mixture: &Mixture) -> usize {
-        let rows = if mixture.turned { self.keys() } else { TILE_ROWS };
+        let rows = if mixture.transposed { self.keys() } else { TILE_ROWS };
         rows.saturating_mul(mixture.shape().padded_columns())
     }
 
-    pub(super) fn scratch_floats(&self) -> usize {
+    pub(crate) fn scratch_floats(&self) -> usize {
         let own =
             [&self.scores, &self.gains].map(|s| [s.right.0.shape.words(), self.block_floats()]);
         let mixtures = self.mixtures.iter().map(|m| [m.shape().words(), self.sums_floats(m)]);
@@ -149,19 +149,19 @@ impl AttentionGradient {
     }
 
     /// A head's sums are never divided, so a thread takes whole heads.
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, stable, heads) = (crew.simd, !crew.unstable.softmax, self.heads());
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, stable, heads) = (scheduler.simd, !scheduler.unstable.softmax, self.heads());
         for mixture in &self.mixtures {
-            let rows = if mixture.turned { self.keys() } else { self.queries() };
+            let rows = if mixture.transposed { self.keys() } else { self.queries() };
             assert!(mixture.rows.is_order_of(heads * rows));
         }
         let work = self.scores.left.rows.len().saturating_mul(self.keys() * 8);
-        let tasks = crew.tasks_for(work).min(heads);
+        let tasks = scheduler.tasks_for(work).min(heads);
         let result = Shared::new(bytemuck::cast_slice_mut::<_, f32>(result));
-        crew.run(tasks, |task, scratch| {
+        scheduler.run(tasks, |task, scratch| {
             for head in share(heads, tasks, task) {
                 // SAFETY: each head is in one task's share.
-                unsafe { self.run_head((simd, stable), reads, head, scratch, &result) };
+                unsafe { self.run_head(Method { simd, stable }, reads, head, scratch, &result) };
             }
         });
     }
@@ -171,7 +171,7 @@ impl AttentionGradient {
     /// No other thread may be running this head, and each mixture's rows must be distinct.
     unsafe fn run_head(
         &self,
-        (simd, stable): (Simd, bool),
+        method: Method,
         reads: &[&[u8]],
         head: usize,
         mut scratch: &mut [f32],
@@ -197,34 +197,34 @@ impl AttentionGradient {
         for block in (0..blocks).map(|block| share(queries, blocks, block)) {
             for tile in tiles(block.len()) {
                 let (first, at) = (head * queries + block.start + tile.start, tile.start * stride);
-                let matrices = [&mut shares[at..], &mut slopes[at..]];
                 self.fill(
-                    (simd, stable),
+                    method,
                     reads,
                     first..first + tile.len(),
                     [keys, values],
-                    matrices,
+                    &mut shares[at..],
+                    &mut slopes[at..],
                 );
             }
             for Mixing { mixture, right, sums, start } in &mut mixings {
                 let (left, shape) =
                     (if mixture.of_slopes { &*slopes } else { &*shares }, mixture.shape());
-                let (turned, width) = (mixture.turned, shape.padded_columns());
-                let (rows, first, depth) = match turned {
+                let (transposed, width) = (mixture.transposed, shape.padded_columns());
+                let (rows, first, depth) = match transposed {
                     true => (self.keys(), head * self.keys(), block.clone()),
                     false => (block.len(), head * queries + block.start, 0..self.keys()),
                 };
                 for tile in tiles(rows) {
-                    let a = (&left[tile.start * if turned { 1 } else { stride }..], stride);
-                    let sums = &mut sums[if turned { tile.start * width } else { 0 }..];
+                    let a = (&left[tile.start * if transposed { 1 } else { stride }..], stride);
+                    let sums = &mut sums[if transposed { tile.start * width } else { 0 }..];
                     Product {
                         rows: tile.len(),
                         a,
-                        turned,
+                        transposed,
                         b: (right, shape),
                         depth: depth.clone(),
                     }
-                    .sum_into(simd, sums, width);
+                    .sum_into(method.simd, sums, width);
                     let done = if depth.end == shape.depth { tile } else { 0..0 };
                     for (row, sums) in done.zip(sums.chunks_exact(width)) {
                         let at = *start + mixture.rows.at(0, first + row) * shape.columns;
@@ -240,18 +240,19 @@ impl AttentionGradient {
     /// Computes the shares and slopes of a tile's `rows`, from the `packed` right-hand matrices.
     fn fill(
         &self,
-        (simd, stable): (Simd, bool),
+        Method { simd, stable }: Method,
         reads: &[&[u8]],
         rows: Range<usize>,
         packed: [&[f32]; 2],
-        [shares, slopes]: [&mut [f32]; 2],
+        shares: &mut [f32],
+        slopes: &mut [f32],
     ) {
         let (stride, keys) = (self.stride(), self.keys());
         let multiply = |scores: &Scores, b: &[f32], c: &mut [f32]| {
             let left: &[f32] = bytemuck::cast_slice(reads[scores.left.slot]);
             let (a, shape) = (&left[scores.left.at(rows.start, 0)..], scores.right.0.shape);
             let (a, b, depth) = ((a, scores.stride), (b, shape), 0..shape.depth);
-            Product { rows: rows.len(), a, turned: false, b, depth }.sum_into(simd, c, stride);
+            Product { rows: rows.len(), a, transposed: false, b, depth }.sum_into(simd, c, stride);
         };
         multiply(&self.scores, packed[0], shares);
         multiply(&self.gains, packed[1], slopes);

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use serigraph_device::lowering::Dim;
 use serigraph_graph::{ReduceOp, Window};
 
-use super::Crew;
-use super::simd::{combine, identity, load_or, store_up_to};
+use crate::kernels::Scheduler;
+use crate::kernels::simd::{combine, identity, load_or, store_up_to};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct SlidingAxis {
@@ -46,17 +46,17 @@ pub(crate) struct Sliding {
 }
 
 impl Sliding {
-    pub(super) fn positions(&self) -> usize {
+    pub(crate) fn positions(&self) -> usize {
         self.axes.iter().map(|axis| axis.outputs).product()
     }
 
-    pub(super) fn taps(&self) -> usize {
+    pub(crate) fn taps(&self) -> usize {
         self.axes.iter().map(|axis| axis.window.size).fold(1, usize::saturating_mul)
     }
 
     /// Cuts `positions` into lines along the last axis: the number of each, and its outputs there.
     #[inline]
-    pub(super) fn lines(
+    pub(crate) fn lines(
         &self,
         positions: Range<usize>,
     ) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
@@ -85,13 +85,13 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, op, sliding) = (crew.simd, self.op, &self.sliding);
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, op, sliding) = (scheduler.simd, self.op, &self.sliding);
         let (axis, outer) = sliding.axes.split_last().expect("there is at least one");
         let source: &[f32] = bytemuck::cast_slice(reads[sliding.slot]);
         let result: &mut [f32] = bytemuck::cast_slice_mut(result);
         let (channels, work) = (sliding.channels.len, result.len().saturating_mul(sliding.taps()));
-        crew.run_chunks(result, sliding.positions(), work, |positions, mut part, _| {
+        scheduler.run_chunks(result, sliding.positions(), work, |positions, mut part, _| {
             for (line, outputs) in sliding.lines(positions) {
                 let totals = part.split_off_mut(..outputs.len() * channels);
                 let totals = totals.expect("the lines make up the part");

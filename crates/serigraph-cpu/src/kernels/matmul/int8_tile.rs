@@ -1,6 +1,6 @@
 //! The innermost 8-bit product: a tile of `int32` sums that stays in registers.
 //!
-//! Each lane multiplies a quad of unsigned levels by a quad of signed ones. An instruction set that
+//! Each lane multiplies a quad of unsigned integers by a quad of signed ones. An instruction set that
 //! cannot do so at once takes the quads in parts, widened, so that nothing ever saturates.
 
 #[cfg(target_arch = "x86_64")]
@@ -11,19 +11,19 @@ use rten_simd::isa::{Avx2Isa, Avx512Isa};
 use rten_simd::ops::{BitOps, IntOps, NumOps, ToFloat};
 use rten_simd::{Isa, Simd as _, SimdOp};
 
-use super::Simd;
 use super::panels::QUAD;
 use super::tile::TILE_ROWS;
+use crate::kernels::Simd;
 
-/// The instructions that multiply levels. Holding one proves that this processor has them.
+/// The instructions that multiply integers. Holding one proves that this processor has them.
 #[derive(Clone, Copy)]
-pub(super) struct Multiplier {
+pub(crate) struct Multiplier {
     simd: Simd,
     vnni: bool,
 }
 
 impl Multiplier {
-    pub(super) fn best(simd: Simd) -> Self {
+    pub(crate) fn best(simd: Simd) -> Self {
         match simd {
             #[cfg(target_arch = "x86_64")]
             Simd::Avx512(_) => Self { simd, vnni: is_x86_feature_detected!("avx512vnni") },
@@ -31,12 +31,12 @@ impl Multiplier {
         }
     }
 
-    pub(super) fn plainest(simd: Simd) -> Self {
+    pub(crate) fn plainest(simd: Simd) -> Self {
         Self { simd, vnni: false }
     }
 
     /// The parts in which it takes a quad.
-    pub(super) fn parts(self) -> usize {
+    pub(crate) fn parts(self) -> usize {
         match self.simd {
             _ if self.vnni => 1,
             #[cfg(target_arch = "x86_64")]
@@ -46,31 +46,31 @@ impl Multiplier {
     }
 
     /// Writes a row as a tile reads it: a plane of words for each part, padded with zeros. Signed
-    /// levels become 128 higher.
-    pub(super) fn stage(self, levels: &[u8], signed: bool, planes: &mut [u32]) {
-        self.simd.run(Stage { levels, signed, parts: self.parts(), planes });
+    /// integers become 128 higher.
+    pub(crate) fn stage(self, integers: &[u8], signed: bool, planes: &mut [u32]) {
+        self.simd.run(Stage { integers, signed, parts: self.parts(), planes });
     }
 
     /// The sum of a row, as [`stage`](Self::stage) would leave it.
-    pub(super) fn sum(self, levels: &[u8], signed: bool) -> i32 {
-        self.simd.run(Sum { levels, signed })
+    pub(crate) fn sum(self, integers: &[u8], signed: bool) -> i32 {
+        self.simd.run(Sum { integers, signed })
     }
 
     #[inline]
-    pub(super) fn multiply(self, tile: &mut LevelTile<'_>) {
+    pub(crate) fn multiply(self, tile: &mut IntegerTile<'_>) {
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,avx512vnni")]
-        fn vnni(isa: Avx512Isa, tile: &mut LevelTile<'_>) {
+        fn vnni(isa: Avx512Isa, tile: &mut IntegerTile<'_>) {
             tile.run(Vnni(isa));
         }
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq")]
-        fn avx512(isa: Avx512Isa, tile: &mut LevelTile<'_>) {
+        fn avx512(isa: Avx512Isa, tile: &mut IntegerTile<'_>) {
             tile.run(Pairs(isa));
         }
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx2")]
-        fn avx2(isa: Avx2Isa, tile: &mut LevelTile<'_>) {
+        fn avx2(isa: Avx2Isa, tile: &mut IntegerTile<'_>) {
             tile.run(Pairs(isa));
         }
         match self.simd {
@@ -91,7 +91,7 @@ impl Multiplier {
 }
 
 struct Stage<'a> {
-    levels: &'a [u8],
+    integers: &'a [u8],
     signed: bool,
     parts: usize,
     planes: &'a mut [u32],
@@ -102,7 +102,7 @@ impl SimdOp for Stage<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, _: I) {
-        let (quads, rest) = self.levels.as_chunks::<QUAD>();
+        let (quads, rest) = self.integers.as_chunks::<QUAD>();
         let flip = if self.signed { 0x80 } else { 0 };
         let mask = match self.parts {
             1 => u32::MAX,
@@ -111,7 +111,7 @@ impl SimdOp for Stage<'_> {
         };
         let mut last = [flip; QUAD];
         last[..rest.len()].copy_from_slice(rest);
-        let planes = self.planes.chunks_exact_mut(self.levels.len().div_ceil(QUAD));
+        let planes = self.planes.chunks_exact_mut(self.integers.len().div_ceil(QUAD));
         for (part, plane) in planes.take(self.parts).enumerate() {
             let flips = u32::from_le_bytes([flip; QUAD]);
             let word = |quad| (u32::from_le_bytes(quad) ^ flips) >> (8 * part) & mask;
@@ -124,7 +124,7 @@ impl SimdOp for Stage<'_> {
 }
 
 struct Sum<'a> {
-    levels: &'a [u8],
+    integers: &'a [u8],
     signed: bool,
 }
 
@@ -134,8 +134,8 @@ impl SimdOp for Sum<'_> {
     #[inline(always)]
     fn eval<I: Isa>(self, _: I) -> i32 {
         let (flip, mut sum) = (if self.signed { 0x80 } else { 0 }, 0i32);
-        for &level in self.levels {
-            sum = sum.wrapping_add((level ^ flip).into());
+        for &integer in self.integers {
+            sum = sum.wrapping_add((integer ^ flip).into());
         }
         sum
     }
@@ -150,10 +150,10 @@ trait Dots: Copy {
 
     fn isa(self) -> Self::Isa;
 
-    /// One part of each quad of signed levels, widened.
+    /// One part of each quad of signed integers, widened.
     fn part(self, quads: Words<Self>, part: usize) -> Words<Self>;
 
-    /// `sums`, plus the dot products of a part of unsigned levels and a part of signed ones.
+    /// `sums`, plus the dot products of a part of unsigned integers and a part of signed ones.
     fn add(self, sums: Words<Self>, unsigned: Words<Self>, signed: Words<Self>) -> Words<Self>;
 }
 
@@ -184,7 +184,7 @@ impl Dots for Vnni {
     }
 }
 
-/// The even levels as 16-bit numbers, and then the odd ones.
+/// The even integers as 16-bit numbers, and then the odd ones.
 #[cfg(target_arch = "x86_64")]
 #[derive(Clone, Copy)]
 struct Pairs<I>(I);
@@ -220,7 +220,7 @@ macro_rules! pairs {
 #[cfg(target_arch = "x86_64")]
 pairs!(Avx512Isa _mm512_madd_epi16, Avx2Isa _mm256_madd_epi16);
 
-/// Each level as a 32-bit number.
+/// Each integer as a 32-bit number.
 #[derive(Clone, Copy)]
 struct Singles<I>(I);
 
@@ -251,34 +251,34 @@ impl<I: Isa> Dots for Singles<I> {
     }
 }
 
-/// A row of the left matrix, as unsigned levels.
+/// A row of the left matrix, as unsigned integers.
 #[derive(Clone, Copy, Default)]
-pub(super) struct LevelRow<'a> {
+pub(crate) struct IntegerRow<'a> {
     /// As [`Multiplier::stage`] leaves it.
-    pub(super) planes: &'a [u8],
-    pub(super) zero: i32,
-    /// The sum of its levels, each less `zero`. Only the columns' zero points need it.
-    pub(super) sum: i32,
+    pub(crate) planes: &'a [u8],
+    pub(crate) zero: i32,
+    /// The sum of its integers, each less `zero`. Only the columns' zero points need it.
+    pub(crate) sum: i32,
 }
 
 /// `c = (a - a's zeros) · (b - b's zeros)`, where `b` is one packed panel. Sums wrap.
-pub(super) struct LevelTile<'a> {
+pub(crate) struct IntegerTile<'a> {
     /// 1 to [`TILE_ROWS`].
-    pub(super) a: &'a [LevelRow<'a>],
-    pub(super) quads: usize,
+    pub(crate) a: &'a [IntegerRow<'a>],
+    pub(crate) quads: usize,
     /// 1 to 4 whole vectors wide.
-    pub(super) b: &'a [i32],
+    pub(crate) b: &'a [i32],
     /// Empty if all are zero.
-    pub(super) b_zeros: &'a [i32],
+    pub(crate) b_zeros: &'a [i32],
     /// Dense rows, as wide as `b`.
-    pub(super) c: &'a mut [f32],
+    pub(crate) c: &'a mut [f32],
     /// Whether `c` gets the sums' values, or their bits.
-    pub(super) converts: bool,
+    pub(crate) converts: bool,
     /// Memory to fetch for a later tile meanwhile: at most a cache line for each quad.
-    pub(super) upcoming: &'a [i32],
+    pub(crate) upcoming: &'a [i32],
 }
 
-impl LevelTile<'_> {
+impl IntegerTile<'_> {
     #[inline(always)]
     fn run<D: Dots>(&mut self, dots: D) {
         match self.b.len() / (self.quads + 1) / dots.isa().i32().len() {
@@ -340,8 +340,8 @@ impl LevelTile<'_> {
                 for part in 0..D::PARTS {
                     let mut b_row = [ops.zero(); VECTORS];
                     for vector in 0..VECTORS {
-                        let levels = ops.load_ptr(b.add(quad * width + vector * lanes));
-                        b_row[vector] = dots.part(levels, part);
+                        let integers = ops.load_ptr(b.add(quad * width + vector * lanes));
+                        b_row[vector] = dots.part(integers, part);
                     }
                     for row in 0..ROWS {
                         let a = ops.splat(a[row].add(part * quads + quad).read_unaligned());
@@ -380,11 +380,12 @@ mod tests {
             multipliers.flat_map(|simd| [Multiplier::best(simd), Multiplier::plainest(simd)]);
         let mixed: fn(usize) -> u8 = |at| (at * at / 3 + at * 89) as u8;
         let cases = [(23usize, mixed), (40_001, |_| 0xff)];
-        for (multiplier, (depth, level)) in multipliers.flat_map(|m| cases.map(|case| (m, case))) {
+        for (multiplier, (depth, integer)) in multipliers.flat_map(|m| cases.map(|case| (m, case)))
+        {
             let (simd, quads) = (multiplier.simd, depth.div_ceil(QUAD));
             let width = simd.tile_columns();
-            let a = Vec::from_iter((0..TILE_ROWS * depth).map(level));
-            let b = Vec::from_iter((0..depth * width).map(|at| level(at + 7) ^ 0x7f));
+            let a = Vec::from_iter((0..TILE_ROWS * depth).map(integer));
+            let b = Vec::from_iter((0..depth * width).map(|at| integer(at + 7) ^ 0x7f));
             let dims = [Dim { len: depth, stride: width as isize }, Dim { len: width, stride: 1 }];
             let mut panel = vec![0i32; (quads + 1) * width];
             Panels::new(simd, 0, &[], &dims[..1], dims[1])
@@ -394,11 +395,11 @@ mod tests {
             let rows = planes.iter_mut().zip(a.chunks(depth)).zip(0..).map(|((out, row), zero)| {
                 multiplier.stage(row, false, out);
                 let sum = multiplier.sum(row, false) - zero * depth as i32;
-                LevelRow { planes: bytemuck::cast_slice(out), zero, sum }
+                IntegerRow { planes: bytemuck::cast_slice(out), zero, sum }
             });
             let (rows, mut c) = (Vec::from_iter(rows), vec![0.0; TILE_ROWS * width]);
             let b_zeros = Vec::from_iter((0..width as i32).map(|column| 127 - column));
-            multiplier.multiply(&mut LevelTile {
+            multiplier.multiply(&mut IntegerTile {
                 a: &rows,
                 quads,
                 b: &panel,

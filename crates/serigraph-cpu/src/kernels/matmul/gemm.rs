@@ -6,11 +6,11 @@ use std::ops::{Range, RangeInclusive};
 use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
-use super::chain::{Block, Target};
-use super::crew::{part_of, share};
 use super::panels::{PanelShape, Slab};
 use super::tile::{Fetching, TILE_ROWS, Tile};
-use super::{Chain, Crew, Panels, Simd};
+use crate::kernels::elementwise::chain::{Block, Target};
+use crate::kernels::scheduler::share;
+use crate::kernels::{Chain, Panels, Scheduler, Simd};
 
 /// A task's rows of the left matrix are read again for every panel, so they should stay in the
 /// second-level cache: 256 KiB.
@@ -83,7 +83,7 @@ impl Gemm {
         [tiles * TILE_ROWS * width, slab * width]
     }
 
-    pub(super) fn scratch_floats(&self, simd: Simd) -> usize {
+    pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
         self.chain.scratch_floats(simd) + self.scratch_parts(simd).iter().sum::<usize>()
     }
 
@@ -105,13 +105,13 @@ impl Gemm {
     /// their panels, and takes all the rows through them.
     pub(crate) fn run_off_chip(
         &self,
-        crew: &mut Crew<'_>,
+        scheduler: &mut Scheduler<'_>,
         reads: &[&[u8]],
         right: &SharedBytes,
         result: &mut [u8],
     ) -> io::Result<()> {
-        let (simd, rows, panels) = (crew.simd, self.left.rows, self.shape.count());
-        let wanted = crew.tasks_for(self.work()).div_ceil(self.batches).min(panels);
+        let (simd, rows, panels) = (scheduler.simd, self.left.rows, self.shape.count());
+        let wanted = scheduler.tasks_for(self.work()).div_ceil(self.batches).min(panels);
         let (pieces, tiles) = (panels.div_ceil(self.piece_panels()), rows.div_ceil(TILE_ROWS));
         let (pieces, blocks) = (pieces.max(wanted), tiles.div_ceil(self.block_tiles()));
         let target = Target::new(result, self.shape.columns);
@@ -120,7 +120,7 @@ impl Gemm {
             let (batch, panels) = cut(task);
             self.shape.span_in_batch(batch, panels)
         };
-        crew.run_in_pieces(right, self.batches * pieces, span, |task, piece, scratch| {
+        scheduler.run_in_pieces(right, self.batches * pieces, span, |task, piece, scratch| {
             let (batch, panels) = cut(task);
             for block in 0..blocks {
                 let tiles = share(tiles, blocks, block);
@@ -132,19 +132,19 @@ impl Gemm {
         })
     }
 
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, rows, panels) = (crew.simd, self.left.rows, self.shape.count());
-        let (tiles, wanted) = (rows.div_ceil(TILE_ROWS), crew.tasks_for(self.work()));
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, rows, panels) = (scheduler.simd, self.left.rows, self.shape.count());
+        let (tiles, wanted) = (rows.div_ceil(TILE_ROWS), scheduler.tasks_for(self.work()));
         // Cutting by panels comes first: then each weight is fetched by one thread only.
         let (wanted, blocks) = (wanted.div_ceil(self.batches), tiles.div_ceil(self.block_tiles()));
         let groups = wanted.div_ceil(blocks).min(panels);
         let blocks = blocks.max(wanted / groups).min(tiles);
         let target = Target::new(result, self.shape.columns);
-        crew.run_tapered(self.batches * blocks * groups, |task, part, scratch| {
+        scheduler.run_tapered(self.batches * blocks * groups, |task, part, scratch| {
             let mut tiles = share(tiles, blocks, task / groups % blocks);
             let mut panels = share(panels, groups, task % groups);
-            let cut = if panels.len() >= part.1 { &mut panels } else { &mut tiles };
-            *cut = part_of(cut.clone(), part);
+            let cut = if panels.len() >= part.count { &mut panels } else { &mut tiles };
+            *cut = part.of(cut.clone());
             if tiles.is_empty() {
                 return;
             }
@@ -242,7 +242,7 @@ impl Gemm {
                         continue;
                     }
                     // SAFETY: the block lies in this task's own batch, rows and panels.
-                    unsafe { self.chain.run_on((simd, reads), sums, registers, block, target) };
+                    unsafe { self.chain.run_on(simd, reads, sums, registers, block, target) };
                 }
             }
         }

@@ -14,13 +14,13 @@ use serde::{Deserialize, Serialize};
 use serigraph_core::{DType, Scalar};
 use serigraph_graph::{BinaryOp, ReduceOp, UnaryOp};
 
-use super::Simd;
-use super::crew::Shared;
 use super::curves::{ERF_TAIL, TANH_TAIL, erf, gelu, gelu_slope};
 use super::epilogue::{Epilogue, Finish};
 use super::narrow::widen;
-use super::simd::{combine, load_or, store_up_to};
-use super::tile::{TILE_ROWS, prefetch};
+use crate::kernels::Simd;
+use crate::kernels::matmul::tile::{TILE_ROWS, prefetch};
+use crate::kernels::scheduler::Shared;
+use crate::kernels::simd::{combine, load_or, store_up_to};
 use crate::matrix::Matrix;
 
 /// A block of floats. Booleans are 0 and 1. The kernel that feeds a chain fills register 0.
@@ -67,21 +67,21 @@ pub(crate) struct Chain {
 }
 
 /// The start of a block of a matrix, and the distance between its rows.
-pub(super) type Rows = (*mut f32, usize);
+pub(crate) type Rows = (*mut f32, usize);
 
 /// The dense matrix that a chain's results go to.
-pub(super) struct Target<'a> {
+pub(crate) struct Target<'a> {
     bytes: Shared<'a, u8>,
     columns: usize,
 }
 
 impl<'a> Target<'a> {
-    pub(super) fn new(result: &'a mut [u8], columns: usize) -> Self {
+    pub(crate) fn new(result: &'a mut [u8], columns: usize) -> Self {
         Self { bytes: Shared::new(result), columns }
     }
 
     /// Where a block of floats starts, and the distance between its rows.
-    pub(super) fn corner(&self, Block { rows, columns }: &Block) -> Rows {
+    pub(crate) fn corner(&self, Block { rows, columns }: &Block) -> Rows {
         assert!(columns.end <= self.columns);
         let (first, size) = (rows.start * self.columns + columns.start, size_of::<f32>());
         let len = (rows.len() - 1) * self.columns + columns.len();
@@ -92,7 +92,7 @@ impl<'a> Target<'a> {
 
     /// Fetches a block of floats that is about to be stored.
     #[inline]
-    pub(super) fn prefetch(&self, Block { rows, columns }: &Block) {
+    pub(crate) fn prefetch(&self, Block { rows, columns }: &Block) {
         const LINE_FLOATS: usize = 16;
         let start = self.bytes.pointer(0, 0).cast::<f32>();
         for row in rows.clone() {
@@ -109,7 +109,7 @@ impl<'a> Target<'a> {
     /// Nothing else may use those elements while the slice is alive.
     #[inline(always)]
     #[allow(clippy::mut_from_ref, reason = "the caller vouches that the slice is unique")]
-    pub(super) unsafe fn floats(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
+    pub(crate) unsafe fn floats(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
         let (first, size) = (row * self.columns + columns.start, size_of::<f32>());
         // SAFETY: the caller's promise.
         bytemuck::cast_slice_mut(unsafe { self.bytes.slice(first * size, columns.len() * size) })
@@ -118,13 +118,13 @@ impl<'a> Target<'a> {
 
 /// Part of the target. In a register, its rows are padded to whole vectors.
 #[derive(Clone)]
-pub(super) struct Block {
-    pub(super) rows: Range<usize>,
-    pub(super) columns: Range<usize>,
+pub(crate) struct Block {
+    pub(crate) rows: Range<usize>,
+    pub(crate) columns: Range<usize>,
 }
 
 /// The floats in a register: one tile of a matrix product.
-pub(super) fn register_floats(simd: Simd) -> usize {
+pub(crate) fn register_floats(simd: Simd) -> usize {
     TILE_ROWS * simd.tile_columns()
 }
 
@@ -135,21 +135,21 @@ impl Chain {
         Self { code, registers, result, boolean, epilogue }
     }
 
-    pub(super) fn code(&self) -> &[(Instruction, Register)] {
+    pub(crate) fn code(&self) -> &[(Instruction, Register)] {
         &self.code
     }
 
-    pub(super) fn epilogue(&self) -> Option<&Epilogue> {
+    pub(crate) fn epilogue(&self) -> Option<&Epilogue> {
         self.epilogue.as_deref()
     }
 
-    pub(super) fn scratch_floats(&self, simd: Simd) -> usize {
+    pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
         self.registers * register_floats(simd)
     }
 
     /// Whether the result can go over the operand in `slot`, which is of its size. A block is
     /// stored after its loads, so it is enough that each element is read only for its own place.
-    pub(super) fn can_overwrite(&self, slot: usize) -> bool {
+    pub(crate) fn can_overwrite(&self, slot: usize) -> bool {
         let elsewhere = |(instruction, _): &(Instruction, _)| match instruction {
             Instruction::Load(matrix, dtype) if matrix.slot == slot => {
                 *dtype != DType::F32 || !matrix.is_dense()
@@ -166,9 +166,10 @@ impl Chain {
     ///
     /// As for `run`.
     #[inline]
-    pub(super) unsafe fn run_on(
+    pub(crate) unsafe fn run_on(
         &self,
-        (simd, reads): (Simd, &[&[u8]]),
+        simd: Simd,
+        reads: &[&[u8]],
         values: &[f32],
         registers: &mut [f32],
         block: Block,
@@ -193,7 +194,7 @@ impl Chain {
     ///
     /// No other thread may be working on an overlapping block of `target`.
     #[inline]
-    pub(super) unsafe fn run(
+    pub(crate) unsafe fn run(
         &self,
         simd: Simd,
         reads: &[&[u8]],
@@ -371,8 +372,8 @@ impl<'a> Evaluation<'a> {
                     out.iter().zip(&bytes[first..][..len]).for_each(|(out, &x)| out.set(x.into()))
                 }
                 (DType::I8, 1) => {
-                    let levels: &[i8] = bytemuck::cast_slice(&bytes[first..][..len]);
-                    out.iter().zip(levels).for_each(|(out, &x)| out.set(x.into()))
+                    let integers: &[i8] = bytemuck::cast_slice(&bytes[first..][..len]);
+                    out.iter().zip(integers).for_each(|(out, &x)| out.set(x.into()))
                 }
                 _ => (0..len).for_each(|column| {
                     out[column].set(match Scalar::read(dtype, bytes, at(column)) {

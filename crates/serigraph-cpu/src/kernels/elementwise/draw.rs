@@ -4,7 +4,7 @@ use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
 use serigraph_graph::reference::{GOLDEN, mix};
 
-use super::Crew;
+use crate::kernels::Scheduler;
 use crate::matrix::Matrix;
 
 /// `int64` counters that rise evenly along each row.
@@ -60,9 +60,9 @@ pub(crate) struct Draw {
 }
 
 impl Draw {
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, result) = (crew.simd, bytemuck::cast_slice_mut::<_, f32>(result));
-        crew.run_chunks(result, result.len() / self.columns, result.len(), |rows, out, _| {
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, result) = (scheduler.simd, bytemuck::cast_slice_mut::<_, f32>(result));
+        scheduler.run_chunks(result, result.len() / self.columns, result.len(), |rows, out, _| {
             for (row, out) in rows.zip(out.chunks_exact_mut(self.columns)) {
                 let given = |number: usize| {
                     let given = &self.given[number];

@@ -21,19 +21,19 @@ const LAST_PARTS: usize = 4;
 
 /// What belongs to one thread, on cache lines of its own.
 #[repr(align(128))]
-struct Seat<'a> {
+struct ThreadState<'a> {
     next_task: AtomicUsize,
     scratch: Mutex<&'a mut [f32]>,
 }
 
-pub(crate) struct Crew<'a> {
+pub(crate) struct Scheduler<'a> {
     pub(super) simd: Simd,
     pub(crate) unstable: Unstable,
     team: &'a mut dyn Team,
-    seats: Vec<Seat<'a>>,
+    states: Vec<ThreadState<'a>>,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> Scheduler<'a> {
     pub(crate) fn new(
         team: &'a mut dyn Team,
         simd: Simd,
@@ -43,16 +43,21 @@ impl<'a> Crew<'a> {
     ) -> Self {
         let scratch: &mut [f32] = bytemuck::cast_slice_mut(scratch);
         let mut parts = scratch.chunks_mut((scratch.len() / threads).max(1));
-        let seat = |_| Seat {
+        let state = |_| ThreadState {
             next_task: AtomicUsize::new(0),
             scratch: Mutex::new(parts.next().unwrap_or_default()),
         };
         team.set_polling(polls);
-        Self { simd, unstable: Unstable::default(), team, seats: (0..threads).map(seat).collect() }
+        Self {
+            simd,
+            unstable: Unstable::default(),
+            team,
+            states: (0..threads).map(state).collect(),
+        }
     }
 
     pub(super) fn threads(&self) -> usize {
-        self.seats.len()
+        self.states.len()
     }
 
     /// How many tasks `work` is best cut into.
@@ -66,16 +71,16 @@ impl<'a> Crew<'a> {
     /// Each thread starts on its own consecutive share, so that step after step it meets the rows
     /// that are already in its cache, and then helps with the others'.
     pub(super) fn run(&mut self, tasks: usize, run: impl Fn(usize, &mut [f32]) + Sync) {
-        let seats = &self.seats[..self.seats.len().min(tasks)];
-        let threads = seats.len();
-        for (number, seat) in seats.iter().enumerate() {
-            seat.next_task.store(share(tasks, threads, number).start, Relaxed);
+        let states = &self.states[..self.states.len().min(tasks)];
+        let threads = states.len();
+        for (number, state) in states.iter().enumerate() {
+            state.next_task.store(share(tasks, threads, number).start, Relaxed);
         }
         let work = |number: usize| {
-            let mut scratch = seats[number].scratch.lock().expect("no task has panicked");
+            let mut scratch = states[number].scratch.lock().expect("no task has panicked");
             for owner in (number..threads).chain(0..number) {
                 let end = share(tasks, threads, owner).end;
-                let claim = || Some(seats[owner].next_task.fetch_add(1, Relaxed));
+                let claim = || Some(states[owner].next_task.fetch_add(1, Relaxed));
                 std::iter::from_fn(claim)
                     .take_while(|&task| task < end)
                     .for_each(|task| run(task, &mut scratch));
@@ -89,15 +94,15 @@ impl<'a> Crew<'a> {
     }
 
     /// As [`run`](Self::run), but each thread's last task comes in parts, so that the threads end
-    /// together. `run` is also given which part to do, and of how many.
+    /// together. `run` is also given which part to do.
     pub(super) fn run_tapered(
         &mut self,
         tasks: usize,
-        run: impl Fn(usize, (usize, usize), &mut [f32]) + Sync,
+        run: impl Fn(usize, Subtask, &mut [f32]) + Sync,
     ) {
         let threads = self.threads();
         if threads == 1 || tasks < threads {
-            return self.run(tasks, |task, scratch| run(task, (0, 1), scratch));
+            return self.run(tasks, |task, scratch| run(task, Subtask::WHOLE, scratch));
         }
         let all = tasks + threads * (LAST_PARTS - 1);
         self.run(all, |number, scratch| {
@@ -105,8 +110,8 @@ impl<'a> Crew<'a> {
             let (task, last) =
                 (number - owner * (LAST_PARTS - 1), share(tasks, threads, owner).end - 1);
             match task.checked_sub(last) {
-                Some(part) => run(last, (part, LAST_PARTS), scratch),
-                None => run(task, (0, 1), scratch),
+                Some(index) => run(last, Subtask { index, count: LAST_PARTS }, scratch),
+                None => run(task, Subtask::WHOLE, scratch),
             }
         });
     }
@@ -131,7 +136,7 @@ impl<'a> Crew<'a> {
     }
 }
 
-impl Drop for Crew<'_> {
+impl Drop for Scheduler<'_> {
     fn drop(&mut self) {
         self.team.set_polling(false);
     }
@@ -144,11 +149,22 @@ pub(super) fn share(total: usize, parts: usize, part: usize) -> Range<usize> {
     start(part)..start(part + 1)
 }
 
-/// Part `part` of `whole`, cut into `parts` nearly equal ranges.
-#[inline]
-pub(super) fn part_of(whole: Range<usize>, (part, parts): (usize, usize)) -> Range<usize> {
-    let own = share(whole.len(), parts, part);
-    whole.start + own.start..whole.start + own.end
+/// Part number `index` of a task that is cut into `count`.
+#[derive(Clone, Copy)]
+pub(super) struct Subtask {
+    pub(super) index: usize,
+    pub(super) count: usize,
+}
+
+impl Subtask {
+    const WHOLE: Self = Self { index: 0, count: 1 };
+
+    /// Its share of `whole`, cut into nearly equal ranges.
+    #[inline]
+    pub(super) fn of(self, whole: Range<usize>) -> Range<usize> {
+        let own = share(whole.len(), self.count, self.index);
+        whole.start + own.start..whole.start + own.end
+    }
 }
 
 /// A result that several threads fill, each its own elements.
@@ -196,10 +212,10 @@ mod tests {
         for (threads, tasks) in [(1, 3), (3, 2), (3, 3), (3, 17), (2, 0)] {
             let done = Mutex::new(Vec::new());
             let scratch = bytemuck::cast_slice_mut::<f32, _>(&mut []);
-            Crew::new(&mut team, simd, threads, scratch, false).run_tapered(
+            Scheduler::new(&mut team, simd, threads, scratch, false).run_tapered(
                 tasks,
                 |task, part, _| {
-                    done.lock().unwrap().extend(part_of(task * 5..task * 5 + 5, part));
+                    done.lock().unwrap().extend(part.of(task * 5..task * 5 + 5));
                 },
             );
             let mut done = done.into_inner().unwrap();

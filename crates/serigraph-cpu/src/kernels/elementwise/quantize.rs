@@ -1,4 +1,4 @@
-//! The two passes of dynamic quantisation: the range of a tensor, and its levels.
+//! The two passes of dynamic quantisation: the range of a tensor, and the rounding to integers.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicI32;
@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
 
-use super::Crew;
-use super::crew::share;
+use crate::kernels::Scheduler;
+use crate::kernels::scheduler::share;
 
 /// Elements that these loops get through while a chain does one.
 const SPEED_UP: usize = 2;
@@ -21,7 +21,7 @@ pub(crate) struct Floats {
 }
 
 impl Floats {
-    pub(super) fn of<'a>(&self, reads: &[&'a [u8]]) -> &'a [f32] {
+    pub(crate) fn of<'a>(&self, reads: &[&'a [u8]]) -> &'a [f32] {
         &bytemuck::cast_slice(reads[self.slot])[self.range.clone()]
     }
 }
@@ -38,11 +38,11 @@ fn ordered(bits: i32) -> i32 {
 }
 
 impl Extremes {
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, source) = (crew.simd, self.0.of(reads));
-        let tasks = crew.tasks_for(source.len() / SPEED_UP);
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, source) = (scheduler.simd, self.0.of(reads));
+        let tasks = scheduler.tasks_for(source.len() / SPEED_UP);
         let (least, greatest) = (AtomicI32::new(i32::MAX), AtomicI32::new(i32::MIN));
-        crew.run(tasks, |task, _| {
+        scheduler.run(tasks, |task, _| {
             let [low, high] = simd.run(Ends(&source[share(source.len(), tasks, task)]));
             least.fetch_min(low, Relaxed);
             greatest.fetch_max(high, Relaxed);
@@ -79,20 +79,25 @@ pub(crate) struct Quantize {
 }
 
 impl Quantize {
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, source, signed) = (crew.simd, self.source.of(reads), self.signed);
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, source, signed) = (scheduler.simd, self.source.of(reads), self.signed);
         let grid = self.grid.as_ref().map(|grid| grid.each_ref().map(|one| one.of(reads)[0]));
-        crew.run_chunks(result, source.len(), source.len() / SPEED_UP, |range, levels, _| {
-            simd.run(Levels { source: &source[range], grid, signed, levels });
-        });
+        scheduler.run_chunks(
+            result,
+            source.len(),
+            source.len() / SPEED_UP,
+            |range, integers, _| {
+                simd.run(ToIntegers { source: &source[range], grid, signed, integers });
+            },
+        );
     }
 }
 
-struct Levels<'a> {
+struct ToIntegers<'a> {
     source: &'a [f32],
     grid: Option<[f32; 2]>,
     signed: bool,
-    levels: &'a mut [u8],
+    integers: &'a mut [u8],
 }
 
 /// As `x as u8` or `x as i8`, which the compiler does not vectorise.
@@ -106,19 +111,19 @@ fn saturate(x: f32, signed: bool) -> u8 {
     unsafe { x.to_int_unchecked::<i32>() as u8 }
 }
 
-impl SimdOp for Levels<'_> {
+impl SimdOp for ToIntegers<'_> {
     type Output = ();
 
     #[inline(always)]
     fn eval<I: Isa>(self, _: I) {
-        let pairs = self.levels.iter_mut().zip(self.source);
+        let pairs = self.integers.iter_mut().zip(self.source);
         if let Some([scale, zero]) = self.grid {
-            for (level, x) in pairs {
-                *level = saturate((x / scale).round_ties_even() + zero, self.signed);
+            for (integer, x) in pairs {
+                *integer = saturate((x / scale).round_ties_even() + zero, self.signed);
             }
         } else {
-            for (level, &x) in pairs {
-                *level = saturate(x, self.signed);
+            for (integer, &x) in pairs {
+                *integer = saturate(x, self.signed);
             }
         }
     }

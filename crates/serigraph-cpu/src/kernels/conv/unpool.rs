@@ -6,9 +6,9 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
 
-use super::Crew;
-use super::crew::{Shared, share};
-use super::simd::{load_or, store_up_to};
+use crate::kernels::Scheduler;
+use crate::kernels::scheduler::{Shared, share};
+use crate::kernels::simd::{load_or, store_up_to};
 use crate::matrix::Matrix;
 
 /// The matrices have a row for each position or window of each image, and adjacent channels. The
@@ -26,18 +26,18 @@ pub(crate) struct Unpool {
 
 impl Unpool {
     /// For the start of each tap's channels in the source.
-    pub(super) fn scratch_floats(&self) -> usize {
+    pub(crate) fn scratch_floats(&self) -> usize {
         (2 * self.taps).next_multiple_of(16)
     }
 
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, channels) = (crew.simd, self.source.columns.len);
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, channels) = (scheduler.simd, self.source.columns.len);
         let result: &mut [f32] = bytemuck::cast_slice_mut(result);
         // Windows overlap, so only images and channels can be kept apart.
         let vectors = channels.div_ceil(simd.lanes());
-        let wanted = crew.tasks_for(result.len()).min(crew.threads());
+        let wanted = scheduler.tasks_for(result.len()).min(scheduler.threads());
         let (bands, result) = (wanted.div_ceil(self.images).min(vectors), Shared::new(result));
-        crew.run(self.images * bands, |task, scratch| {
+        scheduler.run(self.images * bands, |task, scratch| {
             let own = share(vectors, bands, task % bands);
             simd.run(Band {
                 unpool: self,

@@ -1,6 +1,6 @@
 //! The usual end of a product or a normalisation, computed in one pass with nothing stored between.
 //!
-//! It is a short cut for a [`Chain`](super::Chain) of this form, with every part optional:
+//! It is a short cut for a [`Chain`](crate::kernels::Chain) of this form, with every part optional:
 //! `activation(min(max(x · factor + bias + residual, floor), ceiling))`.
 
 use std::ops::Range;
@@ -13,14 +13,14 @@ use serigraph_graph::{BinaryOp, UnaryOp};
 
 use super::chain::{Block, Instruction, Register, Rows, Target};
 use super::curves::{ERF_TAIL, TANH_TAIL, gelu, silu};
-use super::simd::{load_or, store_up_to};
+use crate::kernels::simd::{load_or, store_up_to};
 use crate::matrix::Matrix;
 
 /// A floor and a ceiling.
-pub(super) type Bounds = [Option<f32>; 2];
+pub(crate) type Bounds = [Option<f32>; 2];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Epilogue {
+pub(crate) struct Epilogue {
     /// The factor and the two terms, each of `float32` with adjacent columns and even rows.
     operands: [Option<Matrix>; 3],
     floor: Option<f32>,
@@ -36,7 +36,7 @@ fn row_stride(matrix: &Matrix) -> Option<usize> {
 
 impl Epilogue {
     /// The same as `code`, whose `x` is in register 0, if it has the form.
-    pub(super) fn of(code: &[(Instruction, Register)], result: Register) -> Option<Self> {
+    pub(crate) fn of(code: &[(Instruction, Register)], result: Register) -> Option<Self> {
         let (mut epilogue, mut x, mut next_part) = (Self::default(), 0, 0);
         let mut operand: Option<(&Instruction, Register)> = None;
         for (instruction, out) in code {
@@ -100,19 +100,19 @@ impl Epilogue {
     }
 
     /// The operands and the bounds, unless it has an activation.
-    pub(super) fn linear_parts(&self) -> Option<(&[Option<Matrix>; 3], Bounds)> {
+    pub(crate) fn linear_parts(&self) -> Option<(&[Option<Matrix>; 3], Bounds)> {
         self.activation.is_none().then_some((&self.operands, [self.floor, self.ceiling]))
     }
 }
 
 /// Finishes and stores one block, which its maker must hold alone.
-pub(super) struct Finish<'a> {
-    pub(super) epilogue: &'a Epilogue,
-    pub(super) reads: &'a [&'a [u8]],
+pub(crate) struct Finish<'a> {
+    pub(crate) epilogue: &'a Epilogue,
+    pub(crate) reads: &'a [&'a [u8]],
     /// The block's `x`, with its rows padded to whole vectors.
-    pub(super) values: &'a [f32],
-    pub(super) block: Block,
-    pub(super) target: &'a Target<'a>,
+    pub(crate) values: &'a [f32],
+    pub(crate) block: Block,
+    pub(crate) target: &'a Target<'a>,
 }
 
 /// One row of a block: where its `x`, its operands and its result start. An operand may be the result.

@@ -8,13 +8,13 @@ use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
 use serigraph_device::lowering::Walk;
 
-use super::crew::{Shared, share};
-use super::curves::exp_of_negative;
-use super::lines::{SUM_BLOCK, exponentiate, greatest, sum_of_squares};
-use super::panels::PanelShape;
-use super::simd::{first_lanes, load_or};
-use super::tile::{TILE_ROWS, Tile};
-use super::{Crew, Panels, Simd};
+use crate::kernels::elementwise::curves::exp_of_negative;
+use crate::kernels::elementwise::lines::{SUM_BLOCK, exponentiate, greatest, sum_of_squares};
+use crate::kernels::matmul::panels::PanelShape;
+use crate::kernels::matmul::tile::{TILE_ROWS, Tile};
+use crate::kernels::scheduler::{Shared, share};
+use crate::kernels::simd::{first_lanes, load_or};
+use crate::kernels::{Panels, Scheduler, Simd};
 use crate::matrix::Matrix;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,10 +37,24 @@ pub(crate) struct Attention {
 /// A score this far below another of its row gets a share of exactly zero.
 const NEGLIGIBLE: f32 = 128.0;
 
+/// How a softmax is computed.
+#[derive(Clone, Copy)]
+pub(super) struct Method {
+    pub(super) simd: Simd,
+    /// Whether it subtracts its maximum.
+    pub(super) stable: bool,
+}
+
+struct Extent {
+    rows: usize,
+    depth: usize,
+    columns: usize,
+}
+
 /// `c = a · b`, for at most a tile's rows, and at least the first `depth × columns` of `b`.
 fn multiply(
     simd: Simd,
-    [rows, depth, columns]: [usize; 3],
+    Extent { rows, depth, columns }: Extent,
     a: &[f32],
     a_stride: usize,
     b: &[f32],
@@ -76,31 +90,39 @@ impl Attention {
         ]
     }
 
-    pub(super) fn scratch_floats(&self) -> usize {
+    pub(crate) fn scratch_floats(&self) -> usize {
         self.scratch_parts().into_iter().fold(0, usize::saturating_add)
     }
 
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, heads, rows) = (crew.simd, self.keys.0.batches(), self.queries.rows.len());
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, heads, rows) = (scheduler.simd, self.keys.0.batches(), self.queries.rows.len());
         let (queries, width) = (rows / heads, self.values.0.shape.columns);
         assert!(self.result_rows.is_order_of(rows));
         // Each part of a head packs its keys and values again, so heads are cut only when too few.
         let tiles = queries.div_ceil(TILE_ROWS);
-        let tasks = crew.tasks_for(rows.saturating_mul(self.keys.0.shape.columns * 4));
-        let parts = heads * tasks.min(2 * crew.threads()).div_ceil(heads).min(tiles);
+        let tasks = scheduler.tasks_for(rows.saturating_mul(self.keys.0.shape.columns * 4));
+        let parts = heads * tasks.min(2 * scheduler.threads()).div_ceil(heads).min(tiles);
         let (tasks, per_head) = (tasks.min(parts), parts / heads);
-        let stable = !crew.unstable.softmax;
+        let stable = !scheduler.unstable.softmax;
         let result = Shared::new(bytemuck::cast_slice_mut::<_, f32>(result));
-        crew.run(tasks, |task, scratch| {
+        scheduler.run(tasks, |task, scratch| {
             for part in share(parts, tasks, task) {
                 let (head, tiles) = (part / per_head, share(tiles, per_head, part % per_head));
                 let rows = head * queries + tiles.start * TILE_ROWS
                     ..head * queries + queries.min(tiles.end * TILE_ROWS);
-                self.attend((simd, stable), reads, head, rows, scratch, |row, mixed, share| {
-                    // SAFETY: each row is in one part, and has its own place in the result.
-                    let out = unsafe { result.slice(self.result_rows.at(0, row) * width, width) };
-                    out.iter_mut().zip(mixed).for_each(|(out, mixed)| *out = mixed * share);
-                });
+                self.attend(
+                    Method { simd, stable },
+                    reads,
+                    head,
+                    rows,
+                    scratch,
+                    |row, mixed, share| {
+                        // SAFETY: each row is in one part, and has its own place in the result.
+                        let out =
+                            unsafe { result.slice(self.result_rows.at(0, row) * width, width) };
+                        out.iter_mut().zip(mixed).for_each(|(out, mixed)| *out = mixed * share);
+                    },
+                );
             }
         });
     }
@@ -108,7 +130,7 @@ impl Attention {
     /// Gives `finish` each row's mix of the values, and the factor that normalises it.
     fn attend(
         &self,
-        (simd, stable): (Simd, bool),
+        Method { simd, stable }: Method,
         reads: &[&[u8]],
         head: usize,
         rows: Range<usize>,
@@ -149,7 +171,7 @@ impl Attention {
             let seen = seen.unwrap_or(key_shape.columns);
             multiply(
                 simd,
-                [count, depth, seen],
+                Extent { rows: count, depth, columns: seen },
                 queries,
                 self.query_stride,
                 keys,
@@ -164,7 +186,7 @@ impl Attention {
                     *sum = 1.0;
                 }
             }
-            let size = [count, seen, value_shape.columns];
+            let size = Extent { rows: count, depth: seen, columns: value_shape.columns };
             multiply(simd, size, scores, stride, values, value_shape, mixed);
             for (row, mixed) in
                 mixed.chunks_exact(value_shape.padded_columns()).take(count).enumerate()
@@ -189,14 +211,14 @@ fn keys_seen(mask: &[f32], largest_score: impl FnOnce() -> f32) -> usize {
 
 /// Turns a tile's rows of scores into the numerators of their softmax, and gives the denominators.
 /// The rows go in step, those that are not in use too.
-pub(super) struct Powers<'a> {
-    pub(super) scores: &'a mut [f32],
-    pub(super) stride: usize,
-    pub(super) keys: usize,
-    pub(super) scale: f32,
-    pub(super) masks: Option<[&'a [f32]; TILE_ROWS]>,
+pub(crate) struct Powers<'a> {
+    pub(crate) scores: &'a mut [f32],
+    pub(crate) stride: usize,
+    pub(crate) keys: usize,
+    pub(crate) scale: f32,
+    pub(crate) masks: Option<[&'a [f32]; TILE_ROWS]>,
     /// Whether each row's maximum is subtracted.
-    pub(super) stable: bool,
+    pub(crate) stable: bool,
 }
 
 impl SimdOp for Powers<'_> {

@@ -13,13 +13,13 @@ use serigraph_graph::ReduceOp;
 
 use super::Operands;
 use crate::kernels::Chain;
-use crate::kernels::chain::{Block, Rows};
-use crate::kernels::epilogue::Bounds;
+use crate::kernels::elementwise::chain::{Block, Rows};
+use crate::kernels::elementwise::epilogue::Bounds;
 use crate::kernels::simd::{load_or, store_up_to};
 
 /// Stores `min(max(sum · factor + bias + residual, floor), ceiling)` in a block that it holds alone.
 #[derive(Clone, Copy)]
-pub(super) struct Outlet<'a> {
+pub(super) struct TileWriter<'a> {
     pub(super) rows: usize,
     pub(super) columns: usize,
     out: Rows,
@@ -32,7 +32,7 @@ pub(super) struct Outlet<'a> {
     borrow: PhantomData<&'a mut [f32]>,
 }
 
-impl<'a> Outlet<'a> {
+impl<'a> TileWriter<'a> {
     fn plain(out: Rows, rows: usize, columns: usize) -> Self {
         let (factor, bias, residual, bounds) = (None, None, None, [None; 2]);
         Self { rows, columns, out, factor, bias, residual, bounds, borrow: PhantomData }
@@ -47,7 +47,7 @@ impl<'a> Outlet<'a> {
     ///
     /// # Safety
     ///
-    /// Nothing else may use `block` of the target while the outlet is alive.
+    /// Nothing else may use `block` of the target while the writer is alive.
     pub(super) unsafe fn to_target(
         chain: &Chain,
         operands: &'a Operands<'_>,
@@ -55,29 +55,29 @@ impl<'a> Outlet<'a> {
     ) -> Option<Self> {
         let (matrices, bounds) = chain.epilogue()?.linear_parts()?;
         let (rows, columns) = (block.rows.len(), block.columns.len());
-        let mut outlet =
+        let mut writer =
             Self { bounds, ..Self::plain(operands.target.corner(block), rows, columns) };
         for (part, matrix) in matrices.iter().enumerate() {
             let Some(matrix) = matrix else { continue };
             let all_rows = matrix.rows.single()?;
             let stride = if all_rows.len > 1 { usize::try_from(all_rows.stride).ok()? } else { 0 };
             let start = match operands.reads[matrix.slot] {
-                [] => outlet.out.0,
+                [] => writer.out.0,
                 bytes => {
                     let floats: &[f32] = bytemuck::cast_slice(bytes);
                     let floats = &floats[matrix.at(block.rows.start, block.columns.start)..];
                     floats[..(rows - 1) * stride + columns].as_ptr().cast_mut()
                 }
             };
-            assert!(start != outlet.out.0 || rows == 1 || stride == outlet.out.1);
-            match (part, stride, outlet.residual) {
-                (0, 0, _) => outlet.factor = Some(start),
-                (1, 0, _) => outlet.bias = Some(start),
-                (1.., _, None) => outlet.residual = Some((start, stride)),
+            assert!(start != writer.out.0 || rows == 1 || stride == writer.out.1);
+            match (part, stride, writer.residual) {
+                (0, 0, _) => writer.factor = Some(start),
+                (1, 0, _) => writer.bias = Some(start),
+                (1.., _, None) => writer.residual = Some((start, stride)),
                 _ => return None,
             }
         }
-        Some(outlet)
+        Some(writer)
     }
 
     /// Asks for a tile's residual, which has usually left the near caches since it was made.
@@ -163,7 +163,7 @@ impl<'a> Outlet<'a> {
         if let Some(ceiling) = self.bounds[1] {
             each!(|r, v| sums[r][v] = bounded(isa, ReduceOp::Min, sums[r][v], ceiling));
         }
-        // SAFETY: as above. The block is this outlet's alone, and the operands have been read.
+        // SAFETY: as above. The block is this writer's alone, and the operands have been read.
         each!(|r, v| store_up_to(isa, sums[r][v], unsafe { &mut *vector(self.out, r, v) }));
     }
 }

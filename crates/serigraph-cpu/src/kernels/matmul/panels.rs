@@ -9,11 +9,11 @@ use serigraph_device::lowering::{Dim, Walk};
 use serigraph_graph::index::strides;
 
 use super::tile::Runs;
-use super::turn::{Word, turn};
-use super::{Crew, Simd};
+use crate::kernels::movement::transpose::{Layout, Word, transpose};
+use crate::kernels::{Scheduler, Simd};
 
 /// The 8-bit integers in a word: consecutive along the depth, the first in the lowest byte.
-pub(super) const QUAD: usize = 4;
+pub(crate) const QUAD: usize = 4;
 
 /// The packed form of one `depth × columns` matrix: panels of `width` columns, one after another,
 /// each made of rows of 32-bit words. The last may be narrower, and is padded with zeros to whole
@@ -26,29 +26,29 @@ pub(crate) struct PanelShape {
     pub(crate) depth: usize,
     pub(crate) columns: usize,
     padded_columns: usize,
-    pub(super) width: usize,
+    pub(crate) width: usize,
     packed_rows: usize,
 }
 
 impl PanelShape {
-    pub(super) fn words(self) -> usize {
+    pub(crate) fn words(self) -> usize {
         self.packed_rows.saturating_mul(self.padded_columns)
     }
 
-    pub(super) fn quads(self) -> usize {
+    pub(crate) fn quads(self) -> usize {
         self.depth.div_ceil(QUAD)
     }
 
-    pub(super) fn padded_columns(self) -> usize {
+    pub(crate) fn padded_columns(self) -> usize {
         self.padded_columns
     }
 
-    pub(super) fn count(self) -> usize {
+    pub(crate) fn count(self) -> usize {
         self.columns.div_ceil(self.width)
     }
 
     /// Where consecutive panels lie in the packed matrix, in words.
-    pub(super) fn span(self, panels: Range<usize>) -> Range<usize> {
+    pub(crate) fn span(self, panels: Range<usize>) -> Range<usize> {
         let at = |panel: usize| {
             self.padded_columns.min(panel * self.width).saturating_mul(self.packed_rows)
         };
@@ -56,19 +56,19 @@ impl PanelShape {
     }
 
     /// The same for matrix number `batch`, among matrices that are packed one after another.
-    pub(super) fn span_in_batch(self, batch: usize, panels: Range<usize>) -> Range<usize> {
+    pub(crate) fn span_in_batch(self, batch: usize, panels: Range<usize>) -> Range<usize> {
         let (first, span) = (batch * self.words(), self.span(panels));
         first + span.start..first + span.end
     }
 
     /// The real columns of consecutive panels.
-    pub(super) fn columns_of(self, panels: Range<usize>) -> Range<usize> {
+    pub(crate) fn columns_of(self, panels: Range<usize>) -> Range<usize> {
         panels.start * self.width..self.columns.min(panels.end * self.width)
     }
 
     /// A panel's real columns, and their number with the padding.
     #[inline]
-    pub(super) fn panel(self, panel: usize) -> (Range<usize>, usize) {
+    pub(crate) fn panel(self, panel: usize) -> (Range<usize>, usize) {
         let first = panel * self.width;
         (first..self.columns.min(first + self.width), self.width.min(self.padded_columns - first))
     }
@@ -87,10 +87,10 @@ pub(crate) struct Panels {
 }
 
 /// Some rows of one panel of one matrix.
-pub(super) struct Slab {
-    pub(super) batch: usize,
-    pub(super) panel: usize,
-    pub(super) rows: Range<usize>,
+pub(crate) struct Slab {
+    pub(crate) batch: usize,
+    pub(crate) panel: usize,
+    pub(crate) rows: Range<usize>,
 }
 
 /// A range of a source, and how that alone is packed.
@@ -175,7 +175,7 @@ impl Panels {
     }
 
     /// Packs one matrix. `source` needs no alignment, so that it can be a model's own file.
-    pub(super) fn pack(&self, source: &[u8], batch: usize, packed: &mut [f32]) {
+    pub(crate) fn pack(&self, source: &[u8], batch: usize, packed: &mut [f32]) {
         for panel in 0..self.shape.count() {
             let packed = &mut packed[self.shape.span(panel..panel + 1)];
             let slab = Slab { batch, panel, rows: 0..self.shape.depth };
@@ -198,7 +198,7 @@ impl Panels {
     }
 
     /// Packs floats.
-    pub(super) fn pack_slab(&self, source: &[u8], slab: Slab, packed: &mut [f32]) {
+    pub(crate) fn pack_slab(&self, source: &[u8], slab: Slab, packed: &mut [f32]) {
         let (source, start) = (source.as_chunks().0, self.corner(&slab));
         let (columns, width) = self.shape.panel(slab.panel);
         let packed: &mut [Word] = bytemuck::cast_slice_mut(&mut packed[..slab.rows.len() * width]);
@@ -207,8 +207,9 @@ impl Panels {
             packed.chunks_exact_mut(width).for_each(|row| row[columns..].fill([0; 4]));
         }
         if self.is_transposed() {
-            let source = (&source[start + slab.rows.start..], self.column_stride as usize);
-            return turn(source, [columns, slab.rows.len()], (packed, width));
+            let (len, stride) = (slab.rows.len(), self.column_stride as usize);
+            let layout = Layout { lines: columns, len, stride, out_stride: width };
+            return transpose(&source[start + slab.rows.start..], packed, layout);
         }
         for (row, packed) in slab.rows.zip(packed.chunks_exact_mut(width)) {
             let mut at = self.rows.at(start, row);
@@ -246,7 +247,7 @@ impl Panels {
     }
 
     /// The memory that packing `slab` will read, if that is in runs.
-    pub(super) fn runs(&self, source: &[u8], slab: Slab) -> Option<Runs> {
+    pub(crate) fn runs(&self, source: &[u8], slab: Slab) -> Option<Runs> {
         let (rows, columns) = (self.rows.single()?, self.shape.panel(slab.panel).0.len());
         let (len, stride, count) = match self.is_transposed() {
             true => (slab.rows.len(), self.column_stride, columns),
@@ -269,9 +270,9 @@ impl Panels {
     }
 
     /// Packs them all, as a step of a run.
-    pub(super) fn run(&self, crew: &mut Crew<'_>, source: &[u8], result: &mut [u8]) {
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, source: &[u8], result: &mut [u8]) {
         let (work, result) = (result.len(), bytemuck::cast_slice_mut(result));
-        crew.run_chunks(result, self.batches(), work, |batches, packed, _| {
+        scheduler.run_chunks(result, self.batches(), work, |batches, packed, _| {
             self.pack_range(source, batches, packed);
         });
     }

@@ -1,36 +1,37 @@
 //! Transposes blocks of 32-bit elements.
 
 /// An element that needs no alignment, so that it can lie in a model's own file.
-pub(super) type Word = [u8; 4];
+pub(crate) type Word = [u8; 4];
 
 /// The side of a square whose rows are whole cache lines.
 const LINE: usize = 16;
 
-/// Writes element `j` of each of `lines` source lines, which have `len`, to line `j` of `out`.
-/// Each slice comes with the distance between its lines.
-pub(super) fn turn(
-    source: (&[Word], usize),
-    [lines, len]: [usize; 2],
-    (out, out_stride): (&mut [Word], usize),
-) {
-    let [done_lines, done_len] = wide_squares(source, [lines, len], (out, out_stride));
-    let (source, stride) = source;
+/// A block of `lines` source lines of `len` elements, and the distances between lines on each side.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub(crate) lines: usize,
+    pub(crate) len: usize,
+    pub(crate) stride: usize,
+    pub(crate) out_stride: usize,
+}
+
+/// Writes element `j` of each source line to line `j` of `out`.
+pub(crate) fn transpose(source: &[Word], out: &mut [Word], layout: Layout) {
+    let Layout { lines, len, stride, out_stride } = layout;
+    let [done_lines, done_len] = wide_squares(source, out, layout);
     if done_len < len && done_lines > 0 {
-        let out = (&mut out[done_len * out_stride..], out_stride);
-        narrow_squares((&source[done_len..], stride), [done_lines, len - done_len], out);
+        let rest = Layout { lines: done_lines, len: len - done_len, ..layout };
+        narrow_squares(&source[done_len..], &mut out[done_len * out_stride..], rest);
     }
     if done_lines < lines {
-        let out = (&mut out[done_lines..], out_stride);
-        narrow_squares((&source[done_lines * stride..], stride), [lines - done_lines, len], out);
+        let rest = Layout { lines: lines - done_lines, ..layout };
+        narrow_squares(&source[done_lines * stride..], &mut out[done_lines..], rest);
     }
 }
 
-/// As [`turn`], by squares of four, of which compilers make shuffles.
-fn narrow_squares(
-    (source, stride): (&[Word], usize),
-    [lines, len]: [usize; 2],
-    (out, out_stride): (&mut [Word], usize),
-) {
+/// As [`transpose`], by squares of four, of which compilers make shuffles.
+fn narrow_squares(source: &[Word], out: &mut [Word], layout: Layout) {
+    let Layout { lines, len, stride, out_stride } = layout;
     const SIDE: usize = 4;
     let [whole_lines, whole_len] = [lines, len].map(|count| count - count % SIDE);
     for first in (0..whole_lines).step_by(SIDE) {
@@ -52,13 +53,10 @@ fn narrow_squares(
     }
 }
 
-/// Turns what whole squares of [`LINE`] cover, if the processor can, and gives that size.
-fn wide_squares(
-    (source, stride): (&[Word], usize),
-    size: [usize; 2],
-    (out, out_stride): (&mut [Word], usize),
-) -> [usize; 2] {
-    let [lines, len] = size.map(|count| count - count % LINE);
+/// Transposes what whole squares of [`LINE`] cover, if the processor can, and gives that size.
+fn wide_squares(source: &[Word], out: &mut [Word], layout: Layout) -> [usize; 2] {
+    let [lines, len] = [layout.lines, layout.len].map(|count| count - count % LINE);
+    let layout @ Layout { stride, out_stride, .. } = Layout { lines, len, ..layout };
     if lines == 0 || len == 0 {
         return [0; 2];
     }
@@ -66,13 +64,11 @@ fn wide_squares(
         (&source[..(lines - 1) * stride + len], &mut out[..(len - 1) * out_stride + lines]);
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
-        // SAFETY: the processor has AVX, and the slices were cut to just what is turned.
-        unsafe {
-            x86::squares((source.as_ptr(), stride), [lines, len], (out.as_mut_ptr(), out_stride))
-        };
+        // SAFETY: the processor has AVX, and the slices were cut to just what is transposed.
+        unsafe { x86::squares(source.as_ptr(), out.as_mut_ptr(), layout) };
         return [lines, len];
     }
-    narrow_squares((source, stride), [lines, len], (out, out_stride));
+    narrow_squares(source, out, layout);
     [lines, len]
 }
 
@@ -83,18 +79,15 @@ mod x86 {
         _mm256_unpacklo_ps,
     };
 
-    use super::{LINE, Word};
-    use crate::kernels::tile::prefetch;
+    use super::{LINE, Layout, Word};
+    use crate::kernels::matmul::tile::prefetch;
 
     /// # Safety
     ///
     /// The sizes are multiples of [`LINE`], and both pointers reach to the end of their last line.
     #[target_feature(enable = "avx")]
-    pub(super) unsafe fn squares(
-        (source, stride): (*const Word, usize),
-        [lines, len]: [usize; 2],
-        (out, out_stride): (*mut Word, usize),
-    ) {
+    pub(super) unsafe fn squares(source: *const Word, out: *mut Word, layout: Layout) {
+        let Layout { lines, len, stride, out_stride } = layout;
         for line in (0..lines).step_by(LINE) {
             for at in (0..len).step_by(4) {
                 // Short lines end before the processor's own prefetching starts.
@@ -105,8 +98,9 @@ mod x86 {
                 for half in [line, line + LINE / 2] {
                     // SAFETY: four elements of eight lines, within the caller's sizes.
                     unsafe {
-                        let turned = four_of_eight(source.add(half * stride + at).cast(), stride);
-                        for (number, vector) in turned.into_iter().enumerate() {
+                        let transposed =
+                            four_of_eight(source.add(half * stride + at).cast(), stride);
+                        for (number, vector) in transposed.into_iter().enumerate() {
                             let out = out.add((at + number) * out_stride + half);
                             _mm256_storeu_ps(out.cast(), vector);
                         }
@@ -145,7 +139,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_block_is_turned_and_nothing_else_is_written() {
+    fn any_block_is_transposed_and_nothing_else_is_written() {
         let sizes = [1, 3, 4, 7, 16, 21, 32, 50];
         for (lines, len) in sizes.into_iter().flat_map(|lines| sizes.map(|len| (lines, len))) {
             let (stride, out_stride) = (len + 3, lines + 2);
@@ -156,9 +150,9 @@ mod tests {
                 _ => [0; 4],
             });
             let expected = Vec::from_iter(expected);
-            for turn in [turn, narrow_squares] {
+            for transpose in [transpose, narrow_squares] {
                 let mut out = vec![[0; 4]; expected.len()];
-                turn((&source, stride), [lines, len], (&mut out, out_stride));
+                transpose(&source, &mut out, Layout { lines, len, stride, out_stride });
                 assert_eq!(out, expected, "{lines} lines of {len}");
             }
         }

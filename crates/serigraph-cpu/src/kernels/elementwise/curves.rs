@@ -16,18 +16,18 @@ use rten_vecmath::Erf;
 const POWER_OF_TWO: [f32; 6] = [0.0013264742, 0.009671518, 0.055507336, 0.24022242, 0.693147, 1.0];
 
 /// The binary logarithm of the share of `x` that a GELU lets through at `-x`, up to `TAIL_END`.
-pub(super) type Tail = [f32; 9];
+pub(crate) type Tail = [f32; 9];
 
 /// The result is within 3e-8 of the exact GELU, before rounding.
 #[rustfmt::skip]
-pub(super) const ERF_TAIL: Tail = [
+pub(crate) const ERF_TAIL: Tail = [
     -1.5877863e-6, 2.5263342e-5, -0.00012355254, -0.00027592687, 0.0072263796, -0.052593905,
     -0.4591818, -1.1511074, -1.0,
 ];
 
 /// The result is within 2e-7 of the form with `tanh`.
 #[rustfmt::skip]
-pub(super) const TANH_TAIL: Tail = [
+pub(crate) const TANH_TAIL: Tail = [
     -2.4952276e-5, 0.00041335635, -0.0022663749, 0.0032481935, 0.0046167034, -0.050002214,
     -0.4595502, -1.1510805, -1.0,
 ];
@@ -79,7 +79,7 @@ fn power_of_two<I: Isa, const N: usize>(isa: I, x: [I::F32; N]) -> [I::F32; N] {
 
 /// `e^x`, for `x` that is not positive. What would be subnormal is zero.
 #[inline(always)]
-pub(super) fn exp_of_negative<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
+pub(crate) fn exp_of_negative<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
     let ops = isa.f32();
     for i in 0..N {
         x[i] = ops.mul(x[i], ops.splat(std::f32::consts::LOG2_E));
@@ -93,7 +93,7 @@ pub(super) fn exp_of_negative<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]
 
 /// The library's is one less a tail, which leaves no digits near zero.
 #[inline(always)]
-pub(super) fn erf<I: Isa>(isa: I, x: I::F32) -> I::F32 {
+pub(crate) fn erf<I: Isa>(isa: I, x: I::F32) -> I::F32 {
     let ops = isa.f32();
     let square = ops.mul(x, x);
     let [ratio] = polynomial(isa, [square], &ERF_RATIO);
@@ -101,7 +101,7 @@ pub(super) fn erf<I: Isa>(isa: I, x: I::F32) -> I::F32 {
 }
 
 #[inline(always)]
-pub(super) fn gelu<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N], tail: &Tail) -> [I::F32; N] {
+pub(crate) fn gelu<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N], tail: &Tail) -> [I::F32; N] {
     let (ops, mut sizes) = (isa.f32(), x);
     for i in 0..N {
         sizes[i] = ops.abs(x[i]);
@@ -116,7 +116,7 @@ pub(super) fn gelu<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N], tail: &Ta
 
 /// The derivative of the exact GELU.
 #[inline(always)]
-pub(super) fn gelu_slope<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
+pub(crate) fn gelu_slope<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
     const PEAK: f32 = 0.398_942_3;
     let (ops, mut sizes, mut falls) = (isa.f32(), x, x);
     for i in 0..N {
@@ -135,7 +135,7 @@ pub(super) fn gelu_slope<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> 
 
 /// `x · sigmoid(x)`.
 #[inline(always)]
-pub(super) fn silu<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
+pub(crate) fn silu<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
     let (ops, mut falls) = (isa.f32(), x);
     for i in 0..N {
         falls[i] = ops.neg(ops.abs(x[i]));

@@ -1,4 +1,4 @@
-//! Exact products of 8-bit levels, with a fused chain on each finished tile.
+//! Exact products of 8-bit integers, with a fused chain on each finished tile.
 
 use std::io;
 use std::ops::Range;
@@ -6,12 +6,12 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
-use super::chain::{Block, Target, register_floats};
-use super::crew::{Shared, part_of, share};
-use super::int8_tile::{LevelRow, LevelTile, Multiplier};
+use super::int8_tile::{IntegerRow, IntegerTile, Multiplier};
 use super::panels::{PanelShape, QUAD};
 use super::tile::TILE_ROWS;
-use super::{Chain, Crew, Simd};
+use crate::kernels::elementwise::chain::{Block, Target, register_floats};
+use crate::kernels::scheduler::{Shared, share};
+use crate::kernels::{Chain, Scheduler, Simd};
 use crate::matrix::Matrix;
 
 /// Each tile of rows goes through a slab of panels, so that results are written along their rows.
@@ -40,7 +40,7 @@ pub(crate) struct Coding {
 }
 
 impl Coding {
-    /// A zero point, among the levels as a tile sees them: `signed` or not.
+    /// A zero point, among the integers as a tile sees them: `signed` or not.
     #[inline]
     fn zero(&self, reads: &[&[u8]], row: usize, column: usize, signed: bool) -> i32 {
         let read = |zeros: &Matrix| {
@@ -94,7 +94,7 @@ impl IntegerGemm {
         self.chain.as_ref().map_or(register_floats(simd), |chain| chain.scratch_floats(simd))
     }
 
-    pub(super) fn scratch_floats(&self, simd: Simd) -> usize {
+    pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
         let row = self.shape.quads().saturating_mul(Multiplier::plainest(simd).parts());
         let zeros = self.slab_panels() * self.shape.width;
         // Whole cache lines keep the next thread's scratch aligned.
@@ -108,7 +108,7 @@ impl IntegerGemm {
         self.shape.span(0..self.slab_panels()).len()
     }
 
-    pub(super) fn can_overwrite(&self, slot: usize) -> bool {
+    pub(crate) fn can_overwrite(&self, slot: usize) -> bool {
         let zeros = self.codings.iter().filter_map(|coding| Some(coding.zeros.as_ref()?.slot));
         let is_operand = zeros.chain([self.left.slot, self.right]).any(|own| own == slot);
         !is_operand && self.chain.as_ref().is_some_and(|chain| chain.can_overwrite(slot))
@@ -132,12 +132,13 @@ impl IntegerGemm {
     /// and takes all the rows through it.
     pub(crate) fn run_off_chip(
         &self,
-        crew: &mut Crew<'_>,
+        scheduler: &mut Scheduler<'_>,
         reads: &[&[u8]],
         right: &SharedBytes,
         result: &mut [u8],
     ) -> io::Result<()> {
-        let (simd, slabs) = (crew.simd, self.slabs(crew.tasks_for(self.work()) / self.batches));
+        let (simd, slabs) =
+            (scheduler.simd, self.slabs(scheduler.tasks_for(self.work()) / self.batches));
         let destination = self.destination(result);
         let cut = |task: usize| Task {
             batch: task / slabs,
@@ -148,25 +149,25 @@ impl IntegerGemm {
             let Task { batch, panels, .. } = cut(task);
             self.shape.span_in_batch(batch, panels)
         };
-        crew.run_in_pieces(right, self.batches * slabs, span, |task, piece, scratch| {
+        scheduler.run_in_pieces(right, self.batches * slabs, span, |task, piece, scratch| {
             let piece = bytemuck::cast_slice(piece);
             // SAFETY: tasks differ in their batch or their panels.
             unsafe { self.run_task(simd, reads, piece, cut(task), scratch, &destination) };
         })
     }
 
-    pub(super) fn run(&self, crew: &mut Crew<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        let (simd, tiles) = (crew.simd, self.rows().div_ceil(TILE_ROWS));
-        let wanted = crew.tasks_for(self.work()).div_ceil(self.batches);
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+        let (simd, tiles) = (scheduler.simd, self.rows().div_ceil(TILE_ROWS));
+        let wanted = scheduler.tasks_for(self.work()).div_ceil(self.batches);
         // Cutting by rows comes first: the weights are small, and each thread keeps to its rows.
-        let sharing = crew.threads().min(wanted).min(tiles / LEAST_TILES).max(1);
+        let sharing = scheduler.threads().min(wanted).min(tiles / LEAST_TILES).max(1);
         let blocks = tiles.div_ceil(BLOCK_TILES).next_multiple_of(sharing).min(tiles);
         let slabs = self.slabs(wanted / blocks);
         let destination = self.destination(result);
-        crew.run_tapered(self.batches * blocks * slabs, |task, part, scratch| {
+        scheduler.run_tapered(self.batches * blocks * slabs, |task, part, scratch| {
             let task = Task {
                 batch: task / (blocks * slabs),
-                tiles: part_of(share(tiles, blocks, task / slabs % blocks), part),
+                tiles: part.of(share(tiles, blocks, task / slabs % blocks)),
                 panels: share(self.shape.count(), slabs, task % slabs),
             };
             let first = self.shape.span_in_batch(task.batch, task.panels.clone()).start;
@@ -222,7 +223,7 @@ impl IntegerGemm {
         let (rows, first_row) = (self.rows(), task.batch * self.rows());
         for tile in task.tiles {
             let rows = first_row + tile * TILE_ROWS..first_row + rows.min((tile + 1) * TILE_ROWS);
-            let mut a = [LevelRow::default(); TILE_ROWS];
+            let mut a = [IntegerRow::default(); TILE_ROWS];
             let places = staged.chunks_exact_mut(quads * multiplier.parts());
             for ((a, row), place) in a.iter_mut().zip(rows.clone()).zip(places) {
                 a.planes = &reads[self.left.slot][self.left.at(row, 0)..][..shape.depth];
@@ -237,7 +238,7 @@ impl IntegerGemm {
                 }
             }
             for (panel, b) in task.panels.clone().zip(slab.chunks(panel_words)) {
-                multiplier.multiply(&mut LevelTile {
+                multiplier.multiply(&mut IntegerTile {
                     a: &a[..rows.len()],
                     quads,
                     b,

@@ -6,12 +6,12 @@ use std::sync::OnceLock;
 
 use serigraph_graph::SharedBytes;
 
-use super::Crew;
+use crate::kernels::Scheduler;
 
-impl Crew<'_> {
+impl Scheduler<'_> {
     /// For each task, reads the 32-bit words `span(task)` of `weight` into the start of its
     /// thread's scratch, and calls `run(task, piece, scratch)` with the rest of that scratch.
-    pub(super) fn run_in_pieces(
+    pub(crate) fn run_in_pieces(
         &mut self,
         weight: &SharedBytes,
         tasks: usize,

@@ -5,15 +5,19 @@ use std::sync::OnceLock;
 
 use serigraph_graph::SharedBytes;
 
-use super::Crew;
+use crate::kernels::Scheduler;
 
 /// Counting this many bytes as one element keeps each read far longer than its system call.
 const BYTES_PER_WORK: usize = 16;
 
-pub(crate) fn load(crew: &mut Crew<'_>, weight: &SharedBytes, into: &mut [u8]) -> io::Result<()> {
+pub(crate) fn load(
+    scheduler: &mut Scheduler<'_>,
+    weight: &SharedBytes,
+    into: &mut [u8],
+) -> io::Result<()> {
     let (bytes, failure) = (into.len(), OnceLock::new());
     if bytes > 0 {
-        crew.run_chunks(into, bytes, bytes / BYTES_PER_WORK, |range, part, _| {
+        scheduler.run_chunks(into, bytes, bytes / BYTES_PER_WORK, |range, part, _| {
             let _ = weight.read_at(range.start, part).map_err(|error| failure.set(error));
         });
     }

@@ -7,46 +7,46 @@ use rten_simd::{Isa, SimdOp};
 
 /// The rows of a full tile. With four vectors of columns, its 24 sums, a row of `b` and an element
 /// of `a` fill 29 of 32 registers; with two, 15 of 16.
-pub(super) const TILE_ROWS: usize = 6;
+pub(crate) const TILE_ROWS: usize = 6;
 
 /// `c = a · b`, or `c += a · b`, where `b` is one packed panel.
-pub(super) struct Tile<'a> {
+pub(crate) struct Tile<'a> {
     /// 1 to [`TILE_ROWS`].
-    pub(super) rows: usize,
+    pub(crate) rows: usize,
     /// 1 to 4 whole vectors.
-    pub(super) columns: usize,
-    pub(super) depth: usize,
-    pub(super) a: &'a [f32],
-    pub(super) a_stride: usize,
+    pub(crate) columns: usize,
+    pub(crate) depth: usize,
+    pub(crate) a: &'a [f32],
+    pub(crate) a_stride: usize,
     /// `depth` rows of `columns` floats.
-    pub(super) b: &'a [f32],
-    pub(super) c: &'a mut [f32],
-    pub(super) c_stride: usize,
-    pub(super) accumulate: bool,
+    pub(crate) b: &'a [f32],
+    pub(crate) c: &'a mut [f32],
+    pub(crate) c_stride: usize,
+    pub(crate) accumulate: bool,
     /// Memory to fetch for a later tile meanwhile. Weights come from main memory, and would
     /// otherwise stall the first tile that reads them.
-    pub(super) upcoming: &'a [f32],
+    pub(crate) upcoming: &'a [f32],
 }
 
 /// A tile whose `a` is transposed: its rows are adjacent, and `a_stride` is a step of the depth.
-pub(super) struct Turned<'a>(pub(super) Tile<'a>);
+pub(crate) struct Transposed<'a>(pub(crate) Tile<'a>);
 
 /// A tile that fetches some evenly spaced runs of memory, in place of its `upcoming`.
-pub(super) struct Fetching<'a>(pub(super) Tile<'a>, pub(super) Runs);
+pub(crate) struct Fetching<'a>(pub(crate) Tile<'a>, pub(crate) Runs);
 
 /// `count` runs of `bytes`, which lie `stride` bytes apart. They are never read, only prefetched.
 #[derive(Clone, Copy)]
-pub(super) struct Runs {
-    pub(super) start: *const u8,
-    pub(super) bytes: usize,
-    pub(super) stride: isize,
-    pub(super) count: usize,
+pub(crate) struct Runs {
+    pub(crate) start: *const u8,
+    pub(crate) bytes: usize,
+    pub(crate) stride: isize,
+    pub(crate) count: usize,
 }
 
 impl Runs {
     /// Part `part`, where each but the last has `each` runs.
     #[inline]
-    pub(super) fn part(self, each: usize, part: usize) -> Self {
+    pub(crate) fn part(self, each: usize, part: usize) -> Self {
         let first = (each * part).min(self.count);
         let start = self.start.wrapping_offset(self.stride.wrapping_mul(first as isize));
         Self { start, count: each.min(self.count - first), ..self }
@@ -77,7 +77,7 @@ impl SimdOp for Tile<'_> {
     }
 }
 
-impl SimdOp for Turned<'_> {
+impl SimdOp for Transposed<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -108,7 +108,7 @@ impl SimdOp for Fetching<'_> {
 }
 
 #[inline(always)]
-pub(super) fn prefetch(address: *const u8) {
+pub(crate) fn prefetch(address: *const u8) {
     // SAFETY: a prefetch is a hint that never faults, and SSE is part of x86-64.
     #[cfg(target_arch = "x86_64")]
     unsafe {
@@ -121,34 +121,34 @@ pub(super) fn prefetch(address: *const u8) {
 impl Tile<'_> {
     /// `fetch` is called on each step of the depth.
     #[inline(always)]
-    fn by_columns<I: Isa, const TURNED: bool>(self, isa: I, fetch: impl FnMut()) {
+    fn by_columns<I: Isa, const SQUARE_SIDE: bool>(self, isa: I, fetch: impl FnMut()) {
         match self.columns / isa.f32().len() {
-            1 => self.by_rows::<I, TURNED, 1>(isa, fetch),
-            2 => self.by_rows::<I, TURNED, 2>(isa, fetch),
-            3 => self.by_rows::<I, TURNED, 3>(isa, fetch),
-            _ => self.by_rows::<I, TURNED, 4>(isa, fetch),
+            1 => self.by_rows::<I, SQUARE_SIDE, 1>(isa, fetch),
+            2 => self.by_rows::<I, SQUARE_SIDE, 2>(isa, fetch),
+            3 => self.by_rows::<I, SQUARE_SIDE, 3>(isa, fetch),
+            _ => self.by_rows::<I, SQUARE_SIDE, 4>(isa, fetch),
         }
     }
 
     #[inline(always)]
-    fn by_rows<I: Isa, const TURNED: bool, const VECTORS: usize>(
+    fn by_rows<I: Isa, const SQUARE_SIDE: bool, const VECTORS: usize>(
         self,
         isa: I,
         fetch: impl FnMut(),
     ) {
         match self.rows {
-            1 => self.multiply::<I, TURNED, 1, VECTORS>(isa, fetch),
-            2 => self.multiply::<I, TURNED, 2, VECTORS>(isa, fetch),
-            3 => self.multiply::<I, TURNED, 3, VECTORS>(isa, fetch),
-            4 => self.multiply::<I, TURNED, 4, VECTORS>(isa, fetch),
-            5 => self.multiply::<I, TURNED, 5, VECTORS>(isa, fetch),
-            _ => self.multiply::<I, TURNED, TILE_ROWS, VECTORS>(isa, fetch),
+            1 => self.multiply::<I, SQUARE_SIDE, 1, VECTORS>(isa, fetch),
+            2 => self.multiply::<I, SQUARE_SIDE, 2, VECTORS>(isa, fetch),
+            3 => self.multiply::<I, SQUARE_SIDE, 3, VECTORS>(isa, fetch),
+            4 => self.multiply::<I, SQUARE_SIDE, 4, VECTORS>(isa, fetch),
+            5 => self.multiply::<I, SQUARE_SIDE, 5, VECTORS>(isa, fetch),
+            _ => self.multiply::<I, SQUARE_SIDE, TILE_ROWS, VECTORS>(isa, fetch),
         }
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
-    fn multiply<I: Isa, const TURNED: bool, const ROWS: usize, const VECTORS: usize>(
+    fn multiply<I: Isa, const SQUARE_SIDE: bool, const ROWS: usize, const VECTORS: usize>(
         self,
         isa: I,
         mut fetch: impl FnMut(),
@@ -158,8 +158,9 @@ impl Tile<'_> {
         let spans = |lines: usize, stride: usize, width: usize| {
             lines.saturating_sub(1).saturating_mul(stride).saturating_add(width)
         };
-        let (lines, len) = if TURNED { (self.depth, ROWS) } else { (ROWS, self.depth) };
-        let (row_step, depth_step) = if TURNED { (1, self.a_stride) } else { (self.a_stride, 1) };
+        let (lines, len) = if SQUARE_SIDE { (self.depth, ROWS) } else { (ROWS, self.depth) };
+        let (row_step, depth_step) =
+            if SQUARE_SIDE { (1, self.a_stride) } else { (self.a_stride, 1) };
         assert!(self.rows == ROWS && self.columns == columns);
         assert!(spans(lines, self.a_stride, len) <= self.a.len());
         assert!(self.depth <= self.b.len() / columns);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Crew;
+use crate::kernels::Scheduler;
 
 /// Source and result are dense. Each is `blocks` blocks of runs, and a run is `run` floats.
 #[derive(Debug, Serialize, Deserialize)]
@@ -17,10 +17,10 @@ pub(crate) struct Pick {
 }
 
 impl Pick {
-    pub(super) fn run(&self, crew: &mut Crew<'_>, source: &[u8], result: &mut [u8]) {
+    pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, source: &[u8], result: &mut [u8]) {
         let source: &[f32] = &bytemuck::cast_slice(source)[self.start..];
         let (result, count): (&mut [f32], _) = (bytemuck::cast_slice_mut(result), self.picks.len());
-        crew.run_chunks(result, self.blocks * count, result.len(), |runs, result, _| {
+        scheduler.run_chunks(result, self.blocks * count, result.len(), |runs, result, _| {
             let (mut block, mut at) = (runs.start / count, runs.start % count);
             for out in result.chunks_exact_mut(self.run) {
                 let first = (block * self.len + self.picks[at]) * self.run;

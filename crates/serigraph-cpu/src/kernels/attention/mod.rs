@@ -1,0 +1,4 @@
+//! Attention and its gradient, neither of which stores a matrix of scores.
+
+pub(super) mod forward;
+pub(super) mod gradient;
