@@ -20,31 +20,21 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod builder;
-mod compose;
-mod cost;
 mod error;
-mod graph;
-#[doc(hidden)]
 pub mod index;
-mod narrowing;
-mod op;
-#[doc(hidden)]
+mod ir;
 #[doc(hidden)]
 pub mod overhead;
 pub mod passes;
 pub mod reference;
-mod shape;
 mod slope;
 mod unpool;
 mod weights;
 
-pub use builder::Builder;
 pub use error::{Fault, GraphError};
-pub use graph::{Graph, Node, Origin, Output, Placement, Value};
-pub use op::{
-    BinaryOp, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis, UnaryOp,
-    Window,
+pub use ir::{
+    BinaryOp, Builder, Check, Distribution, Graph, Node, Op, Origin, Output, Padding, Placement,
+    Primitive, Real, ReduceOp, SliceAxis, UnaryOp, Value, Window,
 };
 #[doc(hidden)]
 pub use unpool::Unpooling;

@@ -15,10 +15,11 @@ pub const DRAWS: &str = "serigraph::draws";
 
 /// A micro-batch whose first output is the sum of its losses. A second is its hits, or its divisor.
 /// Any [`STATISTICS`] come last.
-#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Totals {
+    /// The micro-batch with its sums.
     pub graph: Graph,
+    /// The sum of its losses.
     pub loss: Value,
     /// The input [`SEED`], in the type of the loss.
     pub seed: Value,

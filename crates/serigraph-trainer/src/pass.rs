@@ -14,7 +14,7 @@ use serigraph_runtime::cancel::Cancel;
 use serigraph_runtime::executor::Member;
 use serigraph_runtime::runner::{Feed, MicroBatch, Runner, Sequence, Slot, StageCall, Work};
 use serigraph_sharding::internal::FIRST_ROW;
-use serigraph_train::{DRAWS, Part, SEED};
+use serigraph_train::{DRAWS, GradientPart, SEED};
 
 use super::batch::Batch;
 use super::planning::Planned;
@@ -142,7 +142,7 @@ impl<'a> Pass<'a> {
     fn add(
         &self,
         job: &mut Job<'_>,
-        part: &Part,
+        part: &GradientPart,
         bytes: &[u8],
         indices: Option<&[u8]>,
     ) -> Result<(), Error> {

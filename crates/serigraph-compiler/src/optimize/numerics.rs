@@ -1,6 +1,6 @@
 //! Applies the options that change how numbers are computed or checked.
 
-use serigraph_graph::passes::{
+use serigraph_graph::passes::numerics::{
     check_finite, first_wide_integer, narrow_integers, softmax_without_maximum,
     variance_in_one_pass,
 };

@@ -5,11 +5,14 @@ use serigraph_graph::{Builder, Graph, GraphError, Op, Origin, Value, Weights, re
 
 /// A graph with its weights and inputs.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct Case {
+    /// What a failure calls it.
     pub name: String,
+    /// What it computes.
     pub graph: Graph,
+    /// The values of the graph's parameters.
     pub weights: Weights,
+    /// The inputs, in the graph's order.
     pub inputs: Vec<Tensor>,
 }
 

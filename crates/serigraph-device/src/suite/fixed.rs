@@ -23,7 +23,7 @@ impl Cases {
         name: String,
         build: impl FnOnce(&mut CaseBuilder) -> Built,
     ) -> Result<(), GraphError> {
-        self.add_many(name, |draft| Ok(vec![build(draft)?]))
+        self.add_many(name, |builder| Ok(vec![build(builder)?]))
     }
 
     pub(super) fn add_many(
@@ -31,9 +31,9 @@ impl Cases {
         name: String,
         build: impl FnOnce(&mut CaseBuilder) -> Result<Vec<Value>, GraphError>,
     ) -> Result<(), GraphError> {
-        let mut draft = CaseBuilder::new(self.0.len() as u64);
-        let outputs = build(&mut draft)?;
-        self.0.push(draft.finish(name, &outputs)?);
+        let mut builder = CaseBuilder::new(self.0.len() as u64);
+        let outputs = build(&mut builder)?;
+        self.0.push(builder.finish(name, &outputs)?);
         Ok(())
     }
 }

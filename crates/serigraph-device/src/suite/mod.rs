@@ -24,9 +24,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-#[doc(hidden)]
 pub use case::{Case, compare};
-#[doc(hidden)]
 pub use random::random_case;
 use serigraph_core::Tensor;
 use serigraph_engine_options::{EngineOptions, EngineOptionsError};
@@ -124,7 +122,6 @@ impl<'a> Suite<'a> {
     }
 
     /// Runs each program only once, for a slow backend that keeps no state and has no threads.
-    #[doc(hidden)]
     pub fn once(self) -> Self {
         Self { runs: &[1], ..self }
     }
@@ -168,7 +165,6 @@ impl<'a> Suite<'a> {
     }
 
     /// Only lowers each case, for a backend that compiles quicker in bulk. A run reports failures.
-    #[doc(hidden)]
     pub fn lower(self) -> Result<(), SuiteError> {
         let (device, engine, option_sets) = self.set_up()?;
         for case in self.cases()? {
@@ -214,7 +210,6 @@ impl ByteSource for Packed {
 }
 
 /// Gives each buffer its own space, so that a fault is the backend's and not the compiler's.
-#[doc(hidden)]
 pub fn side_by_side(lowered: Lowered) -> Program {
     let mut end = 0;
     let offsets = lowered.buffers.iter().map(|buffer| {
@@ -264,7 +259,6 @@ fn run(
 }
 
 /// Packs the weights of a program for `case`, and runs it once.
-#[doc(hidden)]
 pub fn run_program(
     backend: &dyn Backend,
     program: Program,

@@ -17,20 +17,22 @@ mod unstable;
 mod widen;
 
 pub use expand::expand;
-#[doc(hidden)]
-pub use finite::check_finite;
 pub use fusion::{Fusion, fusion_groups};
-#[doc(hidden)]
 pub use integer::{EXACT_DEPTH, integer_products};
 pub use merge::merge_products;
-#[doc(hidden)]
-pub use narrow::{first_wide_integer, narrow_integers};
 pub use recenter::recenter;
 pub use recognize::recognize;
 pub use rewrite::{fold_parameters, prune, subgraph};
-pub use sensitivity::{Sensitivity, sensitivities, with_sensitivities};
+pub use sensitivity::{sensitivities, with_sensitivities};
 pub use simplify::simplify;
-#[doc(hidden)]
-pub use unstable::{softmax_without_maximum, variance_in_one_pass};
-#[doc(hidden)]
 pub use widen::widen;
+
+pub use crate::ir::Sensitivity;
+
+/// The rewrites by which the compiler obeys the options on numbers. They are not stable.
+#[doc(hidden)]
+pub mod numerics {
+    pub use super::finite::check_finite;
+    pub use super::narrow::{first_wide_integer, narrow_integers};
+    pub use super::unstable::{softmax_without_maximum, variance_in_one_pass};
+}

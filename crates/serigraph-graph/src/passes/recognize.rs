@@ -7,7 +7,7 @@ use serigraph_core::DType;
 use super::rewrite::{prune, rewrite};
 use super::simplify;
 use super::unflatten::unflatten;
-use crate::narrowing::{is_narrow, nearest};
+use crate::ir::narrowing::{is_narrow, nearest};
 use crate::{BinaryOp, Graph, GraphError, Node, Op, Placement, Real, ReduceOp, UnaryOp, Value};
 
 /// Replaces spelled-out forms by the whole primitives. `graph` should be simplified, as the

@@ -5,24 +5,11 @@
 //! rounding, a comparison, a root or a normalisation, is taken to magnify it, however far down it
 //! lies.
 
-use serde::{Deserialize, Serialize};
 use serigraph_core::DType;
 
 use super::boundary::from_inputs;
+use crate::ir::Sensitivity::{self, Blended, Magnified, Shown};
 use crate::{BinaryOp, Graph, Node, Op, ReduceOp, UnaryOp, Value};
-
-/// What the most demanding path from a value does with an error in it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Sensitivity {
-    /// It stays small, and is lost in a sum of many elements before any output.
-    Blended,
-    /// It stays small, but an output shows it, even in an element that should be zero or whole.
-    Shown,
-    /// It may become a different result.
-    Magnified,
-}
-
-use Sensitivity::{Blended, Magnified, Shown};
 
 /// The sensitivity of each value, by its index.
 pub fn sensitivities(graph: &Graph) -> Vec<Sensitivity> {

@@ -7,9 +7,10 @@ use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 
 use super::rewrite::{prune, rewrite};
 use crate::index::{around, broadcast_shapes};
+use crate::ir::shape;
 use crate::{
     BinaryOp, Builder, Graph, GraphError, Node, Op, Placement, ReduceOp, SliceAxis, Value,
-    reference, shape,
+    reference,
 };
 
 type Rewritten = Result<Option<Value>, GraphError>;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::rewrite::rewrite;
-use crate::narrowing;
+use crate::ir::narrowing;
 use crate::{Graph, GraphError, Op, Value};
 
 fn is_narrow(graph: &Graph, value: Value) -> bool {
@@ -23,7 +23,6 @@ fn only_moves(op: &Op) -> bool {
 ///
 /// `graph` must not have been simplified: that rounds the constants that it folds, and makes plain
 /// casts of conversions.
-#[doc(hidden)]
 pub fn widen(graph: Graph) -> Result<Graph, GraphError> {
     if !graph.nodes.iter().any(|node| is_narrow(&graph, node.result())) {
         return Ok(graph);

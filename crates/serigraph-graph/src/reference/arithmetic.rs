@@ -104,11 +104,9 @@ pub fn identity(op: ReduceOp, dtype: DType) -> Scalar {
 }
 
 /// SplitMix64's step from one state to the next.
-#[doc(hidden)]
 pub const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// SplitMix64's output for state `x`. It is fixed, so that a seed keeps its meaning.
-#[doc(hidden)]
 #[inline(always)]
 pub fn mix(x: u64) -> u64 {
     let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

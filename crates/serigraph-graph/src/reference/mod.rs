@@ -13,12 +13,12 @@ mod whole;
 use std::iter::StepBy;
 use std::ops::Range;
 
-#[doc(hidden)]
 pub use arithmetic::{GOLDEN, identity, mix};
 pub use evaluate::evaluate;
 use serigraph_core::{Scalar, TensorError, TensorInfo};
 
-use crate::{Fault, Op, index, shape};
+use crate::ir::shape;
+use crate::{Fault, Op, index};
 
 #[derive(Clone, Copy)]
 struct Source<'a> {
@@ -69,7 +69,6 @@ impl Sink<'_> {
 }
 
 /// Calls `visit(in_result, in_table)` with the bytes of each run that a gather on `axis` copies.
-#[doc(hidden)]
 pub fn gathered_runs(
     table: &TensorInfo,
     indices: &[(&TensorInfo, &[u8])],
@@ -93,7 +92,6 @@ pub fn apply(op: &Op, operands: &[(&TensorInfo, &[u8])], result: &mut [u8]) -> R
 }
 
 /// The size of the line that [`apply`] allocates.
-#[doc(hidden)]
 pub fn line_bytes(op: &Op, operands: &[TensorInfo]) -> usize {
     let len = match (op, operands) {
         (Op::Sort { axis, .. } | Op::Softmax { axis, .. }, [x]) if x.elements() > 0 => {
@@ -110,7 +108,6 @@ pub fn line_bytes(op: &Op, operands: &[TensorInfo]) -> usize {
 
 /// [`apply`] for a scatter or a dynamic update whose first operand is given as empty, since
 /// `result` holds it already.
-#[doc(hidden)]
 pub fn apply_in_place(
     op: &Op,
     operands: &[(&TensorInfo, &[u8])],

@@ -59,7 +59,7 @@ pub struct Watch<'a> {
 
 /// An addend of one weight's gradient.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Part {
+pub struct GradientPart {
     /// The position in [`Backward::weights`].
     pub weight: usize,
     /// The output that holds it, in the weight's type.
@@ -75,7 +75,7 @@ pub struct Gradients {
     /// The original's inputs and outputs, and then more outputs.
     pub graph: Graph,
     /// In the order in which the graph makes them.
-    pub parts: Vec<Part>,
+    pub parts: Vec<GradientPart>,
     /// The `float32` output that counts the watched elements that are NaN or reach the edge, and
     /// how many were watched.
     pub watched: Option<(usize, u64)>,

@@ -11,7 +11,7 @@ use super::flow::{activations, carriers, downstream_of, upstream_of};
 use super::rules::{Rule, with_insides};
 use super::sum::{Addend, Sum};
 use super::watch::Watcher;
-use super::{Backward, Built, Part};
+use super::{Backward, Built, GradientPart};
 use crate::TrainError;
 
 /// Both passes in one graph. A backward node has the placement of the node that it differentiates.
@@ -21,7 +21,7 @@ pub(super) struct Swept {
     pub(super) forward: usize,
     /// For each backward node, the position in the forward pass that the sweep had got to.
     pub(super) progress: Vec<usize>,
-    pub(super) parts: Vec<Part>,
+    pub(super) parts: Vec<GradientPart>,
     pub(super) watched: Option<(usize, u64)>,
 }
 
@@ -85,7 +85,7 @@ struct Sweep<'a> {
     optional: Vec<bool>,
     /// Values that the batch does not feed, whose readers have all contributed.
     ready: Vec<Value>,
-    parts: Vec<Part>,
+    parts: Vec<GradientPart>,
     watcher: Option<Watcher>,
 }
 
@@ -296,7 +296,7 @@ impl<'a> Sweep<'a> {
         self.watch_sum(parameter, gradient)?;
         let rows = rows.map(|rows| self.output(&format!("rows of {name}"), rows)).transpose()?;
         let output = self.output(&format!("gradient of {name}"), gradient)?;
-        self.parts.push(Part { weight: self.weight_numbers[name], output, rows });
+        self.parts.push(GradientPart { weight: self.weight_numbers[name], output, rows });
         Ok(())
     }
 

@@ -8,7 +8,9 @@ use serigraph_device::internal::lower_for;
 use serigraph_graph::passes::prune;
 use serigraph_options::RecomputationType;
 use serigraph_sharding::Port;
-use serigraph_train::{Backward, Gradients, Part, STATISTICS, Totals, Watch, differentiate};
+use serigraph_train::{
+    Backward, GradientPart, Gradients, STATISTICS, Totals, Watch, differentiate,
+};
 
 use super::Step;
 use crate::error::CompileError;
@@ -33,7 +35,7 @@ pub struct Results {
     /// The result that counts large gradients, and how many are watched.
     pub watched: Option<(usize, u64)>,
     /// The gradients, in the order of their variables.
-    pub gradients: Vec<Part>,
+    pub gradients: Vec<GradientPart>,
 }
 
 /// One size of micro-batch, lowered.
@@ -104,8 +106,9 @@ impl Step<'_> {
             let mut own = vec![None; is_sent.len()];
             stage.writes.iter().enumerate().for_each(|(output, &at)| own[at] = Some(output));
             let sendable = |&at: &usize| own[at].filter(|_| !carried.contains(&Port::Result(at)));
-            let group =
-                |part: &Part| [part.output].iter().chain(&part.rows).map(sendable).collect();
+            let group = |part: &GradientPart| {
+                [part.output].iter().chain(&part.rows).map(sendable).collect()
+            };
             let groups: Vec<Vec<_>> =
                 gradients.iter().filter(|_| sends).filter_map(group).collect();
             groups.iter().flatten().for_each(|&output| is_sent[stage.writes[output]] = true);

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 
 use crate::index::strides;
-use crate::narrowing::is_narrow;
-use crate::{
-    BinaryOp, Builder, Distribution, GraphError, Op, ReduceOp, SliceAxis, UnaryOp, Value, shape,
-};
+use crate::ir::narrowing::is_narrow;
+use crate::ir::shape;
+use crate::{BinaryOp, Builder, Distribution, GraphError, Op, ReduceOp, SliceAxis, UnaryOp, Value};
 
 type Built = Result<Value, GraphError>;
 
@@ -74,19 +73,19 @@ impl Builder {
         }
         self.push(Op::Random { distribution, dtype: info.dtype(), seed }, &[counter])
     }
-}
 
-#[doc(hidden)]
-impl Builder {
+    /// Adds a constant of rank 0: `value`, converted to `dtype`.
     pub fn scalar(&mut self, dtype: DType, value: Scalar) -> Built {
         self.constant(Tensor::from_fn(TensorInfo::scalar(dtype), |_| value)?)
     }
 
+    /// Adds a tensor of each element's position along `axis`.
     pub fn iota(&mut self, dtype: DType, shape: &[usize], axis: usize) -> Built {
         let info = TensorInfo::new(dtype, shape).map_err(|error| self.origin().blame(error))?;
         self.push(Op::Iota { info, axis }, &[])
     }
 
+    /// Converts `x` to `dtype`, unless it has that type.
     pub fn cast(&mut self, x: Value, dtype: DType) -> Built {
         if self.info(x)?.dtype() == dtype { Ok(x) } else { self.push(Op::Cast(dtype), &[x]) }
     }
@@ -96,6 +95,7 @@ impl Builder {
         if is_narrow(self.info(x)?.dtype()) { self.cast(x, DType::F32) } else { Ok(x) }
     }
 
+    /// Converts `x` to the element type of `like`.
     pub fn cast_like(&mut self, x: Value, like: Value) -> Built {
         self.cast(x, self.info(like)?.dtype())
     }
@@ -133,6 +133,7 @@ impl Builder {
         self.push(Op::Slice(axes), &[x])
     }
 
+    /// Reduces each of the ascending `axes` to size 1.
     pub fn reduce(&mut self, op: ReduceOp, x: Value, axes: &[usize]) -> Built {
         self.push(Op::Reduce { op, axes: axes.to_vec() }, &[x])
     }

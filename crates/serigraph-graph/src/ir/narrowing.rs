@@ -2,7 +2,7 @@
 //!
 //! A cast rounds. An operator that is worked in `float32` must give its result the declared type
 //! too, but a backend that computes in `float32` should carry the digits on. That is spelled as a
-//! cast followed by a second to the same type, which [`widen`](crate::passes::widen) finds, and
+//! cast followed by a second to the same type, which the pass `widen` finds, and
 //! which to everything else is the plain cast.
 
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
@@ -19,7 +19,6 @@ pub(crate) fn nearest(dtype: DType, number: f64) -> Option<f64> {
     stored.scalars().next().map(Scalar::to_f64)
 }
 
-#[doc(hidden)]
 impl Builder {
     /// `x` as `dtype`. Unlike a cast, it need not be rounded to 16 bits.
     pub fn converted(&mut self, x: Value, dtype: DType) -> Result<Value, GraphError> {
@@ -42,7 +41,6 @@ impl Builder {
     }
 }
 
-#[doc(hidden)]
 impl Graph {
     /// The `float32` value that `value` was [converted](Builder::converted) from.
     pub fn unconverted(&self, value: Value) -> Option<Value> {

@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use serigraph_core::{TensorId, TensorInfo};
 
-use crate::passes::Sensitivity::Shown;
-use crate::{Graph, GraphError, Node, Op, Origin, Output, Value, shape};
+use super::Sensitivity::Shown;
+use crate::ir::shape;
+use crate::{Graph, GraphError, Node, Op, Origin, Output, Value};
 
 /// Builds a [`Graph`]. A node that breaks its primitive's shape rule is refused, and leaves the
 /// builder as it was.
@@ -101,7 +102,6 @@ impl Builder {
     }
 
     /// Adds another graph's `output`, made of `value` in this one.
-    #[doc(hidden)]
     pub fn copy_output(&mut self, output: &Output, value: Value) -> Result<(), GraphError> {
         self.push_output(Output { value, ..output.clone() })
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serigraph_core::{Scalar, TensorId, TensorInfo};
 
-use crate::passes::Sensitivity;
 use crate::{Builder, Fault, GraphError, Op};
 
 /// A tensor in a graph: one result of one node. It means nothing in any other graph.
@@ -99,6 +98,17 @@ impl Node {
     }
 }
 
+/// What the most demanding path from a value does with an error in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Sensitivity {
+    /// It stays small, and is lost in a sum of many elements before any output.
+    Blended,
+    /// It stays small, but an output shows it, even in an element that should be zero or whole.
+    Shown,
+    /// It may become a different result.
+    Magnified,
+}
+
 /// A named result of a graph.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -166,7 +176,6 @@ impl Graph {
     }
 
     /// How often each value is an operand or an output.
-    #[doc(hidden)]
     pub fn use_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.value_count()];
         let operands = self.nodes.iter().flat_map(|node| node.inputs.iter().copied());
@@ -177,7 +186,6 @@ impl Graph {
     }
 
     /// For each value, the node that reads it, if that is its only use.
-    #[doc(hidden)]
     pub fn sole_readers(&self) -> Vec<Option<&Node>> {
         let (counts, mut readers) = (self.use_counts(), vec![None; self.value_count()]);
         for node in &self.nodes {
@@ -189,7 +197,6 @@ impl Graph {
     }
 
     /// The one number that fills `value`, if it is a view of a single constant element.
-    #[doc(hidden)]
     pub fn splat(&self, mut value: Value) -> Option<Scalar> {
         loop {
             let node = self.producer(value);
