@@ -62,7 +62,8 @@ impl Backend for CudaBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        !matches!(primitive, Primitive::Loop | Primitive::Checked)
+        !matches!(primitive, Primitive::Loop | Primitive::Checked | Primitive::QuantizedMatMul)
+            && !primitive.is_gradient()
     }
 
     fn option_effect(&self, key: &str) -> Option<Effect> {

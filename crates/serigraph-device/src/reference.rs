@@ -30,7 +30,8 @@ impl Backend for ReferenceBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        primitive != Primitive::Loop
+        !matches!(primitive, Primitive::Loop | Primitive::QuantizedMatMul)
+            && !primitive.is_gradient()
     }
 
     fn load(

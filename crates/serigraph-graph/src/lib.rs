@@ -21,21 +21,18 @@
 //! ```
 
 mod error;
+pub mod forms;
 pub mod index;
 mod ir;
 #[doc(hidden)]
 pub mod overhead;
 pub mod passes;
 pub mod reference;
-mod slope;
-mod unpool;
 mod weights;
 
 pub use error::{Fault, GraphError};
 pub use ir::{
-    BinaryOp, Builder, Check, Distribution, Graph, Node, Op, Origin, Output, Padding, Placement,
-    Primitive, Real, ReduceOp, SliceAxis, UnaryOp, Value, Window,
+    AttentionOperand, BinaryOp, Builder, Check, Distribution, Graph, Node, Op, Origin, Output,
+    Padding, Placement, Primitive, Real, ReduceOp, SliceAxis, UnaryOp, Value, Window,
 };
-#[doc(hidden)]
-pub use unpool::Unpooling;
 pub use weights::{ByteSource, FileChanged, SharedBytes, Weight, Weights};

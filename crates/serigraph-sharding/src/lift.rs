@@ -137,7 +137,9 @@ impl Lift<'_> {
             Op::Transpose(order) => *order = behind(0, &next(order)),
             Op::Reduce { axes, .. } => *axes = next(axes),
             Op::Slice(axes) => axes.insert(0, SliceAxis::range(0, rows)),
-            Op::WindowReduce { windows, .. } => windows.insert(0, Window::of_size(1)),
+            Op::WindowReduce { windows, .. } | Op::MaxPoolGradient { windows } => {
+                windows.insert(0, Window::of_size(1))
+            }
             Op::Scan { axis, .. }
             | Op::Sort { axis, .. }
             | Op::Softmax { axis, .. }
@@ -147,13 +149,16 @@ impl Lift<'_> {
                 (*axis, shared) = (*axis + 1, x.len() - 1);
             }
             Op::Pad(paddings) => (*paddings, shared) = (behind(Padding::default(), paddings), 1),
-            Op::MatMul if self.single.info(x[1]).rank() == 2 => {
-                return Ok(self.product(x[0], x[1])?);
+            Op::MatMul | Op::QuantizedMatMul(_) if self.single.info(x[1]).rank() == 2 => {
+                return Ok(self.product(node)?);
             }
             Op::Conv { .. } if !self.lifted.contains(&x[1]) => return Ok(self.conv(node)?),
             &mut Op::Gather { axis } => return Ok(self.gather(x, axis)?),
             &mut Op::Scatter { axis, .. } => return Ok(self.indexed(node.op(), x, 2, axis)?),
-            Op::MatMul | Op::Attention { .. } => {}
+            Op::MatMul
+            | Op::QuantizedMatMul(_)
+            | Op::Attention { .. }
+            | Op::AttentionGradient { .. } => {}
             op if op.is_elementwise() => {}
             _ => shared = 0,
         }
@@ -177,14 +182,26 @@ impl Lift<'_> {
     }
 
     /// A product with a matrix, which stays one matrix if all rows share it.
-    fn product(&mut self, left: Value, right: Value) -> Built {
-        let (a, mut b) = (self.spread(left)?, self.copies[&right]);
-        if self.lifted.contains(&right) {
-            let (leading, matrix) = (self.single.info(left).rank() - 2, self.single.shape(right));
-            b = self.b.reshape(b, &[&[self.rows], &vec![1; leading][..], matrix].concat())?;
-            b = self.b.broadcast(b, &[&self.b.graph().shape(a)[..=leading], matrix].concat())?;
+    ///
+    /// The operands alternate between the left and the right, since zero points follow them.
+    fn product(&mut self, node: &Node) -> Built {
+        let (x, left) = (node.inputs(), self.single.shape(node.inputs()[0]));
+        let is_shared = !x[1..].iter().step_by(2).any(|right| self.lifted.contains(right));
+        let batch = behind(self.rows, &left[..left.len() - 2]);
+        let ones = behind(self.rows, &vec![1; left.len() - 2]);
+        let mut operands = Vec::new();
+        for (position, &old) in x.iter().enumerate() {
+            operands.push(match position % 2 {
+                0 => self.spread(old)?,
+                _ if is_shared => self.copies[&old],
+                _ => {
+                    let (own, matrix) = (self.spread(old)?, self.single.shape(old));
+                    let own = self.b.reshape(own, &[&ones, matrix].concat())?;
+                    self.b.broadcast(own, &[&batch, matrix].concat())?
+                }
+            });
         }
-        self.b.push(Op::MatMul, &[a, b])
+        self.b.push(node.op().clone(), &operands)
     }
 
     /// The rows join the convolution's own batch.

@@ -2,7 +2,9 @@
 
 use serigraph_core::DType;
 use serigraph_graph::index::around;
-use serigraph_graph::{Graph, Node, Op, Padding, ReduceOp, SliceAxis, Value, Window};
+use serigraph_graph::{
+    AttentionOperand, Graph, Node, Op, Padding, ReduceOp, SliceAxis, Value, Window,
+};
 
 /// Where a split operand axis goes in an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,6 +105,7 @@ pub(crate) fn links(graph: &Graph, node: &Node) -> Vec<Link> {
         Op::Slice(axes) => straight(1, &|i| axes[i] == SliceAxis::range(0, operand(0)[i])),
         Op::Pad(paddings) => straight(1, &|axis| paddings[axis] == Padding::default()),
         Op::WindowReduce { windows, .. } => straight(1, &|i| windows[i] == Window::of_size(1)),
+        Op::MaxPoolGradient { windows } => straight(2, &|i| windows[i] == Window::of_size(1)),
         Op::Transpose(order) => (0..rank).map(|to| link(&[Some(order[to])], Axis(to))).collect(),
         Op::Broadcast(_) => {
             let kept = |axis: usize| (operand(0)[axis] == result[axis]).then_some(axis);
@@ -114,6 +117,36 @@ pub(crate) fn links(graph: &Graph, node: &Node) -> Vec<Link> {
             links.push(link(&[Some(rank - 2)], Axis(rank - 2)));
             links.push(link(&[None, Some(b_rank - 1)], Axis(rank - 1)));
             links.push(link(&[Some(rank - 1), Some(b_rank - 2)], Partial(ReduceOp::Sum)));
+            links
+        }
+        Op::QuantizedMatMul(_) => {
+            let (row, column) = (Some(rank - 2), Some(operand(1).len() - 1));
+            let is_batched = operand(1).len() == rank;
+            let batch = |axis: usize| {
+                let (a, b) = (Some(axis), is_batched.then_some(axis));
+                link(&[a, b, a, b], Axis(axis))
+            };
+            let mut links = Vec::from_iter((0..rank - 2).map(batch));
+            links.push(link(&[row, None, row], Axis(rank - 2)));
+            links.push(link(&[None, column, None, column], Axis(rank - 1)));
+            links.push(link(&[Some(rank - 1), Some(operand(1).len() - 2)], Partial(ReduceOp::Sum)));
+            links
+        }
+        Op::FilterGradient { groups, .. } => {
+            let mut links = vec![link(&[Some(0), Some(0)], Partial(ReduceOp::Sum))];
+            if *groups == 1 {
+                links.push(link(&[None, Some(1)], Axis(0)));
+                links.push(link(&[Some(1)], Axis(1)));
+            }
+            links
+        }
+        Op::AttentionGradient { of, .. } => {
+            let (mut links, query) = (straight(count, &|axis| axis + 2 < rank), Some(rank - 2));
+            let flow = match of {
+                AttentionOperand::Queries => Axis(rank - 2),
+                _ => Partial(ReduceOp::Sum),
+            };
+            links.push(link(&[query, None, None, query, query, query], flow));
             links
         }
         Op::Conv { groups, .. } => {

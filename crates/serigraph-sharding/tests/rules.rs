@@ -2,11 +2,11 @@
 
 use serigraph_core::{DType, Tensor, TensorInfo};
 use serigraph_graph::{
-    BinaryOp, Builder, Distribution, Op, Padding, Real, ReduceOp, SliceAxis, Weights, Window,
-    reference,
+    AttentionOperand, BinaryOp, Builder, Distribution, Op, Padding, Real, ReduceOp, SliceAxis,
+    Weights, Window, reference,
 };
 use serigraph_options::BatchSerializationMethod;
-use serigraph_sharding::{AxisFlow, AxisSplit, BatchSplit, ShardingMethod, axis_flow};
+use serigraph_sharding::{AxisFlow, AxisSplit, BatchSplit, ShardingMethod, axis_flow, lift_rows};
 
 fn floats(shape: &[usize]) -> TensorInfo {
     TensorInfo::new(DType::F32, shape).unwrap()
@@ -42,7 +42,31 @@ fn each_primitive_says_where_a_split_axis_goes() {
     let (all, plain, none) =
         (|len| SliceAxis::range(0, len), Window::of_size(1), Padding::default());
     let conv = |groups| Op::Conv { windows: vec![Window::of_size(2)], groups };
+    let bytes = |shape: &[usize]| TensorInfo::new(DType::U8, shape).unwrap();
+    let gradient = |of| Op::AttentionGradient { scale: Real(1.0), guarded: false, of };
+    let attended = || vec![x(), x(), x(), x(), floats(&[2, 3, 1]), floats(&[2, 3, 3])];
+    let filters = |groups| Op::FilterGradient { windows: vec![Window::of_size(2)], groups };
     let table = [
+        (
+            Op::QuantizedMatMul(DType::I32),
+            vec![bytes(&[2, 3, 4]), bytes(&[4, 5]), bytes(&[2, 3, 1]), bytes(&[1, 5])],
+            "01+ +2 01- -2",
+        ),
+        (
+            Op::QuantizedMatMul(DType::F32),
+            vec![bytes(&[2, 3, 4]), bytes(&[2, 4, 5]), bytes(&[2, 3, 1]), bytes(&[2, 1, 5])],
+            "01+ 0+2 01- 0-2",
+        ),
+        (gradient(AttentionOperand::Queries), attended(), "01- 0-- 0-- 01- 01- 01-"),
+        (gradient(AttentionOperand::Keys), attended(), "0+- 0-- 0-- 0+- 0+- 0+-"),
+        (filters(1), vec![x(), floats(&[2, 6, 3])], "+1- +0-"),
+        (filters(3), vec![x(), floats(&[2, 6, 3])], "+-- +--"),
+        (
+            Op::MaxPoolGradient { windows: vec![plain, plain, Window::of_size(2)] },
+            vec![x(), floats(&[2, 3, 3])],
+            "01- 01-",
+        ),
+        (Op::GeluSlope, vec![x()], "012"),
         (Op::Binary(BinaryOp::Add), vec![x(), x()], "012 012"),
         (Op::Reduce { op: ReduceOp::Max, axes: vec![1] }, vec![x()], "0>2"),
         (Op::Scan { op: ReduceOp::Sum, axis: 1, reverse: false }, vec![x()], "0-2"),
@@ -135,6 +159,35 @@ fn a_reduction_over_the_rows_names_its_node_and_what_would_combine_it() {
         (mix.to_string().as_str(), mix.partial),
         ("`gram` (MatMul) reduces over the rows", Some(ReduceOp::Sum))
     );
+}
+
+#[test]
+fn a_lifted_quantised_product_gives_each_row_its_own_operands() {
+    // Each row has one of the four operands to itself, and shares the others.
+    let shapes: [&[usize]; 4] = [&[1, 2, 3], &[3, 2], &[1, 2, 1], &[1, 2]];
+    let data = |shape: &[usize], first: usize| {
+        let numbers = (first..).take(shape.iter().product()).map(|at| (at * 37) as u8);
+        Tensor::new(shape, numbers.collect()).unwrap()
+    };
+    for own in 0..4 {
+        let (mut b, mut whole, mut rows) = (Builder::new(), Builder::new(), shapes[own].to_vec());
+        let operands = [0, 1, 2, 3].map(|at| match data(shapes[at], at) {
+            tensor if at == own => b.input("x", tensor.info().clone()).unwrap(),
+            tensor => b.constant(tensor).unwrap(),
+        });
+        b.push(Op::QuantizedMatMul(DType::I32), &operands).and_then(|y| b.output("y", y)).unwrap();
+        rows[0] *= 2;
+        whole.input("x", data(&rows, 0).info().clone()).unwrap();
+        whole.iota(DType::I32, &[2, 2, 2], 0).and_then(|y| whole.output("y", y)).unwrap();
+        let run = |graph, x: Tensor| {
+            let y = reference::evaluate(graph, &Weights::new(), &[x.view()]).unwrap();
+            y[0].as_slice::<i32>().unwrap().to_vec()
+        };
+        let lifted = lift_rows(b.graph(), whole.graph(), 2).unwrap();
+        let apart =
+            [0, shapes[own].iter().product()].map(|first| run(b.graph(), data(shapes[own], first)));
+        assert_eq!(run(&lifted, data(&rows, 0)), apart.concat(), "operand {own}");
+    }
 }
 
 #[test]

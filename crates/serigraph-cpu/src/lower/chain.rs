@@ -21,7 +21,7 @@ pub(super) fn can_compute(graph: &Graph, node: &Node) -> bool {
             true
         }
         Op::Binary(op) => operands_fit && Instruction::has_binary(op),
-        Op::Select => operands_fit,
+        Op::Select | Op::GeluSlope => operands_fit,
         // Loading converts any type, but a tiny `float64` would become zero, and so `false`.
         Op::Cast(_) => fits(node.result()) && graph.info(node.inputs()[0]).dtype() != DType::F64,
         _ => false,
@@ -34,30 +34,7 @@ fn counts_exactly(graph: &Graph, value: Value) -> bool {
     info.shape()[*axis] <= 1 << f32::MANTISSA_DIGITS
 }
 
-/// A member that becomes an instruction.
-struct Work<'a> {
-    node: &'a Node,
-    inputs: Vec<Value>,
-    /// Whether it stands for all of GELU's slope at its one input.
-    is_slope: bool,
-}
-
 impl Group<'_> {
-    fn work(&self, graph: &Graph) -> Vec<Work<'_>> {
-        let (mut work, mut needed) = (Vec::new(), vec![self.result()]);
-        for node in Vec::from_iter(self.members()).into_iter().rev() {
-            if needed.contains(&node.result()) {
-                let slope = graph.as_gelu_slope(node.result());
-                let slope = slope.filter(|(_, parts)| parts.iter().all(|&part| self.makes(part)));
-                let inputs = slope.as_ref().map_or(node.inputs().to_vec(), |&(x, _)| vec![x]);
-                needed.extend(&inputs);
-                work.push(Work { node, inputs, is_slope: slope.is_some() });
-            }
-        }
-        work.reverse();
-        work
-    }
-
     fn members(&self) -> impl Iterator<Item = &Node> {
         let anchor = self.anchor.map(Node::result);
         self.nodes.iter().copied().filter(move |node| Some(node.result()) != anchor)
@@ -98,15 +75,15 @@ impl Lowering<'_> {
     ) -> Result<Chain> {
         let graph = self.graph;
         let (rows, columns) = order.split_at(row_axes);
-        let members = group.work(graph);
+        let members = Vec::from_iter(group.members());
         let mut held: HashMap<Value, Register> =
             group.anchor.map(|node| (node.result(), 0)).into_iter().collect();
         let mut code = Vec::new();
         let free = |held: &HashMap<Value, Register>| {
             (0..).find(|r| held.values().all(|used| used != r)).unwrap_or(0)
         };
-        for (position, Work { node, inputs, is_slope }) in members.iter().enumerate() {
-            for &value in inputs {
+        for (position, node) in members.iter().enumerate() {
+            for &value in node.inputs() {
                 if held.contains_key(&value) {
                     continue;
                 }
@@ -125,9 +102,9 @@ impl Lowering<'_> {
                 held.insert(value, register);
                 code.push((load, register));
             }
-            let x: Vec<Register> = inputs.iter().map(|value| held[value]).collect();
+            let x: Vec<Register> = node.inputs().iter().map(|value| held[value]).collect();
             let instruction = match *node.op() {
-                _ if *is_slope => Instruction::GeluSlope(x[0]),
+                Op::GeluSlope => Instruction::GeluSlope(x[0]),
                 Op::Unary(op) => Instruction::Unary(op, x[0]),
                 Op::Binary(op) => Instruction::Binary(op, x[0], x[1]),
                 Op::Select => Instruction::Select(x[0], x[1], x[2]),
@@ -139,7 +116,7 @@ impl Lowering<'_> {
                 }
             };
             held.retain(|value, _| {
-                members[position + 1..].iter().any(|later| later.inputs.contains(value))
+                members[position + 1..].iter().any(|later| later.inputs().contains(value))
             });
             let register = free(&held);
             held.insert(node.result(), register);

@@ -23,30 +23,6 @@ fn own_shape(graph: &Graph, value: Value) -> &[usize] {
     graph.shape(if matches!(node.op(), Op::Broadcast(_)) { node.inputs()[0] } else { value })
 }
 
-/// An `int32` operand that is 8-bit integers, less zero points that do not vary along the depth.
-#[derive(Clone, Copy)]
-struct Centered {
-    integers: Value,
-    zeros: Option<Value>,
-}
-
-fn centered_operands(graph: &Graph, node: &Node) -> Option<[Centered; 2]> {
-    let operand = |value: Value, depth_from_end: usize| {
-        let difference = operands(graph, value, Op::Binary(BinaryOp::Sub));
-        let (cast, zeros) = difference.map_or((value, None), |[cast, zeros]| (cast, Some(zeros)));
-        let [integers] = operands(graph, cast, Op::Cast(DType::I32))?;
-        let depth_axis = graph.info(value).rank() - depth_from_end;
-        let is_steady = zeros.is_none_or(|zeros| own_shape(graph, zeros)[depth_axis] == 1);
-        (is_8_bit(graph, integers) && is_steady).then_some(Centered { integers, zeros })
-    };
-    let [a, b] = operands(graph, node.result(), Op::MatMul)?;
-    Some([operand(a, 1)?, operand(b, 2)?]).filter(|_| !touches_nothing(graph, node))
-}
-
-pub(super) fn is_product(graph: &Graph, node: &Node) -> bool {
-    centered_operands(graph, node).is_some()
-}
-
 pub(super) fn quantizes(graph: &Graph, node: &Node) -> bool {
     matches!(node.op(), Op::Cast(_))
         && is_8_bit(graph, node.result())
@@ -75,11 +51,9 @@ fn on_a_grid(graph: &Graph, cast: &Node) -> Option<[Value; 3]> {
     (is_one(scale) && is_one(zero)).then_some([x, scale, zero])
 }
 
-/// What `node`'s step reads, if it also does the work that makes its operands.
+/// What `node`'s step reads, if it also does the work that makes its operand.
 pub(super) fn reads(graph: &Graph, node: &Node) -> Option<Vec<Value>> {
-    let of_product = centered_operands(graph, node)
-        .map(|pair| pair.iter().flat_map(|x| x.zeros.into_iter().chain([x.integers])).collect());
-    of_product.or_else(|| on_a_grid(graph, node).map(Vec::from))
+    on_a_grid(graph, node).map(Vec::from)
 }
 
 /// Whether `node` is the least or the greatest of a whole tensor.
@@ -90,55 +64,60 @@ pub(super) fn is_extreme(graph: &Graph, node: &Node) -> bool {
 
 impl Lowering<'_> {
     /// Packs a right-hand operand: once, if it is a constant weight, and else in each run.
-    fn packed_integers(&mut self, right: Centered) -> Result<(BufferId, Panels)> {
-        let (graph, simd, Centered { integers, zeros }) = (self.graph, self.simd, right);
-        let (dtype, rank) = (graph.info(integers).dtype(), graph.info(integers).rank());
+    fn packed_integers(
+        &mut self,
+        right: Value,
+        zeros: Option<&View>,
+    ) -> Result<(BufferId, Panels)> {
+        let (graph, simd) = (self.graph, self.simd);
+        let (dtype, rank) = (graph.info(right).dtype(), graph.info(right).rank());
+        let repeats =
+            |dims: &[Dim]| dims[..rank - 2].iter().all(|dim| dim.len == 1 || dim.stride == 0);
         let describe = |start: usize, dims: &[Dim]| {
             // A matrix that is only repeated is packed once.
-            let batch = &dims[..rank - 2];
-            let shared = batch.iter().all(|dim| dim.len == 1 || dim.stride == 0)
-                && zeros.is_none_or(|x| own_shape(graph, x)[..rank - 2].iter().all(|&n| n == 1));
-            let batch = if shared { &[] } else { batch };
+            let shared = repeats(dims) && zeros.is_none_or(|zeros| repeats(&zeros.dims));
+            let batch = if shared { &[] } else { &dims[..rank - 2] };
             Panels::new(simd, start, batch, &[dims[rank - 2]], dims[rank - 1]).of_integers(dtype)
         };
-        let producer = graph.producer(integers);
-        if self.constant_weights && self.sources[integers.index()] == Source::Weight {
-            return self.packed(integers, describe);
+        if self.constant_weights && self.sources[right.index()] == Source::Weight {
+            return self.packed(right, describe);
         }
-        let view = self.view(integers)?;
+        let view = self.view(right)?;
         let panels = describe(view.start, &view.dims);
         let (kernel, reads) = (FastKernel::PackIntegers(panels.clone()), Reads(vec![view.buffer]));
-        Ok((self.step(producer.origin(), kernel, reads, panels.bytes())?.0, panels))
+        Ok((self.step(graph.producer(right).origin(), kernel, reads, panels.bytes())?.0, panels))
     }
 
-    /// The zero points are a matrix of the axes before `row_axes`, and the last.
-    fn coding(&mut self, operand: Centered, row_axes: usize, reads: &mut Reads) -> Result<Coding> {
-        let (info, zeros) = (self.graph.info(operand.integers), operand.zeros);
-        let zeros = zeros.map(|zeros| self.view(zeros)).transpose()?;
-        let zeros = zeros.map(|view| reads.matrix(&view, &row_major(row_axes), &[info.rank() - 1]));
-        Ok(Coding { signed: info.dtype().is_signed(), zeros })
+    /// Where zero points lie, unless they are all 0.
+    fn zero_points(&mut self, zeros: Value) -> Result<Option<View>> {
+        let are_idle = self.graph.splat(zeros).is_some_and(|number| !number.is_true());
+        (!are_idle).then(|| self.view(zeros)).transpose()
     }
 
-    pub(super) fn integer_matmul(&mut self, group: Group<'_>, node: &Node) -> Result<()> {
-        let graph = self.graph;
-        let [a, b] = centered_operands(graph, node).expect("`role` asked `is_product`");
-        let order = row_major(graph.info(a.integers).rank());
+    pub(super) fn quantized_matmul(&mut self, group: Group<'_>, node: &Node) -> Result<()> {
+        let (graph, [a, b, a_zero, b_zero]) =
+            (self.graph, [0, 1, 2, 3].map(|at| node.inputs()[at]));
+        let order = row_major(graph.info(a).rank());
         let last = order.len() - 1;
-        let left = self.arranged(a.integers, &order, |view| view.is_adjacent(&[last]))?;
-        let ((right, panels), mut reads) = (self.packed_integers(b)?, Reads::default());
+        let left = self.arranged(a, &order, |view| view.is_adjacent(&[last]))?;
+        let (a_zero, b_zero) = (self.zero_points(a_zero)?, self.zero_points(b_zero)?);
+        let ((right, panels), mut reads) =
+            (self.packed_integers(b, b_zero.as_ref())?, Reads::default());
+        let mut coding = |operand: Value, zeros: Option<View>| {
+            let last = graph.info(operand).rank() - 1;
+            let zeros = zeros.map(|view| reads.matrix(&view, &row_major(last), &[last]));
+            Coding { signed: graph.info(operand).dtype().is_signed(), zeros }
+        };
+        let gives_integers = graph.info(group.result()).dtype() == DType::I32;
         let gemm = IntegerGemm {
+            codings: [coding(a, a_zero), coding(b, b_zero)],
             left: reads.matrix(&left, &order[..last], &[last]),
             right: reads.slot(right),
-            codings: [
-                self.coding(a, last, &mut reads)?,
-                self.coding(b, graph.info(b.integers).rank() - 2, &mut reads)?,
-            ],
             batches: panels.batches(),
             shape: panels.shape,
-            chain: match group.result() == node.result() {
-                true => None,
-                false => Some(self.chain(group, &mut reads, &order, last)?),
-            },
+            chain: (!gives_integers)
+                .then(|| self.chain(group, &mut reads, &order, last))
+                .transpose()?,
         };
         self.finish(group, FastKernel::IntegerGemm(Box::new(gemm)), reads, &order)
     }

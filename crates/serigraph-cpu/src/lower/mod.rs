@@ -6,6 +6,7 @@ mod chain;
 mod concat;
 mod conv;
 mod draw;
+mod forms;
 mod int8;
 mod lines;
 mod moves;
@@ -24,7 +25,6 @@ use serigraph_device::{BackendError, BufferId, Kernel, Lowered, Packing, Place, 
 use serigraph_graph::passes::{Fusion, fusion_groups, integer_products};
 use serigraph_graph::{Graph, Node, Op, Origin, Value};
 
-use self::attention_gradient::AttentionGradients;
 use crate::kernels::{Copy, FastKernel, Pieces, Simd};
 use crate::matrix::Matrix;
 
@@ -39,17 +39,17 @@ pub(crate) fn lower(
     constant_weights: bool,
     allows_winograd: bool,
 ) -> Result<Lowered> {
-    let graph = &*integer_products(graph)?;
+    let graph = forms::with_kernels(graph)?;
+    let graph = &*integer_products(&graph)?;
     let constant_weights = weights_are_constant(graph, constant_weights);
     let sources = sources(graph, constant_weights);
-    let reads = |node: &Node| match backward::unpooling(graph, node) {
-        Some(found) => Some(vec![found.source, found.values, found.table]),
-        None => int8::reads(graph, node).or_else(|| Some(draw::drawn(graph, node)?.2)),
-    };
-    let gradients = AttentionGradients::new(graph, || computed_from(graph, &sources, reads));
-    let computed = computed_from(graph, &sources, |node| {
-        gradients.making(node).map(|found| found.reads()).or_else(|| reads(node))
-    });
+    let reads =
+        |node: &Node| int8::reads(graph, node).or_else(|| Some(draw::drawn(graph, node)?.2));
+    let computed = computed_from(graph, &sources, reads);
+    let runs =
+        |node: &Node| computed[node.result().index()] && !matches!(node.op(), Op::Input { .. });
+    let is_attention_gradient =
+        |node: &&Node| matches!(node.op(), Op::AttentionGradient { .. }) && runs(node);
     let views = vec![None; graph.value_count()];
     let (sole_readers, lowered) = (graph.sole_readers(), Lowered::new());
     let mut lowering = Lowering {
@@ -63,26 +63,20 @@ pub(crate) fn lower(
         copied_from: Vec::new(),
         weights: HashMap::new(),
         extremes: HashMap::new(),
+        attention_gradients: graph.nodes().iter().filter(is_attention_gradient).collect(),
         lowered,
     };
     for (position, &(_, input)) in graph.inputs().iter().enumerate() {
         let buffer = lowering.lowered.add_buffer(Place::Input(position), graph.info(input).bytes());
         lowering.define_dense(input, buffer);
     }
-    let runs =
-        |node: &Node| computed[node.result().index()] && !matches!(node.op(), Op::Input { .. });
-    let role = |node: &Node| match runs(node) && gradients.making(node).is_none() {
-        true => role(graph, node),
-        false => Fusion::Alone,
-    };
+    let role = |node: &Node| if runs(node) { role(graph, node) } else { Fusion::Alone };
     for nodes in fusion_groups(graph, LONGEST_CHAIN, role) {
         let root = nodes[nodes.len() - 1];
         let anchor = nodes.iter().copied().find(|node| role(node) == Fusion::Anchor);
-        match (role(root), gradients.making(root)) {
+        match role(root) {
             _ if !runs(root) => {}
-            (_, Some(found)) if found.last() != root.result() => {}
-            (_, Some(found)) => lowering.attention_gradient(found)?,
-            (Fusion::Alone, _) => lowering.alone(root)?,
+            Fusion::Alone => lowering.alone(root)?,
             _ => lowering.fused(Group { nodes: &nodes, anchor })?,
         }
     }
@@ -110,9 +104,8 @@ fn is_fast(graph: &Graph, node: &Node) -> bool {
 fn role(graph: &Graph, node: &Node) -> Fusion {
     match node.op() {
         _ if touches_nothing(graph, node) => Fusion::Alone,
-        _ if backward::is_filter_gradient(graph, node) => Fusion::Alone,
         _ if chain::can_compute(graph, node) => Fusion::Member,
-        _ if int8::is_product(graph, node) => Fusion::Anchor,
+        Op::QuantizedMatMul(_) => Fusion::Anchor,
         Op::MatMul | Op::Conv { .. } | Op::Softmax { .. } | Op::Normalize { .. }
             if is_fast(graph, node) =>
         {
@@ -184,6 +177,8 @@ struct Lowering<'g> {
     weights: HashMap<WeightSpec, BufferId>,
     /// The buffer that holds a value's least and greatest elements.
     extremes: HashMap<Value, BufferId>,
+    /// The attention gradients that a run needs.
+    attention_gradients: Vec<&'g Node>,
     lowered: Lowered,
 }
 
@@ -306,7 +301,7 @@ impl Lowering<'_> {
     fn fused(&mut self, group: Group<'_>) -> Result<()> {
         let Some(anchor) = group.anchor else { return self.map(group) };
         match anchor.op() {
-            _ if int8::is_product(self.graph, anchor) => self.integer_matmul(group, anchor),
+            Op::QuantizedMatMul(_) => self.quantized_matmul(group, anchor),
             Op::MatMul => self.matmul(group, anchor),
             Op::Conv { windows, groups } => self.conv(group, anchor, windows, *groups),
             _ => self.lines(group, anchor),
@@ -316,9 +311,6 @@ impl Lowering<'_> {
     fn alone(&mut self, node: &Node) -> Result<()> {
         let (result, info) = (node.result(), self.graph.info(node.result()));
         let fast = is_fast(self.graph, node);
-        if let Some(found) = backward::unpooling(self.graph, node) {
-            return self.unpool(node, found);
-        }
         match node.op() {
             Op::Constant(tensor) => {
                 let buffer = self.lowered.add_buffer(Place::Constant(tensor.clone()), info.bytes());
@@ -339,7 +331,13 @@ impl Lowering<'_> {
             }
             Op::Reduce { op, axes } if fast => self.reduce(node, *op, axes)?,
             Op::WindowReduce { op, windows } if fast => self.pool(node, *op, windows)?,
-            Op::Conv { windows, groups } if fast => self.filter_gradient(node, windows, *groups)?,
+            Op::AttentionGradient { scale, guarded, .. } => {
+                self.attention_gradient(node, scale.0, *guarded)?
+            }
+            Op::FilterGradient { windows, groups } => {
+                self.filter_gradient(node, windows, *groups)?
+            }
+            Op::MaxPoolGradient { windows } => self.max_pool_gradient(node, windows)?,
             _ => self.plain(node)?,
         }
         Ok(())

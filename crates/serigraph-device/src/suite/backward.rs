@@ -30,11 +30,8 @@ pub(super) fn backward(cases: &mut Cases) -> Result<(), GraphError> {
         cases.add(format!("the gradient of {size}×{size} filters of stride {stride}"), |d| {
             let x = images(d, [2, channels, side, side], transposed)?;
             let slopes = images(d, [2, filters, outputs, outputs], transposed)?;
-            let swap = || Op::Transpose(vec![1, 0, 2, 3]);
-            let operands = [d.b.push(swap(), &[x])?, d.b.push(swap(), &[slopes])?];
-            let window = Window { dilation: stride, ..padded(outputs, size / 2, size / 2) };
-            let sums = d.b.push(Op::Conv { windows: vec![window; 2], groups: 1 }, &operands)?;
-            d.b.push(swap(), &[sums])
+            let window = Window { stride, ..padded(size, size / 2, size / 2) };
+            d.b.push(Op::FilterGradient { windows: vec![window; 2], groups: 1 }, &[x, slopes])
         })?;
         cases.add(
             format!("the gradient through {size}×{size} filters of stride {stride}"),
@@ -64,13 +61,8 @@ pub(super) fn backward(cases: &mut Cases) -> Result<(), GraphError> {
     {
         cases.add(format!("the gradient of filters in {groups} groups"), |d| {
             let x = images(d, [2, groups * channels, 6, 5], transposed)?;
-            let x = d.b.reshape(x, &[2, groups, channels, 6, 5])?;
-            let x = d.b.push(Op::Transpose(vec![2, 1, 0, 3, 4]), &[x])?;
             let slopes = images(d, [2, groups * filters, 6, 5], transposed)?;
-            let slopes = d.b.reshape(slopes, &[2, groups * filters, 1, 6, 5])?;
-            let slopes = d.b.push(Op::Transpose(vec![1, 2, 0, 3, 4]), &[slopes])?;
-            let windows = vec![Window::of_size(2), padded(6, 1, 1), padded(5, 1, 1)];
-            d.b.push(Op::Conv { windows, groups }, &[x, slopes])
+            d.b.push(Op::FilterGradient { windows: vec![padded(3, 1, 1); 2], groups }, &[x, slopes])
         })?;
     }
     let (whole, halving) = (Window::of_size(1), Window { stride: 2, ..padded(3, 1, 1) });
@@ -87,7 +79,7 @@ pub(super) fn backward(cases: &mut Cases) -> Result<(), GraphError> {
                 d.b.push(Op::WindowReduce { op: ReduceOp::Max, windows: windows.into() }, &[x])?;
             let shape = d.b.graph().shape(y).to_vec();
             let slopes = d.input(&shape)?;
-            d.b.unpool(x, slopes, &windows)
+            d.b.push(Op::MaxPoolGradient { windows: windows.into() }, &[x, slopes])
         })?;
     }
     cases.add("the gradient of max pooling over what is not finite".into(), |d| {
@@ -95,7 +87,8 @@ pub(super) fn backward(cases: &mut Cases) -> Result<(), GraphError> {
         let info = TensorInfo::new(DType::F32, [1, 2, 7])?;
         let x = d.given(Tensor::from_fn(info, |at| Scalar::Float(values[at % values.len()]))?)?;
         let slopes = d.input(&[1, 1, 1]).and_then(|one| d.b.broadcast(one, &[1, 2, 6]))?;
-        d.b.unpool(x, slopes, &[whole, whole, Window::of_size(2)])
+        let windows = vec![whole, whole, Window::of_size(2)];
+        d.b.push(Op::MaxPoolGradient { windows }, &[x, slopes])
     })?;
     for op in [ReduceOp::Sum, ReduceOp::Max] {
         cases.add(format!("{op:?} of each channel of many pixels"), |d| {

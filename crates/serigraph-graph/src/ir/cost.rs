@@ -35,7 +35,7 @@ impl Graph {
             Op::Scatter { .. } => (elements(node.inputs[1]), 1),
             Op::Random { .. } | Op::Softmax { .. } | Op::Normalize { .. } => (results, 5),
             Op::Sort { axis, .. } => (results, operand(0)[*axis].max(2).ilog2().into()),
-            Op::MatMul => (results, last(operand(0)).saturating_mul(2)),
+            Op::MatMul | Op::QuantizedMatMul(_) => (results, last(operand(0)).saturating_mul(2)),
             Op::Conv { .. } => (results, count(&operand(1)[1..]).saturating_mul(2)),
             Op::WindowReduce { windows, .. } => {
                 (results, count(&windows.iter().map(|window| window.size).collect::<Vec<_>>()))
@@ -44,6 +44,24 @@ impl Graph {
                 let keys = operand(1)[operand(1).len() - 2] as u64;
                 (elements(node.inputs[0]).saturating_add(results), keys.saturating_mul(2))
             }
+            Op::AttentionGradient { guarded, of, .. } => {
+                let [depth, width] = [0, 2].map(|index| last(operand(index)));
+                let keys = operand(1)[operand(1).len() - 2] as u64;
+                // All three gradients share two products and a softmax, so each counts a third.
+                let softmax = 8 + 2 * u64::from(*guarded) + u64::from(node.inputs.len() > 5);
+                let shared = depth.saturating_add(width).saturating_mul(2).saturating_add(softmax);
+                let own = last(operand(of.position())).saturating_mul(2);
+                (elements(node.inputs[4]).saturating_mul(keys), own.saturating_add(shared / 3))
+            }
+            Op::FilterGradient { .. } => {
+                (elements(node.inputs[1]), count(&self.shape(node.result())[1..]).saturating_mul(2))
+            }
+            Op::MaxPoolGradient { windows } => {
+                let taps =
+                    windows.iter().zip(operand(0)).map(|(window, &len)| window.size.min(len));
+                (elements(node.inputs[1]), count(&Vec::from_iter(taps)))
+            }
+            Op::GeluSlope => (results, 10),
             Op::Loop { trips, body } => (*trips as u64, body.flops()),
         };
         times.saturating_mul(each)

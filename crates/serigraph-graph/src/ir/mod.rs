@@ -11,6 +11,6 @@ pub(crate) mod shape;
 pub use builder::Builder;
 pub use graph::{Graph, Node, Origin, Output, Placement, Sensitivity, Value};
 pub use op::{
-    BinaryOp, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis, UnaryOp,
-    Window,
+    AttentionOperand, BinaryOp, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp,
+    SliceAxis, UnaryOp, Window,
 };

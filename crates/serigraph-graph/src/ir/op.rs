@@ -163,6 +163,27 @@ impl Check {
     }
 }
 
+/// The operand that an [`Op::AttentionGradient`] is the gradient of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum AttentionOperand {
+    /// `q`.
+    Queries,
+    /// `k`.
+    Keys,
+    /// `v`.
+    Values,
+}
+
+impl AttentionOperand {
+    /// All three, in the order of the operands.
+    pub const ALL: [Self; 3] = [Self::Queries, Self::Keys, Self::Values];
+
+    /// Its position among the operands.
+    pub fn position(self) -> usize {
+        self as usize
+    }
+}
+
 /// The `len` positions `start`, `start + step`, … of one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SliceAxis {
@@ -340,6 +361,35 @@ primitives! {
     Attention { scale: Real, guarded: bool },
     /// Work on each element that faults on a bad result. Only session options bring it in.
     Checked(Check),
+    /// `(a, b, a_zero, b_zero)`: the [`Op::MatMul`] of `a - a_zero` and `b - b_zero`, for 8-bit
+    /// integers. Zero points have their operand's type and shape, but size 1 on the summed axis.
+    /// An `int32` result is exact unless it wraps, and a `float32` one is rounded.
+    QuantizedMatMul(DType),
+    /// `(q, k, v, dy, expected, mask?)`: the gradient `of` one operand of an [`Op::Attention`] whose
+    /// result `y` has the gradient `dy`. `expected: […, s, 1]` is the sum of `dy · y` along each
+    /// row. A backend can make the gradients that share their operands in one step.
+    AttentionGradient { scale: Real, guarded: bool, of: AttentionOperand },
+    /// `(x, dy)`: the gradient of the filters of an [`Op::Conv`] of `x`, whose result has the
+    /// gradient `dy`.
+    FilterGradient { windows: Vec<Window>, groups: usize },
+    /// `(x, dy)`: zeros of `x`'s shape, with each element of `dy` added where its window has its
+    /// first maximum in `x`. NaN is the greatest.
+    MaxPoolGradient { windows: Vec<Window> },
+    /// `(x)`: the derivative of [`UnaryOp::Gelu`], element by element.
+    GeluSlope,
+}
+
+impl Primitive {
+    /// Whether it is a whole form that only a backward pass has.
+    pub fn is_gradient(self) -> bool {
+        matches!(
+            self,
+            Self::AttentionGradient
+                | Self::FilterGradient
+                | Self::MaxPoolGradient
+                | Self::GeluSlope
+        )
+    }
 }
 
 impl Op {
@@ -353,6 +403,7 @@ impl Op {
                 | Self::Select
                 | Self::Random { .. }
                 | Self::Checked(_)
+                | Self::GeluSlope
         )
     }
 

@@ -7,6 +7,7 @@ use crate::{BinaryOp, Check, Fault, Graph, Op, Padding, ReduceOp, SliceAxis, Una
 type Rule<T> = Result<T, &'static str>;
 
 const OVERFLOW: &str = "a size overflows";
+const MISSHAPEN_GRADIENT: &str = "the gradient must have the shape of the forward result";
 
 fn require(holds: bool, reason: &'static str) -> Rule<()> {
     if holds { Ok(()) } else { Err(reason) }
@@ -123,8 +124,7 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
             floats(x).and(has_axis(x, *axis)).map(|()| like(x))?
         }
         (Op::Attention { .. }, [q, k, v, mask @ ..]) if mask.len() <= 1 => {
-            floats(q)?;
-            require(operands.iter().all(|x| x.dtype() == q.dtype()), "the types differ")?;
+            like_floats(operands)?;
             (q.dtype(), attention(q.shape(), k.shape(), v.shape(), mask.first().copied())?)
         }
         (Op::Checked(Check::Finite), [x, excused]) => {
@@ -142,6 +142,41 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
             require(Check::takes(*op), "it adds, subtracts, multiplies or divides")
                 .map(|()| like(a))?
         }
+        (Op::QuantizedMatMul(dtype), [a, b, a_zero, b_zero]) => {
+            require(matches!(dtype, DType::I32 | DType::F32), "it gives int32 or float32")?;
+            let shape = matmul(a.shape(), b.shape())?;
+            quantized(a, a_zero, a.rank() - 1).and(quantized(b, b_zero, b.rank() - 2))?;
+            (*dtype, shape)
+        }
+        (Op::AttentionGradient { of, .. }, [q, k, v, dy, expected, mask @ ..])
+            if mask.len() <= 1 =>
+        {
+            like_floats(operands)?;
+            let mut y = attention(q.shape(), k.shape(), v.shape(), mask.first().copied())?;
+            require(dy.shape() == y, MISSHAPEN_GRADIENT)?;
+            y[q.rank() - 1] = 1;
+            require(expected.shape() == y, "it takes one expected sum for each query")?;
+            like(operands[of.position()])
+        }
+        (Op::FilterGradient { windows, groups }, [x, dy]) => {
+            like_floats(operands)?;
+            let ([_, channels, ..], [_, count, ..]) = (x.shape(), dy.shape()) else {
+                return Err("it needs a batch axis and a channel axis");
+            };
+            let mut filters = vec![*count, channels.checked_div(*groups).unwrap_or(0)];
+            filters.extend(windows.iter().map(|window| window.size));
+            require(
+                dy.shape() == conv(x.shape(), &filters, windows, *groups)?,
+                MISSHAPEN_GRADIENT,
+            )?;
+            (x.dtype(), filters)
+        }
+        (Op::MaxPoolGradient { windows }, [x, dy]) => {
+            like_floats(operands)?;
+            require(dy.shape() == per_axis(x.shape(), windows, slid)?, MISSHAPEN_GRADIENT)?;
+            like(x)
+        }
+        (Op::GeluSlope, [x]) => floats(x).map(|()| like(x))?,
         _ => return Err("wrong number of operands"),
     })
 }
@@ -179,6 +214,17 @@ fn binary(op: BinaryOp, dtype: DType) -> Rule<DType> {
 fn numbers(a: &TensorInfo, b: &TensorInfo) -> Rule<DType> {
     require(a.dtype() == b.dtype() && a.dtype() != DType::Bool, "it takes numbers of one type")?;
     Ok(a.dtype())
+}
+
+fn like_floats(operands: &[&TensorInfo]) -> Rule<()> {
+    require(operands[0].dtype().is_float(), "it takes floats")?;
+    require(operands.iter().all(|x| x.dtype() == operands[0].dtype()), "the types differ")
+}
+
+fn quantized(x: &TensorInfo, zero: &TensorInfo, summed: usize) -> Rule<()> {
+    require(matches!(x.dtype(), DType::I8 | DType::U8), "it takes 8-bit integers")?;
+    let fits = alike_but_for(x, zero, summed) && zero.shape()[summed] == 1;
+    require(fits, "zero points must be like their operand, with size 1 on the summed axis")
 }
 
 fn per_axis<T>(

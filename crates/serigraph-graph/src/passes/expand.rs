@@ -3,19 +3,30 @@
 use serigraph_core::{DType, Scalar};
 
 use super::rewrite::rewrite;
-use crate::{BinaryOp, Builder, Graph, GraphError, Op, Primitive, ReduceOp, UnaryOp, Value};
+use crate::{Builder, Graph, GraphError, Node, Op, Primitive, Value, forms};
 
 /// Unrolling stops here, far above any real model and well below exhausting memory.
 const MAX_NODES: usize = 1 << 19;
 
-/// Expands each softmax, normalisation, attention and loop whose primitive `keep` declines.
-///
-/// The first three are spelled out in float32 for 16-bit floats, in which sums and squares would
-/// overflow and a usual epsilon would vanish.
+/// Expands each [whole form](forms), and unrolls each loop, whose primitive `keep` declines.
 pub fn expand(graph: &Graph, keep: &dyn Fn(Primitive) -> bool) -> Result<Graph, GraphError> {
     rewrite(graph, |new, node| {
         let operands = new.operands(node);
         Expander { builder: &mut new.builder, keep }.emit(&node.op, &operands)
+    })
+}
+
+/// Expands the whole forms that `declines` chooses, for a backend whose kernel takes only some
+/// types or sizes. A softmax within them stays whole.
+pub fn expand_nodes(graph: &Graph, declines: impl Fn(&Node) -> bool) -> Result<Graph, GraphError> {
+    rewrite(graph, |new, node| {
+        let operands = new.operands(node);
+        if declines(node)
+            && let Some(value) = forms::expand(&mut new.builder, &node.op, &operands, true)?
+        {
+            return Ok(vec![value]);
+        }
+        new.keep(node)
     })
 }
 
@@ -32,84 +43,18 @@ impl Expander<'_> {
             }
             op => op,
         };
-        let kept = (self.keep)(op.primitive());
-        let value = match *op {
-            Op::Softmax { axis, log } if !kept => self.softmax(x[0], axis, log)?,
-            Op::Normalize { axis, epsilon, centered } if !kept => {
-                self.normalize(x[0], axis, epsilon.0, centered)?
+        if !(self.keep)(op.primitive()) {
+            if let Op::Loop { trips, body } = op {
+                return self.unroll(*trips, body, x);
             }
-            Op::Attention { scale, guarded } if !kept => self.attention(x, scale.0, guarded)?,
-            Op::Loop { trips, ref body } if !kept => return self.unroll(trips, body, x),
-            _ => {
-                let first = self.builder.push(op.clone(), x)?;
-                return Ok(self.builder.graph().producer(first).results().collect());
+            if let Some(value) =
+                forms::expand(self.builder, op, x, (self.keep)(Primitive::Softmax))?
+            {
+                return Ok(vec![value]);
             }
-        };
-        Ok(vec![value])
-    }
-
-    fn softmax(&mut self, x: Value, axis: usize, log: bool) -> Result<Value, GraphError> {
-        let b = &mut *self.builder;
-        let wide = b.widened(x)?;
-        let max = b.reduce(ReduceOp::Max, wide, &[axis])?;
-        let shifted = b.binary(BinaryOp::Sub, wide, max)?;
-        let powers = b.unary(UnaryOp::Exp, shifted)?;
-        let sum = b.reduce(ReduceOp::Sum, powers, &[axis])?;
-        let shares = if log {
-            let log_sum = b.unary(UnaryOp::Log, sum)?;
-            b.binary(BinaryOp::Sub, shifted, log_sum)?
-        } else {
-            b.binary(BinaryOp::Div, powers, sum)?
-        };
-        b.converted(shares, b.info(x)?.dtype())
-    }
-
-    fn normalize(
-        &mut self,
-        x: Value,
-        axis: usize,
-        epsilon: f64,
-        centered: bool,
-    ) -> Result<Value, GraphError> {
-        let b = &mut *self.builder;
-        let axes: Vec<_> = (axis..b.info(x)?.rank()).collect();
-        let mut deviation = b.widened(x)?;
-        if centered {
-            deviation = b.centered(deviation, &axes)?;
         }
-        let squares = b.binary(BinaryOp::Mul, deviation, deviation)?;
-        let variance = b.mean(squares, &axes)?;
-        let padded = b.with_scalar(BinaryOp::Add, variance, epsilon)?;
-        let root = b.unary(UnaryOp::Sqrt, padded)?;
-        let normalized = b.binary(BinaryOp::Div, deviation, root)?;
-        b.converted(normalized, b.info(x)?.dtype())
-    }
-
-    fn attention(
-        &mut self,
-        operands: &[Value],
-        scale: f64,
-        guarded: bool,
-    ) -> Result<Value, GraphError> {
-        let b = &mut *self.builder;
-        let x = operands.iter().map(|&x| b.widened(x)).collect::<Result<Vec<_>, _>>()?;
-        let keys = b.transpose_matrices(x[1])?;
-        let product = b.push(Op::MatMul, &[x[0], keys])?;
-        let mut scores = b.with_scalar(BinaryOp::Mul, product, scale)?;
-        if let Some(&mask) = x.get(3) {
-            scores = b.binary(BinaryOp::Add, scores, mask)?;
-        }
-        let axis = b.info(scores)?.rank() - 1;
-        let mut shares = self.emit(&Op::Softmax { axis, log: false }, &[scores])?[0];
-        if guarded {
-            let b = &mut *self.builder;
-            let is_number = b.binary(BinaryOp::Equal, shares, shares)?;
-            let is_nan = b.unary(UnaryOp::Not, is_number)?;
-            let zero = b.scalar(b.info(shares)?.dtype(), Scalar::Float(0.0))?;
-            shares = b.elementwise(Op::Select, &[is_nan, zero, shares])?;
-        }
-        let mixed = self.builder.push(Op::MatMul, &[shares, x[2]])?;
-        self.builder.converted(mixed, self.builder.info(operands[0])?.dtype())
+        let first = self.builder.push(op.clone(), x)?;
+        Ok(self.builder.graph().producer(first).results().collect())
     }
 
     fn unroll(

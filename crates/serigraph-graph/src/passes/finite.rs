@@ -74,6 +74,9 @@ fn can_fail(graph: &Graph, node: &Node) -> bool {
         Op::Scatter { combine, .. } => combine.is_some_and(adds),
         Op::MatMul | Op::Conv { .. } => true,
         Op::Softmax { .. } | Op::Normalize { .. } => true,
+        Op::AttentionGradient { .. } | Op::FilterGradient { .. } | Op::MaxPoolGradient { .. } => {
+            true
+        }
         _ => false,
     }
 }

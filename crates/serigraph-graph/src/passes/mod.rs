@@ -16,9 +16,9 @@ mod unflatten;
 mod unstable;
 mod widen;
 
-pub use expand::expand;
+pub use expand::{expand, expand_nodes};
 pub use fusion::{Fusion, fusion_groups};
-pub use integer::{EXACT_DEPTH, integer_products};
+pub use integer::integer_products;
 pub use merge::merge_products;
 pub use recenter::recenter;
 pub use recognize::recognize;

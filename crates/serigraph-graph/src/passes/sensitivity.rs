@@ -42,9 +42,12 @@ pub fn with_sensitivities(mut part: Graph, outputs: impl Iterator<Item = Sensiti
     part
 }
 
-/// Whether `node` belongs to a loss or to a gradient rule, by the names that those get.
+/// Whether `node` belongs to a loss or to a gradient rule. A whole form says so itself, but plain
+/// primitives can only be told by the names that they get.
 fn is_trainers(node: &Node) -> bool {
-    node.origin.name.starts_with("serigraph::loss") || node.origin.name.ends_with(" (gradient)")
+    node.op.primitive().is_gradient()
+        || node.origin.name.starts_with("serigraph::loss")
+        || node.origin.name.ends_with(" (gradient)")
 }
 
 struct Rules<'a> {

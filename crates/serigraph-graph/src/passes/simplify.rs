@@ -112,8 +112,12 @@ impl Simplifier<'_> {
         let limit = sizes.clone().fold(LARGEST_JOINED_CONSTANT, usize::max).min(sizes.sum());
         let costly = matches!(
             op,
-            Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::WindowReduce { .. }
-        );
+            Op::MatMul
+                | Op::QuantizedMatMul(_)
+                | Op::Conv { .. }
+                | Op::Attention { .. }
+                | Op::WindowReduce { .. }
+        ) || op.primitive().is_gradient() && !op.is_elementwise();
         if x.is_empty() || info.elements() > limit || costly {
             return Ok(None);
         }

@@ -35,6 +35,10 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, value: Scalar) -> Scalar {
     })
 }
 
+pub(super) fn gelu_slope(x: f64) -> f64 {
+    0.5 * (1.0 + libm::erf(x * FRAC_1_SQRT_2)) + x * (-0.5 * x * x).exp() / TAU.sqrt()
+}
+
 pub(super) fn binary(op: BinaryOp, a: Scalar, b: Scalar) -> Result<Scalar, Fault> {
     let (i, j) = (a.to_i128(), b.to_i128());
     let integers = matches!(a, Scalar::Int(_));

@@ -18,7 +18,7 @@ pub use evaluate::evaluate;
 use serigraph_core::{Scalar, TensorError, TensorInfo};
 
 use crate::ir::shape;
-use crate::{Fault, Op, index};
+use crate::{Fault, Op, forms, index};
 
 #[derive(Clone, Copy)]
 struct Source<'a> {
@@ -84,14 +84,14 @@ pub fn gathered_runs(
 
 /// Applies one primitive to dense `operands`, each a type and its bytes, and fills `result`.
 ///
-/// The bytes need no alignment, and at most one line along an axis is allocated. Inputs,
+/// The bytes need no alignment, and about [`line_bytes`] are allocated. Inputs,
 /// parameters and loops need more than operands, so only [`evaluate`] runs them. An
 /// empty result reads nothing, so it never faults.
 pub fn apply(op: &Op, operands: &[(&TensorInfo, &[u8])], result: &mut [u8]) -> Result<(), Fault> {
     apply_with(op, operands, result, false)
 }
 
-/// The size of the line that [`apply`] allocates.
+/// What [`apply`] allocates: one line along an axis, or the values of a form's expansion.
 pub fn line_bytes(op: &Op, operands: &[TensorInfo]) -> usize {
     let len = match (op, operands) {
         (Op::Sort { axis, .. } | Op::Softmax { axis, .. }, [x]) if x.elements() > 0 => {
@@ -99,6 +99,10 @@ pub fn line_bytes(op: &Op, operands: &[TensorInfo]) -> usize {
         }
         (Op::Normalize { axis, .. }, [x]) if x.elements() > 0 => {
             x.shape()[*axis..].iter().product()
+        }
+        _ if whole::runs_expanded(op) => {
+            let Ok(graph) = forms::expansion(op, &Vec::from_iter(operands)) else { return 0 };
+            return graph.values.iter().fold(0, |sum, (info, _)| sum.saturating_add(info.bytes()));
         }
         (Op::Attention { .. }, [_, keys, ..]) => keys.shape()[keys.rank() - 2],
         _ => 0,
@@ -185,6 +189,11 @@ fn apply_with(
             whole::normalize(x[0], *axis, epsilon.0, *centered, out)?;
         }
         Op::Attention { scale, guarded } => whole::attention(&x, scale.0, *guarded, out)?,
+        Op::GeluSlope => out.fill(|i| Scalar::Float(arithmetic::gelu_slope(x[0].at(i).to_f64()))),
+        Op::QuantizedMatMul(_)
+        | Op::AttentionGradient { .. }
+        | Op::FilterGradient { .. }
+        | Op::MaxPoolGradient { .. } => whole::expanded(op, &x, out)?,
     }
     Ok(())
 }

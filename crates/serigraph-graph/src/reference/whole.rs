@@ -1,9 +1,28 @@
-//! Softmax, normalisation and attention, from their definitions.
+//! The whole forms: softmax, normalisation and attention from their formulas, and others expanded.
 
-use serigraph_core::Scalar;
+use serigraph_core::{Scalar, Tensor};
 
-use super::{Sink, Source, lines, room};
-use crate::Fault;
+use super::{Sink, Source, evaluate, lines, room};
+use crate::ir::shape;
+use crate::{Fault, GraphError, Op, Weight, Weights, forms};
+
+/// Whether `op` is evaluated by [`expanded`].
+pub(super) fn runs_expanded(op: &Op) -> bool {
+    matches!(op, Op::QuantizedMatMul(_)) || op.primitive().is_gradient() && !op.is_elementwise()
+}
+
+pub(super) fn expanded(op: &Op, x: &[Source<'_>], out: &mut Sink<'_>) -> Result<(), Fault> {
+    let infos = Vec::from_iter(x.iter().map(|x| x.info));
+    let inputs = x.iter().map(|x| Tensor::from_bytes(x.info.clone(), x.bytes).map(Weight::from));
+    let inputs = inputs.collect::<Result<_, _>>()?;
+    let graph = forms::expansion(op, &infos);
+    match graph.and_then(|graph| evaluate::run(&graph, &Weights::new(), inputs)) {
+        Ok(results) => out.bytes.copy_from_slice(results[0].bytes()),
+        Err(GraphError::Node { fault, .. }) => return Err(fault),
+        Err(other) => return Err(shape::refuse(op, &infos, &other.to_string())),
+    }
+    Ok(())
+}
 
 fn softmax_in_place(line: &mut [f64], log: bool) {
     let max = line.iter().copied().fold(f64::NEG_INFINITY, f64::max);

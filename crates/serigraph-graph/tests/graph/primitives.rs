@@ -4,7 +4,9 @@ use serde::de::DeserializeOwned;
 use serigraph_core::DType;
 use serigraph_graph::BinaryOp::{self, *};
 use serigraph_graph::UnaryOp::{self, *};
-use serigraph_graph::{Check, Distribution, Op, Primitive, Real, ReduceOp, Window};
+use serigraph_graph::{
+    AttentionOperand, Check, Distribution, Op, Primitive, Real, ReduceOp, Window,
+};
 
 use crate::expression::{fibonacci, padding, run, single, slice, window};
 use crate::table::{each, gives, info, same, tensor, tensors};
@@ -223,7 +225,21 @@ fn others() -> Vec<Case> {
         (Op::Checked(Check::Finite), "2 -inf nan; bool 0 1 1", "2 -inf nan"),
         (Op::Checked(Check::Cast(DType::I32)), "i64 -2147483648 7", "i32 -2147483648 7"),
         (Op::Checked(Check::Binary(Sub)), "u32 5 4294967295; u32 5 1", "u32 0 4294967294"),
+        (Op::QuantizedMatMul(DType::I32), "u8[2,2] 255 0 3 4; i8[2,1] -128 127; u8[2,1] 0 1; i8[1,1] 127", "i32[2,1] -65025 -510"),
+        (Op::QuantizedMatMul(DType::F32), "i8[1,2] 1 2; u8[2,2]; i8[1,1] -1; u8[1,2] 0 1", "[1,2] 11 11"),
+        (Op::QuantizedMatMul(DType::I32), "u8[1,0]; u8[0,1]; u8[1,1]; u8[1,1]", "i32[1,1] 0"),
+        (attention_gradient(AttentionOperand::Queries), "[1,1] 0; [2,1] 0 2; [2,1] 4 8; [1,1] 1; [1,1] 6", "[1,1] 1"),
+        (attention_gradient(AttentionOperand::Keys), "[1,1] 3; [2,1] 2 2; [2,1] 4 8; [1,1] 1; [1,1] 6", "[2,1] -1.5 1.5"),
+        (attention_gradient(AttentionOperand::Values), "[1,1] 3; [2,1] 2 2; [2,1] 4 8; [1,1] 5; [1,1] 6; [1,2] -inf 0", "[2,1] 0 5"),
+        (Op::FilterGradient { windows: vec![window(2, 2, 1, [0; 3])], groups: 1 }, "[1,1,5]; [1,1,2] 1 10", "[1,1,2] 31 42"),
+        (Op::FilterGradient { windows: vec![Window::of_size(1)], groups: 2 }, "[2,2,1]; [2,2,1] 1 1 10 10", "[2,1,1] 31 42"),
+        (Op::MaxPoolGradient { windows: vec![window(2, 1, 1, [2, 0, 0])] }, "1 5 5; 1 2 4 8", "2 12 0"),
+        (Op::GeluSlope, "0 1 40", "0.5 1.0833155 1"),
     ]
+}
+
+fn attention_gradient(of: AttentionOperand) -> Op {
+    Op::AttentionGradient { scale: Real(0.5), guarded: false, of }
 }
 
 pub(crate) fn cases() -> Vec<Case> {

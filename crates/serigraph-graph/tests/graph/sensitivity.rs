@@ -50,6 +50,7 @@ fn only_listed_readers_keep_an_error_small() {
         (|x| x[0].sum(&[1]).op(Op::Cast(DType::I32), &[]), Magnified),
         (|x| x[0].op(NORMALIZE, &[]).sum(&[1]), Magnified),
         (|x| below(named(x[0], "relu (gradient)"), 0.0, x[1]), Blended),
+        (|x| x[0].op(Op::GeluSlope, &[]), Blended),
     ];
     each(rows, |&(formula, want)| same(sensitivities(&graph("[2,2]; [2,2]", formula))[0], want));
 }

@@ -2,7 +2,7 @@
 
 use serigraph_core::DType;
 use serigraph_graph::ReduceOp::{Max, Product, Sum};
-use serigraph_graph::{BinaryOp, Distribution, Op, Real, UnaryOp, Window};
+use serigraph_graph::{AttentionOperand, BinaryOp, Distribution, Op, Real, UnaryOp, Window};
 
 use crate::expression::{fibonacci, graph, graph_of, padding, run, single, slice, window};
 use crate::primitives::{Case, cases};
@@ -15,10 +15,21 @@ fn refusals() -> Vec<Case> {
     let conv = |window, groups| Op::Conv { windows: vec![window], groups };
     let pool = |op, window| Op::WindowReduce { op, windows: vec![window] };
     let random = |dtype| Op::Random { distribution: Distribution::Normal, dtype, seed: 0 };
+    let gradient = || Op::AttentionGradient { scale: Real(1.0), guarded: false, of: AttentionOperand::Keys };
     let looped = |body: serigraph_graph::Graph| Op::Loop { trips: 1, body: body.into() };
     let (one, attention) = (Window::of_size(1), || Op::Attention { scale: Real(1.0), guarded: false });
     vec![
         (Op::Iota { info: info("[]"), axis: 0 }, "", "no such axis"),
+        (Op::QuantizedMatMul(DType::I8), "u8[1,2]; u8[2,1]; u8[1,1]; u8[1,1]", "int32 or float32"),
+        (Op::QuantizedMatMul(DType::I32), "i32[1,2]; u8[2,1]; i32[1,1]; u8[1,1]", "8-bit integers"),
+        (Op::QuantizedMatMul(DType::I32), "u8[1,2]; u8[2,1]; u8[1,2]; u8[1,1]", "size 1 on the summed axis"),
+        (Op::QuantizedMatMul(DType::I32), "u8[1,2]; u8[2,1]; u8[1,1]; i8[1,1]", "like their operand"),
+        (gradient(), "[1,1]; [2,1]; [2,3]; [1,2]; [1,1]", "shape of the forward result"),
+        (gradient(), "[1,1]; [2,1]; [2,3]; [1,3]; [1,3]", "one expected sum"),
+        (Op::FilterGradient { windows: vec![one], groups: 0 }, "[1,2,3]; [1,2,3]", "groups must divide"),
+        (Op::FilterGradient { windows: vec![one], groups: 1 }, "[1,2,3]; [1,2,2]", "shape of the forward result"),
+        (Op::MaxPoolGradient { windows: vec![one] }, "[3]; [2]", "shape of the forward result"),
+        (Op::GeluSlope, "i32[1]", "floats"),
         (Op::Unary(UnaryOp::Not), "[1]", "booleans or integers"),
         (Op::Unary(UnaryOp::Neg), "bool[1]", "numbers"),
         (Op::Unary(UnaryOp::Exp), "i32[1]", "Exp cannot take (int32[1]): it takes floats"),

@@ -1,10 +1,11 @@
-//! Conversions between floats and integer levels, and products of levels.
+//! Conversions between floats and quantised integers, and products of such integers.
 
-use serigraph_core::DType;
-use serigraph_graph::passes::EXACT_DEPTH;
+use serigraph_core::{DType, Scalar};
+use serigraph_graph::forms::EXACT_DEPTH;
+use serigraph_graph::index::broadcast_shapes;
 use serigraph_graph::{BinaryOp, Op, ReduceOp, Value};
 
-use super::linear::product_by;
+use super::linear::{product, product_by};
 use super::windows::{add_bias, convolution, groups};
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
@@ -12,10 +13,10 @@ use crate::node::Node;
 use crate::node::formula::{Operand, Term};
 
 pub(super) const TABLE: Table = &[
-    ("ConvInteger", |n| one(integer_conv(n, [0, 2], [1, 3]))),
+    ("ConvInteger", |n| one(integer_conv(n, FIRST, SECOND))),
     ("DequantizeLinear", dequantize),
     ("DynamicQuantizeLinear", dynamic_quantize),
-    ("MatMulInteger", |n| one(integer_matmul(n, [0, 2], [1, 3]))),
+    ("MatMulInteger", |n| one(integer_matmul(n, FIRST, SECOND))),
     ("QLinearConv", quantized_conv),
     ("QLinearMatMul", quantized_matmul),
     ("QuantizeLinear", quantize),
@@ -23,12 +24,12 @@ pub(super) const TABLE: Table = &[
 
 type Built = Result<Value, Refusal>;
 
-/// The nearest level of `dtype` to `steps` above `zero`.
-fn level<'s>(steps: Term<'s>, zero: impl Operand<'s>, dtype: DType) -> Term<'s> {
-    let levels = 2f64.powi(8 * dtype.size() as i32);
-    let lowest = if dtype.is_signed() { -levels / 2.0 } else { 0.0 };
+/// The nearest integer of `dtype` to `steps` above `zero`.
+fn nearest<'s>(steps: Term<'s>, zero: impl Operand<'s>, dtype: DType) -> Term<'s> {
+    let count = 2f64.powi(8 * dtype.size() as i32);
+    let lowest = if dtype.is_signed() { -count / 2.0 } else { 0.0 };
     let steps = steps.widened().round();
-    (steps + zero.beside(steps).like(steps)).clamp(lowest, lowest + levels - 1.0).cast(dtype)
+    (steps + zero.beside(steps).like(steps)).clamp(lowest, lowest + count - 1.0).cast(dtype)
 }
 
 /// A scale or a zero point for all of `x`, or for each position of `axis`, shaped to broadcast.
@@ -61,7 +62,7 @@ fn spread(n: &mut Node<'_, '_>, position: usize, x: Value) -> Built {
 fn zero_point(n: &mut Node<'_, '_>, x: Value, default: DType) -> Built {
     let zero = if n.optional(2).is_some() { spread(n, 2, x) } else { n.filled(default, 0.0, &[]) }?;
     if !n.dtype(zero).is_integer() {
-        refuse!("its levels must be integers, not {}", n.dtype(zero));
+        refuse!("its quantised values must be integers, not {}", n.dtype(zero));
     }
     Ok(zero)
 }
@@ -73,7 +74,7 @@ fn quantize(n: &mut Node<'_, '_>) -> Results {
     let own = Some(n.dtype(scale)).filter(|dtype| dtype.is_float()).unwrap_or(DType::F64);
     let (precision, dtype) = (n.element_type("precision", own)?, n.dtype(zero));
     one(n.formula([x, scale], |[x, scale]| {
-        level(x.rounded_to(precision) / scale.rounded_to(precision), zero, dtype)
+        nearest(x.rounded_to(precision) / scale.rounded_to(precision), zero, dtype)
     }))
 }
 
@@ -94,23 +95,87 @@ fn dynamic_quantize(n: &mut Node<'_, '_>) -> Results {
         let low = x.reduce(ReduceOp::Min, &axes).reshape(&[]).min(0);
         let range = x.reduce(ReduceOp::Max, &axes).reshape(&[]).max(0) - low;
         let scale = (range / 255).unless(range.equals(0), 1);
-        let zero = level(-(low / scale), 0, DType::U8);
-        [level(x / scale, zero, DType::U8), scale, zero]
+        let zero = nearest(-(low / scale), 0, DType::U8);
+        [nearest(x / scale, zero, DType::U8), scale, zero]
     })?;
     Ok(results.to_vec())
 }
 
-/// The 8-bit levels of one input less the zero points of another, as float32.
-fn centered(n: &mut Node<'_, '_>, [levels, zero]: [usize; 2], axis: usize) -> Built {
-    let x = n.input(levels)?;
-    if !matches!(n.dtype(x), DType::I8 | DType::U8) {
-        refuse!("its operands must be int8 or uint8, not {}", n.dtype(x));
+/// Where an operand and its optional zero points are among a node's inputs.
+#[derive(Clone, Copy)]
+struct Positions {
+    values: usize,
+    zero: usize,
+}
+
+const FIRST: Positions = Positions { values: 0, zero: 2 };
+const SECOND: Positions = Positions { values: 1, zero: 3 };
+const SECOND_AFTER_SCALES: Positions = Positions { values: 3, zero: 5 };
+
+impl Positions {
+    /// A list of zero points is for `axis`.
+    fn read(self, n: &mut Node<'_, '_>, axis: usize) -> Result<Integers, Refusal> {
+        let values = n.input(self.values)?;
+        if !is_8_bit(n.dtype(values)) {
+            refuse!("its operands must be int8 or uint8, not {}", n.dtype(values));
+        }
+        let zero = n.optional(self.zero).map(|zero| per_axis(n, zero, values, axis)).transpose()?;
+        Ok(Integers { values, zero })
     }
-    let Some(zero) = n.optional(zero) else { return Ok(n.cast(x, DType::F32)?) };
-    let (shape, zero) = (n.shape(x), per_axis(n, zero, x, axis)?);
-    let zero = n.cast(zero, DType::F32)?;
-    let zero = n.broadcast(zero, &shape)?;
-    n.formula([x], |[x]| x.cast(DType::F32) - zero)
+}
+
+fn is_8_bit(dtype: DType) -> bool {
+    matches!(dtype, DType::I8 | DType::U8)
+}
+
+/// Quantised integers, and zero points that broadcast to them.
+#[derive(Clone, Copy)]
+pub(super) struct Integers {
+    pub(super) values: Value,
+    pub(super) zero: Option<Value>,
+}
+
+impl Integers {
+    /// The integers less their zero points, as `dtype`.
+    pub(super) fn centered(self, n: &mut Node<'_, '_>, dtype: DType) -> Built {
+        let (shape, wide) = (n.shape(self.values), n.cast(self.values, dtype)?);
+        let Some(zero) = self.zero else { return Ok(wide) };
+        let zero = n.cast(zero, dtype)?;
+        let zero = n.broadcast(zero, &shape)?;
+        Ok(n.binary(BinaryOp::Sub, wide, zero)?)
+    }
+
+    /// The zero points as a whole product takes them, if it can, when it sums `axis`.
+    fn zero_points(self, n: &mut Node<'_, '_>, axis: usize) -> Result<Option<Value>, Refusal> {
+        let (dtype, mut shape) = (n.dtype(self.values), n.shape(self.values));
+        let Some(depth) = shape.get_mut(axis).filter(|_| is_8_bit(dtype)) else { return Ok(None) };
+        *depth = 1;
+        let zero = self.zero.map_or_else(|| n.scalar(dtype, Scalar::Int(0)), Ok)?;
+        let common = broadcast_shapes([&n.shape(zero)[..], &shape]);
+        let fits = n.dtype(zero) == dtype && common.as_ref() == Some(&shape);
+        Ok(fits.then(|| n.broadcast(zero, &shape)).transpose()?)
+    }
+
+    /// The matrix product of the centred integers, as `int32` or `float32`.
+    pub(super) fn times(self, n: &mut Node<'_, '_>, by: Self, dtype: DType) -> Built {
+        let depths = [n.rank(self.values).saturating_sub(1), n.rank(by.values).saturating_sub(2)];
+        let zeros = (self.zero_points(n, depths[0])?, by.zero_points(n, depths[1])?);
+        let (Some(a_zero), Some(b_zero)) = zeros else {
+            let (a, b) = (self.centered(n, dtype)?, by.centered(n, dtype)?);
+            return product(n, a, b);
+        };
+        product_by(n, self.values, by.values, |n, [a, b]| {
+            // The zero points follow their operands, which are now batches of matrices.
+            let (mut rows, mut columns) = (n.shape(a), n.shape(b));
+            (rows[n.rank(a) - 1], columns[n.rank(b) - 2]) = (1, 1);
+            let a_zero = n.broadcast(a_zero, &rows)?;
+            let b_zero = match columns.len() {
+                2 => n.reshape(b_zero, &columns)?,
+                _ => n.broadcast(b_zero, &columns)?,
+            };
+            Ok(n.push(Op::QuantizedMatMul(dtype), &[a, b, a_zero, b_zero])?)
+        })
+    }
 }
 
 /// The int32 sum of `part(start, len)` over `0..depth`, in parts of up to `most`.
@@ -141,27 +206,19 @@ fn matrix_axes(n: &Node<'_, '_>, position: usize) -> Result<[usize; 2], Refusal>
     }
 }
 
-/// Each pair is the position of an input, and that of its zero points.
-fn integer_matmul(n: &mut Node<'_, '_>, left: [usize; 2], right: [usize; 2]) -> Built {
+fn integer_matmul(n: &mut Node<'_, '_>, left: Positions, right: Positions) -> Built {
     let ([rows, a_depth], [b_depth, columns]) =
-        (matrix_axes(n, left[0])?, matrix_axes(n, right[0])?);
-    let (a, b) = (centered(n, left, rows)?, centered(n, right, columns)?);
-    if n.len(a, a_depth) != n.len(b, b_depth) {
-        refuse!("the inner sizes of {:?} and {:?} differ", n.shape(a), n.shape(b));
+        (matrix_axes(n, left.values)?, matrix_axes(n, right.values)?);
+    let (a, b) = (left.read(n, rows)?, right.read(n, columns)?);
+    if n.len(a.values, a_depth) != n.len(b.values, b_depth) {
+        refuse!("the inner sizes of {:?} and {:?} differ", n.shape(a.values), n.shape(b.values));
     }
-    // Any backend's float kernels can run this form, and `integer_products` finds the whole in it.
-    let depth = n.len(a, a_depth);
-    product_by(n, a, b, |n, [a, b]| {
-        sum_of_parts(n, depth, EXACT_DEPTH, |n, start, len| {
-            let [a_depth, b_depth] = [n.rank(a) - 1, n.rank(b) - 2];
-            let parts = [n.part(a, a_depth, start, len)?, n.part(b, b_depth, start, len)?];
-            Ok(n.push(Op::MatMul, &parts)?)
-        })
-    })
+    a.times(n, b, DType::I32)
 }
 
-fn integer_conv(n: &mut Node<'_, '_>, input: [usize; 2], filters: [usize; 2]) -> Built {
-    let (mut x, mut w) = (centered(n, input, 1)?, centered(n, filters, 0)?);
+fn integer_conv(n: &mut Node<'_, '_>, input: Positions, filters: Positions) -> Built {
+    let (x, w) = (input.read(n, 1)?, filters.read(n, 0)?);
+    let (mut x, mut w) = (x.centered(n, DType::F32)?, w.centered(n, DType::F32)?);
     let op = convolution(n, x, w)?;
     let taps: usize = n.shape(w)[2..].iter().product();
     if taps > EXACT_DEPTH {
@@ -179,32 +236,33 @@ fn integer_conv(n: &mut Node<'_, '_>, input: [usize; 2], filters: [usize; 2]) ->
     })
 }
 
-/// Turns the int32 `sums` of operands with these scales into the levels of inputs 6 and 7.
-fn requantize(n: &mut Node<'_, '_>, sums: Value, [a, b]: [Value; 2]) -> Results {
+/// Turns the int32 `sums` of operands with these scales into integers with the scale and the
+/// zero point of inputs 6 and 7.
+fn requantize(n: &mut Node<'_, '_>, sums: Value, a: Value, b: Value) -> Results {
     let [.., scale, zero] = n.inputs::<8>()?;
     let (scale, zero) = (n.reshape(scale, &[])?, n.reshape(zero, &[])?);
     let dtype = n.dtype(zero);
     one(n.formula([sums, a, b, scale], |[sums, a, b, scale]| {
         let factor = a.widened() * b.widened() / scale.widened();
-        level(sums.like(factor) * factor, zero, dtype)
+        nearest(sums.like(factor) * factor, zero, dtype)
     }))
 }
 
 fn quantized_matmul(n: &mut Node<'_, '_>) -> Results {
     let [a, a_scale, _, b, b_scale] = n.inputs()?;
-    let sums = integer_matmul(n, [0, 2], [3, 5])?;
+    let sums = integer_matmul(n, FIRST, SECOND_AFTER_SCALES)?;
     let ([rows, _], [_, columns]) = (matrix_axes(n, 0)?, matrix_axes(n, 3)?);
     let scales = [per_axis(n, a_scale, a, rows)?, per_axis(n, b_scale, b, columns)?];
     if n.rank(a).min(n.rank(b)) < 2 && scales.iter().any(|&scale| n.rank(scale) > 0) {
         refuse!("a product with a vector takes one scale for each operand");
     }
-    requantize(n, sums, scales)
+    requantize(n, sums, scales[0], scales[1])
 }
 
 fn quantized_conv(n: &mut Node<'_, '_>) -> Results {
     let [_, x_scale, _, _, w_scale] = n.inputs()?;
-    let sums = integer_conv(n, [0, 2], [3, 5])?;
+    let sums = integer_conv(n, FIRST, SECOND_AFTER_SCALES)?;
     let sums = add_bias(n, sums, n.optional(8))?;
     let scales = [n.reshape(x_scale, &[])?, per_axis(n, w_scale, sums, 1)?];
-    requantize(n, sums, scales)
+    requantize(n, sums, scales[0], scales[1])
 }

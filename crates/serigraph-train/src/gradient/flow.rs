@@ -22,14 +22,16 @@ pub fn reached(graph: &Graph, values: &[Value]) -> HashSet<TensorId> {
     graph.nodes().iter().filter_map(name).collect()
 }
 
-/// `graph` without loops, and what `values` became in it. It may have further outputs.
+/// `graph` without loops and whole gradients, which have no rules, and what `values` became in
+/// it. It may have further outputs.
 ///
 /// Every node then has one result, whose index is the node's position.
 pub(super) fn unrolled<'g>(
     graph: &'g Graph,
     values: &[Value],
 ) -> Built<(Cow<'g, Graph>, Vec<Value>)> {
-    if !graph.nodes().iter().any(|node| node.op().primitive() == Primitive::Loop) {
+    let has_rule = |primitive: Primitive| primitive != Primitive::Loop && !primitive.is_gradient();
+    if graph.nodes().iter().all(|node| has_rule(node.op().primitive())) {
         return Ok((Cow::Borrowed(graph), values.to_vec()));
     }
     let mut builder = Builder::new();
@@ -41,7 +43,7 @@ pub(super) fn unrolled<'g>(
     for (number, &value) in values.iter().enumerate() {
         builder.output(format!("(followed through loops: {number})"), value)?;
     }
-    let flat = expand(&builder.finish(), &|primitive| primitive != Primitive::Loop)?;
+    let flat = expand(&builder.finish(), &has_rule)?;
     let values = flat.outputs()[graph.outputs().len()..].iter().map(|o| o.value).collect();
     Ok((Cow::Owned(flat), values))
 }

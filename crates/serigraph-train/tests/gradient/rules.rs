@@ -185,6 +185,16 @@ fn products(t: &mut Table) {
     t.op(Op::MatMul, &[&[2, 2, 3], &[2, 3, 2]]);
     t.op(Op::MatMul, &[&[2, 1, 2, 3], &[3, 2]]);
     t.op(Op::MatMul, &[&[2, 0], &[0, 2]]);
+    t.op(Op::GeluSlope, &[&[3]]);
+    t.op(
+        Op::FilterGradient { windows: vec![window(2, 1, 1, [0; 3])], groups: 1 },
+        &[&[2, 2, 4], &[2, 1, 3]],
+    );
+    // The way back from so much padding has more positions than the input.
+    t.op(
+        Op::Conv { windows: vec![window(2, 1, 1, [1, 1, 4])], groups: 1 },
+        &[&[1, 2, 3], &[2, 2, 2]],
+    );
     t.add("a transposed right operand", |d| {
         let (x, w) = (d.weight(&[2, 2, 3]), d.weight(&[4, 3]));
         let w = d.b.transpose_matrices(w)?;
@@ -260,7 +270,10 @@ fn the_table_has_every_primitive_and_every_function_of_floats() {
         primitives.extend(case.graph.nodes().iter().map(|node| node.op().primitive()));
         labels.extend(case.graph.nodes().iter().map(|node| node.op().label()));
     }
-    assert_eq!(Vec::from_iter(primitives), Primitive::ALL);
+    // A gradient is differentiated through its expansion, and a quantised product takes no floats.
+    let has_rule = |kind: &Primitive| !kind.is_gradient() && *kind != Primitive::QuantizedMatMul;
+    primitives.retain(has_rule);
+    assert_eq!(primitives, Primitive::ALL.iter().copied().filter(has_rule).collect());
     let functions = every::<UnaryOp>().into_iter().map(Op::Unary);
     let functions = functions.chain(every::<BinaryOp>().into_iter().map(Op::Binary));
     for op in functions.filter(|op| !labels.contains(&op.label())) {

@@ -25,6 +25,9 @@ pub(crate) struct Unpool {
 }
 
 impl Unpool {
+    /// What the table lists for a window that lies wholly in the padding.
+    pub(crate) const NOWHERE: i64 = -1;
+
     /// For the start of each tap's channels in the source.
     pub(crate) fn scratch_floats(&self) -> usize {
         (2 * self.taps).next_multiple_of(16)
@@ -80,6 +83,9 @@ impl SimdOp for Band<'_> {
 
         let table = reads[unpool.table].as_chunks().0.chunks_exact(*taps);
         for (window, listed) in table.enumerate() {
+            if i64::from_ne_bytes(listed[0]) == Unpool::NOWHERE {
+                continue;
+            }
             let listed = || listed.iter().map(|&bytes| i64::from_ne_bytes(bytes) as usize);
             for (start, position) in starts.iter_mut().zip(listed()) {
                 *start = source.at(image * positions + position, 0);

@@ -34,8 +34,8 @@ const WORDS_PER_CACHE_LINE: usize = 16;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Coding {
     pub(crate) signed: bool,
-    /// `int32` zero points: a column of them for the left operand, and for the right one a row for
-    /// each matrix.
+    /// Zero points of the same type: a column of them for the left operand, and for the right one a
+    /// row for each matrix.
     pub(crate) zeros: Option<Matrix>,
 }
 
@@ -44,7 +44,8 @@ impl Coding {
     #[inline]
     fn zero(&self, reads: &[&[u8]], row: usize, column: usize, signed: bool) -> i32 {
         let read = |zeros: &Matrix| {
-            i32::from_ne_bytes(reads[zeros.slot].as_chunks().0[zeros.at(row, column)])
+            let byte = reads[zeros.slot][zeros.at(row, column)];
+            if self.signed { i32::from(byte as i8) } else { i32::from(byte) }
         };
         let shift = 128 * (i32::from(self.signed) - i32::from(signed));
         self.zeros.as_ref().map_or(0, read).wrapping_add(shift)
@@ -183,9 +184,9 @@ impl IntegerGemm {
         let own = &mut zeros[..columns.len()];
         match &coding.zeros {
             Some(matrix) if matrix.columns.stride == 1 && coding.signed => {
-                let first = matrix.at(task.batch, columns.start) * size_of::<i32>();
-                let bytes: &mut [u8] = bytemuck::cast_slice_mut(own);
-                bytes.copy_from_slice(&reads[matrix.slot][first..][..bytes.len()]);
+                let bytes =
+                    &reads[matrix.slot][matrix.at(task.batch, columns.start)..][..own.len()];
+                own.iter_mut().zip(bytes).for_each(|(zero, &byte)| *zero = i32::from(byte as i8));
             }
             Some(matrix) if matrix.columns.stride != 0 => {
                 for (zero, column) in own.iter_mut().zip(columns) {

@@ -150,7 +150,7 @@ pub(super) fn projected(n: &mut Node<'_, '_>) -> Results {
 
 pub(super) fn quantized(n: &mut Node<'_, '_>) -> Results {
     let [x, weights] = n.inputs()?;
-    let (x, weights) = (Quantized::new(n, x, [3, 6])?, Quantized::new(n, weights, [4, 7])?);
+    let (x, weights) = (Quantized::new(n, x, 3, 6)?, Quantized::new(n, weights, 4, 7)?);
     let qkv = x.times(n, weights, 2)?;
     from_joined(n, qkv, 5, 8, None)
 }

@@ -59,11 +59,7 @@ pub(super) fn embed(n: &mut Node<'_, '_>, quantized: bool) -> Results {
         if let Some(ids) = ids {
             x = n.push(Op::Gather { axis: 0 }, &[x, ids])?;
         }
-        if quantized {
-            Quantized::new(n, x, [position + 6, position + 11])?.floats(n)
-        } else {
-            Ok(x)
-        }
+        if quantized { Quantized::new(n, x, position + 6, position + 11)?.floats(n) } else { Ok(x) }
     };
     let positions = match n.optional(8).filter(|_| !quantized) {
         Some(positions) => positions,

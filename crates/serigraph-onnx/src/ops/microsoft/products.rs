@@ -8,6 +8,7 @@ use crate::error::{Refusal, refuse};
 use crate::node::Node;
 use crate::ops::activations::OF_RECURRENT_LAYERS;
 use crate::ops::linear::product;
+use crate::ops::quantization::Integers;
 use crate::ops::{Results, one};
 
 fn activated(n: &mut Node<'_, '_>, x: Value, parameters: &[f64]) -> Results {
@@ -66,9 +67,8 @@ pub(super) fn fused_matmul(n: &mut Node<'_, '_>) -> Results {
 /// Integers that stand for `(values - zero) · scale`. A matrix's may differ by column.
 #[derive(Clone, Copy)]
 pub(super) struct Quantized {
-    values: Value,
+    integers: Integers,
     scale: Value,
-    zero: Option<Value>,
 }
 
 impl Quantized {
@@ -76,18 +76,14 @@ impl Quantized {
     pub(super) fn new(
         n: &Node<'_, '_>,
         values: Value,
-        [scale, zero]: [usize; 2],
+        scale: usize,
+        zero: usize,
     ) -> Result<Self, Refusal> {
-        Ok(Self { values, scale: n.input(scale)?, zero: n.optional(zero) })
-    }
-
-    fn centered(self, n: &mut Node<'_, '_>) -> Result<Value, Refusal> {
-        let Some(zero) = self.zero else { return Ok(n.cast(self.values, DType::F32)?) };
-        n.formula([self.values, zero], |[x, zero]| x.cast(DType::F32) - zero.cast(DType::F32))
+        Ok(Self { integers: Integers { values, zero: n.optional(zero) }, scale: n.input(scale)? })
     }
 
     pub(super) fn floats(self, n: &mut Node<'_, '_>) -> Result<Value, Refusal> {
-        let centered = self.centered(n)?;
+        let centered = self.integers.centered(n, DType::F32)?;
         n.formula([centered, self.scale], |[x, scale]| x.like(scale) * scale)
     }
 
@@ -98,8 +94,7 @@ impl Quantized {
         by: Self,
         bias: usize,
     ) -> Result<Value, Refusal> {
-        let (a, b) = (self.centered(n)?, by.centered(n)?);
-        let sums = product(n, a, b)?;
+        let sums = self.integers.times(n, by.integers, DType::F32)?;
         let scaled = n.precise([self.scale, by.scale, sums], |[a, b, sums]| sums * (a * b))?;
         plus_optional(n, scaled, bias)
     }
@@ -107,14 +102,17 @@ impl Quantized {
 
 pub(super) fn matmul_integer_to_float(n: &mut Node<'_, '_>) -> Results {
     let [a, b] = n.inputs()?;
-    let (a, b) = (Quantized::new(n, a, [2, 4])?, Quantized::new(n, b, [3, 5])?);
+    let (a, b) = (Quantized::new(n, a, 2, 4)?, Quantized::new(n, b, 3, 5)?);
     one(a.times(n, b, 6))
 }
 
 pub(super) fn dynamic_quantize_matmul(n: &mut Node<'_, '_>) -> Results {
     let parts = as_standard(n, "DynamicQuantizeLinear")?;
-    let a = Quantized { values: parts[0], scale: parts[1], zero: Some(parts[2]) };
-    one(a.times(n, Quantized::new(n, n.input(1)?, [2, 3])?, 4))
+    let a = Quantized {
+        integers: Integers { values: parts[0], zero: Some(parts[2]) },
+        scale: parts[1],
+    };
+    one(a.times(n, Quantized::new(n, n.input(1)?, 2, 3)?, 4))
 }
 
 /// The first `len` numbers of `bits` bits in each of the `rows` of `bytes`, low bits first.
@@ -122,7 +120,8 @@ fn unpacked(
     n: &mut Node<'_, '_>,
     bytes: Value,
     bits: u32,
-    [rows, len]: [usize; 2],
+    rows: usize,
+    len: usize,
 ) -> Result<Value, Refusal> {
     let (per_row, per_byte) = (n.graph().info(bytes).elements() / rows, 8 / bits);
     let bytes = n.reshape(bytes, &[rows, per_row, 1])?;
@@ -149,10 +148,10 @@ pub(super) fn matmul_bits(n: &mut Node<'_, '_>) -> Results {
         refuse!("its weights are reordered for one kernel; quantise the model without that");
     }
     let blocks = depth.div_ceil(block);
-    let numbers = unpacked(n, packed, bits, [columns, blocks * block])?;
+    let numbers = unpacked(n, packed, bits, columns, blocks * block)?;
     let numbers = n.reshape(numbers, &[columns, blocks, block])?;
     let zeros = match n.optional(3) {
-        Some(zeros) if n.dtype(zeros) == DType::U8 => unpacked(n, zeros, bits, [columns, blocks])?,
+        Some(zeros) if n.dtype(zeros) == DType::U8 => unpacked(n, zeros, bits, columns, blocks)?,
         Some(zeros) => zeros,
         None => n.filled(DType::F32, f64::from(1 << (bits - 1)), &[columns, blocks])?,
     };

@@ -54,7 +54,7 @@ impl Rule<'_> {
                 times(b, y, rest)?
             }
             UnaryOp::Erf => erf_slope(b, x)?,
-            UnaryOp::Gelu => b.gelu_slope(x)?,
+            UnaryOp::Gelu => b.push(Op::GeluSlope, &[x])?,
             UnaryOp::GeluTanh => gelu_tanh_slope(b, x)?,
             _ => unreachable!("{op:?} passes no gradient on"),
         };

@@ -1,7 +1,7 @@
 //! Rules for softmax, normalisation and attention. For 16-bit floats they work in `float32`.
 
 use serigraph_graph::BinaryOp::{Add, Div, Equal, Mul, Sub};
-use serigraph_graph::{Builder, Op, ReduceOp, UnaryOp, Value};
+use serigraph_graph::{AttentionOperand, Builder, Op, Real, ReduceOp, UnaryOp, Value};
 
 use super::{Built, Rule, number, only, times, transposed_times};
 
@@ -125,6 +125,16 @@ impl Rule<'_> {
         scale: f64,
         guarded: bool,
     ) -> Built<Vec<Option<Value>>> {
+        // The whole form makes the shares again, and gives no gradient of the mask. The values'
+        // gradient alone needs neither the result nor the values.
+        let wants_mask = self.wanted.get(3) == Some(&true);
+        if self.inside.is_none()
+            && self.reuses_result
+            && !wants_mask
+            && self.wanted[..2].contains(&true)
+        {
+            return self.whole_attention(b, dy, scale, guarded);
+        }
         let shares = self.inside.map_or_else(|| probabilities(b, &self.x, scale, guarded), Ok)?;
         let mut gradients = vec![None; self.x.len()];
         if self.wanted.iter().enumerate().any(|(at, &wanted)| wanted && at != 2) {
@@ -141,6 +151,23 @@ impl Rule<'_> {
         }
         gradients[2] = self.wanted[2].then(|| transposed_times(b, shares, dy)).transpose()?;
         Ok(gradients)
+    }
+
+    fn whole_attention(
+        &self,
+        b: &mut Builder,
+        dy: Value,
+        scale: f64,
+        guarded: bool,
+    ) -> Built<Vec<Option<Value>>> {
+        let mut operands = self.x.iter().map(|&x| b.widened(x)).collect::<Built<Vec<_>>>()?;
+        let (y, last) = (b.widened(self.y)?, b.graph().info(dy).rank() - 1);
+        operands.splice(3..3, [dy, dot(b, dy, y, last)?]);
+        let gradient = |of: AttentionOperand| {
+            let op = Op::AttentionGradient { scale: Real(scale), guarded, of };
+            self.wanted[of.position()].then(|| b.push(op, &operands)).transpose()
+        };
+        AttentionOperand::ALL.into_iter().map(gradient).collect()
     }
 
     /// The gradient of attention's scores.

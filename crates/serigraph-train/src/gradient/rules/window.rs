@@ -65,37 +65,6 @@ fn transposed(b: &mut Builder, filters: Value, groups: usize) -> Built {
     b.push(Op::Slice(flips.collect()), &[filters])
 }
 
-/// The gradient of the filters that convolve `x`, from that of the result: a convolution of the two
-/// in which rows and channels change places.
-fn correlate(b: &mut Builder, [x, dy]: [Value; 2], windows: &[Window], groups: usize) -> Built {
-    let [inputs, outputs] = [x, dy].map(|value| shape_of(b, value));
-    let (mut read, mut exchanged) = (whole(&inputs), Vec::new());
-    let mut filters = vec![outputs[1], inputs[1] / groups];
-    for (axis, &Window { size, stride, dilation, mut padding }) in (2..).zip(windows) {
-        // What no window reached would make more taps than the filters have.
-        let last = (outputs[axis] - 1) * stride + (size - 1) * dilation;
-        let (reached, spacing) = (last.saturating_sub(padding.before), padding.between + 1);
-        read[axis].len = inputs[axis].min(reached / spacing + 1);
-        padding.after = reached - (read[axis].len - 1) * spacing;
-        exchanged.push(Window { size: outputs[axis], stride: dilation, dilation: stride, padding });
-        filters.push(size);
-    }
-    let x = crop(b, x, read)?;
-    let operands = if groups == 1 {
-        [swap_leading(b, x)?, swap_leading(b, dy)?]
-    } else {
-        // The rows become one more axis of the window, since joining them to the groups is a copy.
-        exchanged.insert(0, Window::of_size(inputs[0]));
-        let x = regroup(b, x, [inputs[0], groups, filters[1]], [2, 1, 0])?;
-        [x, regroup(b, dy, [outputs[0], outputs[1], 1], [1, 2, 0])?]
-    };
-    let sums = b.push(Op::Conv { windows: exchanged, groups }, &operands)?;
-    let sums = swap_leading(b, sums)?;
-    let taps = shape_of(b, sums).split_off(if groups == 1 { 2 } else { 3 });
-    let sums = b.reshape(sums, &[&filters[..2], &taps].concat())?;
-    crop(b, sums, whole(&filters))
-}
-
 impl Rule<'_> {
     pub(super) fn conv_input(&self, b: &mut Builder, windows: &[Window], groups: usize) -> Built {
         let [x, y] = [self.x[0], self.y].map(|value| shape_of(b, value));
@@ -109,17 +78,24 @@ impl Rule<'_> {
         let [x, y] = [self.x[0], self.y].map(|value| shape_of(b, value));
         let (back, slices) = all_mirrored(windows, &x[2..], &y[2..]);
         let has_gaps = |windows: &[Window]| windows.iter().any(|w| w.padding.between > 0);
-        if has_gaps(windows) && !has_gaps(&back) && slices.iter().all(|slice| slice.start == 0) {
+        // Much padding at either end gives the way back more positions than the input has.
+        let fits = |(axis, Window { padding, .. }): (usize, &Window)| {
+            let end =
+                x[axis + 2].saturating_mul(padding.between + 1).saturating_add(padding.before);
+            slices[axis].start == 0 && y[axis + 2] <= end
+        };
+        if has_gaps(windows) && !has_gaps(&back) && windows.iter().enumerate().all(fits) {
             // The way back through a transposed convolution has the same filters, and no gaps.
-            let sums = correlate(b, [self.dy, self.x[0]], &back, groups)?;
+            let sums =
+                b.push(Op::FilterGradient { windows: back, groups }, &[self.dy, self.x[0]])?;
             return transposed(b, sums, groups);
         }
-        correlate(b, [self.x[0], self.dy], windows, groups)
+        b.push(Op::FilterGradient { windows: windows.to_vec(), groups }, &[self.x[0], self.dy])
     }
 
     /// Only the first extreme of a window gets its gradient.
     pub(super) fn window_extreme(&self, b: &mut Builder, op: ReduceOp, all: &[Window]) -> Built {
         let x = if op == ReduceOp::Min { b.unary(UnaryOp::Neg, self.x[0])? } else { self.x[0] };
-        b.unpool(x, self.dy, all)
+        b.push(Op::MaxPoolGradient { windows: all.to_vec() }, &[x, self.dy])
     }
 }

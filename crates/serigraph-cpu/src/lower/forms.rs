@@ -1,0 +1,49 @@
+//! Expands the whole forms whose types or sizes their kernels do not take.
+
+use std::borrow::Cow;
+
+use serigraph_core::DType;
+use serigraph_graph::forms::INT32_DEPTH;
+use serigraph_graph::passes::{expand_nodes, simplify};
+use serigraph_graph::{Graph, Node, Op};
+
+use super::{Result, is_fast, touches_nothing};
+
+/// A task holds a sum for each tap of the filters, and 31×31 is the largest in use.
+const MOST_FILTER_TAPS: usize = 1 << 10;
+
+/// A float holds the number of each tap of a pooling.
+const MOST_POOLING_TAPS: usize = 1 << f32::MANTISSA_DIGITS;
+
+fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
+    let operand = |at: usize| graph.shape(node.inputs()[at]);
+    match node.op() {
+        Op::QuantizedMatMul(dtype) => {
+            let may_wrap = operand(0).last().is_some_and(|&depth| depth > INT32_DEPTH);
+            touches_nothing(graph, node) || *dtype == DType::F32 && may_wrap
+        }
+        op if !op.primitive().is_gradient() => false,
+        _ if !is_fast(graph, node) => true,
+        // With no more windows than taps, the plain convolution is the quicker.
+        Op::FilterGradient { groups, .. } => {
+            let [taps, windows] = [graph.shape(node.result()), operand(1)]
+                .map(|shape| shape[2..].iter().product::<usize>());
+            let images = if *groups > 1 { operand(1)[0] } else { 1 };
+            taps >= windows * images || taps > MOST_FILTER_TAPS
+        }
+        Op::MaxPoolGradient { windows } => {
+            let taps = windows.iter().zip(operand(0)).map(|(window, &len)| window.size.min(len));
+            taps.product::<usize>() > MOST_POOLING_TAPS
+        }
+        _ => false,
+    }
+}
+
+/// `graph`, in which each 8-bit product and each whole gradient has a kernel.
+pub(super) fn with_kernels(graph: &Graph) -> Result<Cow<'_, Graph>> {
+    let declines = |node: &Node| lacks_kernel(graph, node);
+    if !graph.nodes().iter().any(declines) {
+        return Ok(Cow::Borrowed(graph));
+    }
+    Ok(Cow::Owned(simplify(&expand_nodes(graph, declines)?)?))
+}

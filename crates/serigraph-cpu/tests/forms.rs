@@ -1,0 +1,171 @@
+//! Each whole form reaches its kernel, and gives what its expansion does.
+
+use serigraph_core::DType::{self, F32, F64, I8, I32, U8};
+use serigraph_core::{Capabilities, Scalar, Tensor, TensorInfo};
+use serigraph_cpu::CpuBackend;
+use serigraph_device::suite::{Case, compare, run_program, side_by_side};
+use serigraph_device::{
+    Backend, Context, DeviceManager, DeviceRequest, Environment, Worker, lower_for,
+};
+use serigraph_engine_options::EngineOptions;
+use serigraph_graph::passes::expand;
+use serigraph_graph::{
+    AttentionOperand, BinaryOp, Builder, Op, Padding, Real, Value, Weights, Window,
+};
+use serigraph_options::SessionOptions;
+
+#[derive(Default)]
+struct Test {
+    b: Builder,
+    weights: Weights,
+    inputs: Vec<Tensor>,
+}
+
+impl Test {
+    /// Eighths within ±2, or 8-bit integers of which half are the type's extremes.
+    fn data(&self, dtype: DType, shape: &[usize]) -> Tensor {
+        let mut rng = fastrand::Rng::with_seed(self.b.graph().value_count() as u64);
+        let element = |_| match dtype {
+            I8 => Scalar::Int(rng.i128(-256..256).clamp(-128, 127)),
+            U8 => Scalar::Int(rng.i128(-128..384).clamp(0, 255)),
+            _ => Scalar::Float(f64::from(rng.i8(-16..=16)) / 8.0),
+        };
+        Tensor::from_fn(TensorInfo::new(dtype, shape).unwrap(), element).unwrap()
+    }
+
+    fn input(&mut self, dtype: DType, shape: &[usize]) -> Value {
+        let (name, tensor) = (format!("x{}", self.inputs.len()), self.data(dtype, shape));
+        let value = self.b.input(name, tensor.info().clone()).unwrap();
+        self.inputs.push(tensor);
+        value
+    }
+
+    fn weight(&mut self, dtype: DType, shape: &[usize]) -> Value {
+        let (name, tensor) =
+            (format!("w{}", self.b.graph().value_count()), self.data(dtype, shape));
+        let op = Op::Parameter { name: name.as_str().into(), info: tensor.info().clone() };
+        self.weights.insert(name, tensor);
+        self.b.push(op, &[]).unwrap()
+    }
+
+    fn output(&mut self, op: Op, operands: &[Value]) {
+        let (value, number) = (self.b.push(op, operands).unwrap(), self.b.graph().outputs().len());
+        self.b.output(format!("y{number}"), value).unwrap();
+    }
+
+    /// Holds the results to the expansion's, and gives the kinds of the steps that are no copies.
+    fn kernels(self) -> Vec<String> {
+        let (graph, name) = (self.b.finish(), String::new());
+        let case = Case { name, graph, weights: self.weights, inputs: self.inputs };
+        let expansion = Case { graph: expand(&case.graph, &|_| false).unwrap(), ..case.clone() };
+        let expected = expansion.evaluate().unwrap();
+        let device =
+            DeviceManager::new(Environment::default()).acquire(&DeviceRequest::new()).unwrap();
+        let options = SessionOptions::default();
+        let engine = EngineOptions::derive(&options, device.target()).unwrap();
+        let (context, mut kinds) = (Context::new(&device, &options, &engine), Vec::new());
+        for backend in [Capabilities::empty(), Capabilities::all()].map(CpuBackend::limited_to) {
+            let program = side_by_side(lower_for(&backend, &case.graph, context).unwrap());
+            kinds =
+                program.steps().iter().map(|step| backend.effort(&program, step).kind).collect();
+            let results = run_program(&backend, program, &case, context, &mut Worker::new());
+            assert_eq!(compare(&results.unwrap(), &expected), Ok(()), "{kinds:?}");
+        }
+        kinds.retain(|kind: &String| kind != "Copy" && !kind.starts_with("plain"));
+        kinds
+    }
+}
+
+fn window(size: usize, stride: usize, padding: usize) -> Window {
+    let padding = Padding { before: padding, between: 0, after: padding };
+    Window { size, stride, dilation: 1, padding }
+}
+
+#[test]
+fn a_quantised_product_is_one_integer_step() {
+    for (dtype, left, right, depth) in [(I32, U8, I8, 700), (I32, I8, U8, 9), (F32, U8, U8, 30)] {
+        let mut t = Test::default();
+        let (a, a_zero) = (t.input(left, &[2, 4, depth]), t.input(left, &[2, 4, 1]));
+        let (b, b_zero) = (t.weight(right, &[depth, 19]), t.weight(right, &[1, 19]));
+        t.output(Op::QuantizedMatMul(dtype), &[a, b, a_zero, b_zero]);
+        assert_eq!(t.kernels(), ["IntegerGemm"]);
+    }
+}
+
+#[test]
+fn a_repeated_matrix_keeps_the_zero_points_of_each_batch() {
+    let mut t = Test::default();
+    let (a, a_zero) = (t.input(U8, &[3, 2, 7]), t.input(U8, &[3, 2, 1]));
+    let (b, b_zero) = (t.input(I8, &[7, 70]), t.input(I8, &[3, 1, 70]));
+    let b = t.b.broadcast(b, &[3, 7, 70]).unwrap();
+    t.output(Op::QuantizedMatMul(I32), &[a, b, a_zero, b_zero]);
+    assert_eq!(t.kernels(), ["PackIntegers", "IntegerGemm"]);
+}
+
+#[test]
+fn a_product_of_dequantised_operands_is_recognised() {
+    let mut t = Test::default();
+    let (a, a_zero) = (t.input(U8, &[4, 9]), t.input(U8, &[]));
+    let (b, b_zero) = (t.weight(I8, &[9, 19]), t.weight(I8, &[19]));
+    let operands = [[a, a_zero], [b, b_zero]].map(|pair| {
+        let [x, zero] = pair.map(|integers| t.b.cast(integers, F32).unwrap());
+        let centered = t.b.binary(BinaryOp::Sub, x, zero).unwrap();
+        t.b.with_scalar(BinaryOp::Mul, centered, 0.125).unwrap()
+    });
+    t.output(Op::MatMul, &operands);
+    let kernels = t.kernels();
+    assert!(kernels.ends_with(&["IntegerGemm".into()]), "{kernels:?}");
+}
+
+#[test]
+fn the_gradients_of_an_attention_are_one_step() {
+    let kernels = |dtype| {
+        let mut t = Test::default();
+        let shapes = [[2, 5, 4], [2, 9, 4], [2, 9, 3], [2, 5, 3], [2, 5, 1], [2, 5, 9]];
+        let operands = shapes.map(|shape| t.input(dtype, &shape));
+        for of in AttentionOperand::ALL {
+            t.output(Op::AttentionGradient { scale: Real(0.5), guarded: true, of }, &operands);
+        }
+        t.kernels()
+    };
+    assert_eq!(kernels(F32), ["AttentionGradient"]);
+    assert!(!kernels(F64).contains(&"AttentionGradient".into()));
+}
+
+#[test]
+fn the_gradient_of_filters_has_its_kernel_unless_the_taps_outnumber_the_windows() {
+    for (groups, side, kernel) in
+        [(1, 4, "FilterGradient"), (3, 4, "FilterGradient"), (1, 2, "Conv")]
+    {
+        let mut t = Test::default();
+        let x = t.input(F32, &[2, 6, 2 * side, 2 * side]);
+        let dy = t.input(F32, &[2, 9, side, side]);
+        t.output(Op::FilterGradient { windows: vec![window(3, 2, 1); 2], groups }, &[x, dy]);
+        assert_eq!(t.kernels().last().unwrap(), kernel);
+    }
+}
+
+#[test]
+fn the_gradient_of_max_pooling_is_one_step() {
+    let whole = Window::of_size(1);
+    // Overlapping windows, some that lie wholly in the padding, and an axis of windows first.
+    for (windows, pooled) in [
+        ([whole, whole, window(3, 2, 1)], [2, 19, 4]),
+        ([whole, whole, window(2, 2, 2)], [2, 19, 5]),
+        ([window(2, 1, 0), whole, whole], [1, 19, 7]),
+    ] {
+        let mut t = Test::default();
+        let operands = [t.input(F32, &[2, 19, 7]), t.input(F32, &pooled)];
+        t.output(Op::MaxPoolGradient { windows: windows.into() }, &operands);
+        assert_eq!(t.kernels(), ["Unpool"]);
+    }
+}
+
+#[test]
+fn the_slope_of_gelu_joins_the_product_before_it() {
+    let mut t = Test::default();
+    let (operands, x) = ([t.input(F32, &[5, 7]), t.weight(F32, &[7, 19])], t.input(F32, &[5, 19]));
+    let factors = [t.b.push(Op::MatMul, &operands), t.b.push(Op::GeluSlope, &[x])];
+    t.output(Op::Binary(BinaryOp::Mul), &factors.map(Result::unwrap));
+    assert_eq!(t.kernels(), ["Gemm"]);
+}

@@ -1,0 +1,50 @@
+//! The product of 8-bit integers, spelled so that any backend's float kernels can run it.
+
+use serigraph_core::DType;
+
+use super::Built;
+use crate::{BinaryOp, Builder, Op, SliceAxis, Value};
+
+/// `float32` adds this many products of two 8-bit differences exactly: 256 · 255² < 2²⁴.
+pub const EXACT_DEPTH: usize = 256;
+
+/// The sum of this many products of two 8-bit differences fits `int32`.
+pub const INT32_DEPTH: usize = i32::MAX as usize / (255 * 255);
+
+/// A deeper product is spelled in integers, which bounds the size of the expansion.
+const MOST_PARTS: usize = 1 << 10;
+
+fn centered(b: &mut Builder, x: Value, zero: Value, dtype: DType) -> Built {
+    let wide = b.cast(x, dtype)?;
+    if b.graph().splat(zero).is_some_and(|number| !number.is_true()) {
+        return Ok(wide);
+    }
+    let zero = b.cast(zero, dtype)?;
+    b.binary(BinaryOp::Sub, wide, zero)
+}
+
+/// An `int32` result is a sum of float products, each over a part of the depth that keeps it exact.
+pub(super) fn product(b: &mut Builder, x: &[Value], dtype: DType) -> Built {
+    let (left_axis, right_axis) = (b.info(x[0])?.rank() - 1, b.info(x[1])?.rank() - 2);
+    let depth = b.graph().shape(x[0])[left_axis];
+    let parts = depth.div_ceil(EXACT_DEPTH);
+    let work = if parts > MOST_PARTS { dtype } else { DType::F32 };
+    let (left, right) = (centered(b, x[0], x[2], work)?, centered(b, x[1], x[3], work)?);
+    if work == dtype || parts <= 1 {
+        let sums = b.push(Op::MatMul, &[left, right])?;
+        return b.cast(sums, dtype);
+    }
+    let each = depth.div_ceil(parts);
+    let part = |b: &mut Builder, start: usize| {
+        let range = SliceAxis::range(start, each.min(depth - start));
+        let factors =
+            [b.slice_axis(left, left_axis, range)?, b.slice_axis(right, right_axis, range)?];
+        let sums = b.push(Op::MatMul, &factors)?;
+        b.cast(sums, dtype)
+    };
+    let first = part(b, 0)?;
+    (each..depth).step_by(each).try_fold(first, |sum, start| {
+        let next = part(b, start)?;
+        b.binary(BinaryOp::Add, sum, next)
+    })
+}
