@@ -8,7 +8,7 @@ use serigraph::device::suite::compare;
 use serigraph::device::{Backend, Context, DeviceManager, DeviceRequest, Environment};
 use serigraph::engine_options::EngineOptions;
 use serigraph::graph::passes::{recognize, simplify};
-use serigraph::graph::{Builder, Graph, ReduceOp, UnaryOp, Weights, reference};
+use serigraph::graph::{Builder, Graph, Op, ReduceOp, UnaryOp, Weights, reference};
 use serigraph::onnx::Given;
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::options::{AutodiffStitchStrategy, RecomputationType};
@@ -148,7 +148,7 @@ fn an_encoder_s_backward_pass_stores_no_scores() {
     let views = Vec::from_iter(inputs.iter().map(Tensor::view));
     let expected = reference::evaluate(&graph, model.weights(), &views).unwrap();
     compare(&on_the_cpu(&graph, model.weights(), &inputs), &expected).unwrap();
-    assert!(graph.nodes().iter().any(|node| graph.as_gelu_slope(node.result()).is_some()));
+    assert!(graph.nodes().iter().any(|node| *node.op() == Op::GeluSlope));
 
     let options = SessionOptions::from_toml("constantWeights = false").unwrap();
     let device = DeviceManager::new(Environment::default()).acquire(&DeviceRequest::new()).unwrap();

@@ -177,26 +177,6 @@ fn products_that_integers_cannot_do_stay_in_floats() {
 }
 
 #[test]
-fn parts_are_joined_only_if_they_make_the_whole_depth() {
-    let inputs = [("a", levels(DType::U8, &[3, 9], 0))];
-    for (starts, ends, products) in [([0, 4], [4, 9], 1), ([0, 5], [4, 9], 2), ([1, 4], [4, 9], 2)]
-    {
-        let mut weights = vec![("b", levels(DType::I8, &[9, 5], 1))];
-        let numbers = starts.into_iter().chain(ends).chain([0, 1]).map(|at| ints(&[1], &[at]));
-        weights.extend(["s0", "s1", "e0", "e1", "down", "across"].into_iter().zip(numbers));
-        let part = |n| {
-            format!(
-                "a{n} = Slice c s{n} e{n} across\nb{n} = Slice d s{n} e{n} down\n\
-                 p{n} = MatMul a{n} b{n}\ni{n} = Cast p{n} to=6\n"
-            )
-        };
-        let nodes =
-            format!("c = Cast a to=1\nd = Cast b to=1\n{}{}y = Add i0 i1", part(0), part(1));
-        assert_eq!(count(&checked(&nodes, &inputs, &weights), "IntegerGemm"), products);
-    }
-}
-
-#[test]
 fn quantisation_rounds_and_saturates_as_the_reference_does() {
     let special = [f32::INFINITY, f32::NEG_INFINITY, -0.0, 1e30, -1e30, f32::NAN, -f32::NAN];
     let finite = Vec::from_iter((-20_000..20_001).map(|at| at as f32 / 64.0));

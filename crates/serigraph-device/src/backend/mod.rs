@@ -96,8 +96,8 @@ pub trait Backend: Send + Sync {
     /// Changes whenever a program or a packed weight of an earlier version would be misread.
     fn version(&self) -> &str;
 
-    /// Whether it can lower `primitive`. Softmax, normalisation, attention and loops are spelled
-    /// out for a backend that cannot; any other primitive is then refused.
+    /// Whether it can lower `primitive`. The [whole forms](serigraph_graph::forms) and loops are
+    /// spelled out for a backend that cannot; any other primitive is then refused.
     fn supports(&self, primitive: Primitive) -> bool;
 
     /// Whether it is given the arithmetic of 16-bit floats as `float32`, with no rounding between
