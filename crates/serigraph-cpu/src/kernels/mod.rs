@@ -121,7 +121,7 @@ impl FastKernel {
         Some(Pieces { slot, bytes: floats.saturating_mul(size_of::<f32>()) })
     }
 
-    /// Runs it, reading piece by piece the packed weight that `off_chip` gives for its slot, if any.
+    /// Runs it. A packed weight that `off_chip` gives for its slot is read piece by piece.
     pub(crate) fn run<'w>(
         &self,
         scheduler: &mut Scheduler<'_>,

@@ -48,7 +48,7 @@ pub(crate) fn expand(
     value.map(Some)
 }
 
-/// `op` as a graph of plain primitives, whose inputs are the operands. They must obey its shape rule.
+/// `op` as a graph of plain primitives, whose inputs are operands that obey its shape rule.
 pub(crate) fn expansion(op: &Op, operands: &[&TensorInfo]) -> Result<Graph, GraphError> {
     let mut b = Builder::new();
     let inputs =

@@ -365,9 +365,9 @@ primitives! {
     /// integers. Zero points have their operand's type and shape, but size 1 on the summed axis.
     /// An `int32` result is exact unless it wraps, and a `float32` one is rounded.
     QuantizedMatMul(DType),
-    /// `(q, k, v, dy, expected, mask?)`: the gradient `of` one operand of an [`Op::Attention`] whose
-    /// result `y` has the gradient `dy`. `expected: […, s, 1]` is the sum of `dy · y` along each
-    /// row. A backend can make the gradients that share their operands in one step.
+    /// `(q, k, v, dy, expected, mask?)`: the gradient `of` one operand of an [`Op::Attention`]
+    /// whose result `y` has the gradient `dy`. `expected: […, s, 1]` is the sum of `dy · y` along
+    /// each row. A backend can make the gradients that share their operands in one step.
     AttentionGradient { scale: Real, guarded: bool, of: AttentionOperand },
     /// `(x, dy)`: the gradient of the filters of an [`Op::Conv`] of `x`, whose result has the
     /// gradient `dy`.

@@ -37,8 +37,8 @@ pub fn integer_products(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
     prune(&rewritten).map(Cow::Owned)
 }
 
-/// `(integers - zero) · scale`, seen through `views`, outermost first. The zero points and the scales
-/// are not yet broadcast.
+/// `(integers - zero) · scale`, seen through `views`, outermost first. The zero points and the
+/// scales are not yet broadcast.
 struct Factor<'g> {
     integers: Value,
     zero: Option<Value>,

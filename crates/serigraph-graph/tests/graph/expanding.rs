@@ -1,5 +1,6 @@
 //! Whole forms and loops, spelled out.
 
+use serigraph_core::{DType, Tensor};
 use serigraph_graph::UnaryOp::{Exp, Neg};
 use serigraph_graph::passes::{expand, recognize, simplify};
 use serigraph_graph::{Graph, Op, Origin, Primitive, Real};
@@ -64,6 +65,23 @@ fn expansions_give_the_worked_values() {
     let softmax = Op::Softmax { axis: 0, log: false };
     let long = graph("f16[1]", |x| x[0].broadcast(&[1 << 16]).op(softmax, &[]));
     equivalent(&long, &spelled(&long), 0.0).unwrap();
+}
+
+#[test]
+fn a_quantised_product_expands_exactly_and_to_a_bounded_size_at_any_depth() {
+    let product = |depth: usize| {
+        let operands = format!("u8[1,{depth}]; u8[{depth},1]; u8[1,1]; u8[1,1]");
+        spelled(&single(&Op::QuantizedMatMul(DType::I32), &operands).unwrap())
+    };
+    // One float sum would round the first, and the second is too deep to be cut into parts.
+    for depth in [1001, 270_001] {
+        let [a, b] =
+            [[1, depth], [depth, 1]].map(|shape| Tensor::new(shape, vec![255u8; depth]).unwrap());
+        let inputs = [vec![a, b], tensors("u8[1,1] 0; u8[1,1] 2")].concat();
+        let sum = (depth as i32).wrapping_mul(255 * 253);
+        assert_eq!(run(&product(depth), &inputs).unwrap()[0].as_slice::<i32>().unwrap(), [sum]);
+    }
+    assert!(product(1 << 40).nodes().len() < 20);
 }
 
 #[test]

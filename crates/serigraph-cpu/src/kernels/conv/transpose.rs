@@ -3,8 +3,9 @@
 /// The side of the squares that are transposed: a cache line of floats.
 pub(super) const SQUARE_SIDE: usize = 16;
 
-/// The columns of a square whose first `rows` rows `row` gives, each with up to [`SQUARE_SIDE`] floats.
-/// Every line is read and written in one go, since lines a power of two apart evict each other.
+/// The columns of a square whose first `rows` rows `row` gives, each with up to [`SQUARE_SIDE`]
+/// floats. Every line is read and written in one go, since lines a power of two apart evict each
+/// other.
 #[inline(always)]
 pub(super) fn transposed<'a>(
     rows: usize,

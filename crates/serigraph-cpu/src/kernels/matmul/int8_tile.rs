@@ -1,7 +1,7 @@
 //! The innermost 8-bit product: a tile of `int32` sums that stays in registers.
 //!
-//! Each lane multiplies a quad of unsigned integers by a quad of signed ones. An instruction set that
-//! cannot do so at once takes the quads in parts, widened, so that nothing ever saturates.
+//! Each lane multiplies a quad of unsigned integers by a quad of signed ones. An instruction set
+//! that cannot do so at once takes the quads in parts, widened, so that nothing ever saturates.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
