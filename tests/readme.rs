@@ -5,17 +5,17 @@
 struct Readme;
 
 #[cfg(all(doctest, unix))]
-#[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/guides/library.md")]
 struct Library;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/guides/memory.md")]
 struct Memory;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/profiling.md")]
+#[doc = include_str!("../docs/guides/profiling.md")]
 struct Profiling;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/training.md")]
+#[doc = include_str!("../docs/guides/training.md")]
 struct Training;

@@ -1,4 +1,4 @@
-//! The container of a `.serigraph` file, written again from `docs/executables.md` alone.
+//! The container of a `.serigraph` file, written again from `docs/reference/executables.md` alone.
 
 use xxhash_rust::xxh3::xxh3_128;
 

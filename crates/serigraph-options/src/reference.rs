@@ -1,4 +1,5 @@
-//! Writes the tables of `docs/options.md` from the declarations, and checks that they are current.
+//! Writes the tables of `docs/reference/options.md` from the declarations, and checks that they
+//! are current.
 
 use std::{env, fs};
 
@@ -9,7 +10,7 @@ use crate::paddle::{Becomes, PADDLE_KEYS};
 use crate::role::Role;
 use crate::value::Value;
 
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/options.md");
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/options.md");
 const UPDATE: &str = "SERIGRAPH_UPDATE_DOCS=1 cargo test -p serigraph-options --lib";
 
 fn row(name: &str, leaf: &Leaf<'_>) -> String {
@@ -96,6 +97,6 @@ fn the_reference_page_is_current() {
     if env::var_os("SERIGRAPH_UPDATE_DOCS").is_some() {
         fs::write(PAGE, current).unwrap();
     } else {
-        assert!(page == current, "docs/options.md is out of date; run {UPDATE}");
+        assert!(page == current, "docs/reference/options.md is out of date; run {UPDATE}");
     }
 }

@@ -1,4 +1,4 @@
-//! A report for scripts. `docs/plans.md` lists the keys.
+//! A report for scripts. `docs/reference/plans.md` lists the keys.
 
 use serde_json::{Map, Value, json};
 

@@ -1,4 +1,4 @@
-//! The speeds that the time estimate assumes. `docs/plans.md` lists them.
+//! The speeds that the time estimate assumes. `docs/reference/plans.md` lists them.
 
 use serigraph_core::{Capabilities, DType, DeviceType, Target};
 use serigraph_options::ComputePrecision;

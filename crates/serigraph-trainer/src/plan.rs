@@ -222,7 +222,7 @@ impl TrainingPlan {
         lines.chain(can_add.then(|| "`--also-train NAME` adds one".into())).collect()
     }
 
-    /// The plan as an indented JSON object. `docs/training-plans.md` lists the keys.
+    /// The plan as an indented JSON object. `docs/reference/training-plans.md` lists the keys.
     pub fn to_json(&self) -> String {
         let stages = self.stages.iter();
         let stages = stages.map(

@@ -144,7 +144,7 @@ mod tests {
             names.sort_unstable();
             table += &format!("\n| {heading} | {} |", names.join(", "));
         }
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/operators.md");
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/operators.md");
         let manual = fs::read_to_string(path).unwrap();
         let old = manual.split("\n\n").find(|block| block.starts_with("| Family")).unwrap();
         if std::env::var_os("SERIGRAPH_UPDATE_DOCS").is_some() {

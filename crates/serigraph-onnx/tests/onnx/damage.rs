@@ -15,7 +15,7 @@ const SMALL: u64 = 1 << 16;
 const INT64: i32 = 7;
 
 static OPERATORS: LazyLock<Vec<&str>> = LazyLock::new(|| {
-    let manual = include_str!("../../../../docs/operators.md");
+    let manual = include_str!("../../../../docs/reference/operators.md");
     let rows = manual.lines().skip_while(|line| !line.starts_with("| Family")).skip(2);
     rows.map_while(|row| row.split('|').nth(2))
         .flat_map(|cell| cell.split(','))

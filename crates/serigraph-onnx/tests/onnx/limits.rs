@@ -1,4 +1,4 @@
-//! The limits of `docs/limits.md`, from both sides.
+//! The limits of `docs/reference/limits.md`, from both sides.
 
 use prost::encoding::encode_varint;
 use serigraph_onnx::{Given, Model};

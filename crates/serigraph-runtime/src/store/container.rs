@@ -1,7 +1,7 @@
 //! The outer form of an executable and of a cache entry: a table of aligned, checksummed sections.
 //!
-//! `docs/executables.md` specifies it. Version 1 must stay readable. Nothing here touches a mapping,
-//! so a file of any size is written and verified in little memory.
+//! `docs/reference/executables.md` specifies it. Version 1 must stay readable. Nothing here
+//! touches a mapping, so a file of any size is written and verified in little memory.
 
 use std::collections::HashMap;
 use std::io::{self, Write};

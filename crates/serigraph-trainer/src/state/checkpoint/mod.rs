@@ -1,5 +1,5 @@
-//! A run's weights, optimizer state and progress, as a safetensors file. `docs/checkpoints.md`
-//! gives the format.
+//! A run's weights, optimizer state and progress, as a safetensors file.
+//! `docs/reference/checkpoints.md` gives the format.
 
 mod basis;
 mod progress;
