@@ -1,20 +1,24 @@
-//! Compiles the examples of the README and of the docs.
+//! Compiles the examples of the README and of the guides.
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-#[cfg(all(doctest, unix))]
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guides/distributed.md")]
+struct Distributed;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/guides/library.md")]
 struct Library;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/guides/memory.md")]
-struct Memory;
-
-#[cfg(doctest)]
 #[doc = include_str!("../docs/guides/profiling.md")]
 struct Profiling;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guides/serving.md")]
+struct Serving;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guides/training.md")]
