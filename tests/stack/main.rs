@@ -18,6 +18,7 @@ mod huge;
 mod in_place;
 mod layered;
 mod layers;
+mod manual;
 mod numerics;
 mod options;
 mod phases;
