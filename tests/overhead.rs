@@ -86,9 +86,9 @@ fn the_overheads_cover_what_is_allocated() {
         parsing.kept,
     );
 
-    let (imported, importing) = counted(|| model.import(&[Given::Shape(info.clone())]).unwrap());
+    let imported = model.import(&[Given::Shape(info.clone())]).unwrap();
     let nodes = imported.graph.nodes().len() as u64;
-    assert_covers("a graph", nodes * overhead::NODE, importing.kept);
+    assert_covers("a graph", nodes * overhead::NODE, counted(|| imported.graph.clone()).1.kept);
 
     let options = SessionOptions::from_toml("memory = '1GiB'\nthreads = 1").unwrap();
     let mut session = Session::builder().options(options.clone()).build(model).unwrap();

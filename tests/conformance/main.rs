@@ -83,6 +83,7 @@ fn panicking_mutant(case: &Case, folder: &Path, count: u64) -> Result<Option<u64
 fn session_builders(arguments: &Arguments) -> Result<[SessionBuilder; 2], Box<dyn Error>> {
     let (mut options, mut builder) = (SessionOptions::default(), Session::builder());
     options.set("deviceType", if arguments.simulator { "cuda" } else { &arguments.device })?;
+    options.set("paddleSettings.randomSeed", "1")?;
     for setting in &arguments.set {
         let (key, value) = setting.split_once('=').ok_or("write each `--set` as KEY=VALUE")?;
         options.set(key, value)?;

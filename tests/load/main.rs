@@ -16,11 +16,14 @@ const WIDTH: usize = 256;
 /// A recurrent layer, which takes longer to compile with each step, and then eight products.
 fn model() -> Result<Vec<u8>> {
     let weight = |shape: &[usize], seed: usize| {
-        let values = (0..shape.iter().product()).map(|i: usize| ((i * 7 + seed) % 13) as f32 / 800.0 - 0.0075);
+        let values = (0..shape.iter().product())
+            .map(|i: usize| ((i * 7 + seed) % 13) as f32 / 800.0 - 0.0075);
         Tensor::new(shape, values.collect())
     };
     let mut writer = ModelWriter::new(18).input("x", DType::F32, &["rows", "steps", "256"]);
-    writer = writer.weight("w", &weight(&[1, WIDTH, WIDTH], 1)?).weight("r", &weight(&[1, WIDTH, WIDTH], 2)?);
+    writer = writer
+        .weight("w", &weight(&[1, WIDTH, WIDTH], 1)?)
+        .weight("r", &weight(&[1, WIDTH, WIDTH], 2)?);
     writer = writer.nodes("h0 = RNN x w r hidden_size=256 layout=1");
     for n in 0..8 {
         let nodes = format!("p{n} = MatMul h{n} w{n}\nh{} = Tanh p{n}", n + 1);
@@ -50,7 +53,10 @@ fn fastest(session: &Session, x: &Tensor) -> Result<f64> {
 }
 
 /// The time of `long`, and the worst of the calls of `short` that are made meanwhile.
-fn beside(long: impl FnOnce() -> Result<f64> + Send, mut short: impl FnMut() -> Result<f64>) -> Result<String> {
+fn beside(
+    long: impl FnOnce() -> Result<f64> + Send,
+    mut short: impl FnMut() -> Result<f64>,
+) -> Result<String> {
     thread::scope(|scope| {
         let (long, mut worst) = (scope.spawn(long), 0f64);
         while !long.is_finished() {
@@ -104,7 +110,8 @@ fn main() -> Result<()> {
         println!("a warm caller and a compilation, with `{options}`: {times}");
     }
     let (session, mut steps) = (warm("", &small)?, (3..20).cycle());
-    let times = beside(|| run(&session, &long), || run(&session, &input(1, steps.next().unwrap_or(3))?))?;
+    let times =
+        beside(|| run(&session, &long), || run(&session, &input(1, steps.next().unwrap_or(3))?))?;
     println!("short compilations and a long one: {times}");
 
     let refusal = open(model()?, "memory = 1")?.prepare([("x", &large)]);

@@ -127,7 +127,8 @@ fn a_model_overwritten_after_it_was_parsed_leaves_nothing_for_the_new_one() {
     fs::write(&path, shifting(1.0)).unwrap();
     let old = cache.builder("").open(&path).unwrap();
     overwrite_keeping_time(&path, &shifting(2.0));
-    run_checked(&old, &shifting(1.0), &rows(1));
+    let refusal = old.run(rows(1)).unwrap_err().to_string();
+    assert!(refusal.contains("model.onnx"), "{refusal}");
     for cached in [false, true] {
         let new = cache.builder("").open(&path).unwrap();
         assert_eq!(run_checked(&new, &shifting(2.0), &rows(1)).cached, Some(cached));

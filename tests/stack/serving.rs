@@ -17,7 +17,7 @@ use serigraph::graph::{Graph, Primitive, SharedBytes, Weights};
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::{
     CompileError, DType, Error, ErrorKind, Executor, Input, Loss, Optimizer, Session, Shortfall,
-    Source, Tensor, Trainer,
+    Source, Tensor, TensorInfo, Trainer,
 };
 
 use crate::support::{builder, floats, model, run_checked, session};
@@ -182,7 +182,7 @@ impl serigraph::Sink for Nowhere {
 
 #[test]
 fn a_plan_shrinks_when_other_sessions_join_its_budget() {
-    let (bytes, executor) = (chain(24), Executor::new(2, Some(12 * MIB)));
+    let (bytes, executor) = (chain(24), Executor::new(2, Some(15 * MIB)));
     let join = || builder("").executor(&executor).build(model(&bytes)).unwrap();
     let first = join();
     let alone = run_checked(&first, &bytes, &input(2, 4));
@@ -191,8 +191,8 @@ fn a_plan_shrinks_when_other_sessions_join_its_budget() {
     run_checked(&second, &chain(8), &input(2, 4));
     let beside = run_checked(&first, &bytes, &input(2, 4));
     assert!(beside.resident_weight_bytes < alone.resident_weight_bytes, "{alone}\n{beside}");
-    assert!(beside.peak_bytes <= 12 * MIB);
-    assert!(shortfall(join().run(input(2, 4)).unwrap_err()).needed > 12 * MIB);
+    assert!(beside.peak_bytes <= 15 * MIB);
+    assert!(shortfall(join().run(input(2, 4)).unwrap_err()).needed > 15 * MIB);
 
     let own = builder("memory = '1GiB'").executor(&executor).build(model(&bytes)).unwrap_err();
     assert_eq!(own.kind(), ErrorKind::Options);
@@ -219,17 +219,20 @@ fn a_trainer_and_a_session_share_an_executor() {
 
 #[test]
 fn a_refusal_names_a_budget_whose_plan_does_not_crawl() {
-    let (bytes, batch) = (chain(8), || [("h0", floats(&[64, 1, 256]))]);
-    let short = shortfall(session(&bytes, "memory = 1\nthreads = 4").prepare(batch()).unwrap_err());
+    // The least budget has one thread, with one row.
+    let (bytes, batch) =
+        (chain(8), || [("h0", TensorInfo::new(DType::F32, [64, 512, 256]).unwrap())]);
+    let short =
+        shortfall(session(&bytes, "memory = 1\nthreads = 32").prepare(batch()).unwrap_err());
     let half = short.half_speed.unwrap();
     assert!(
         half > short.needed && short.to_string().contains(&format!("give {half} bytes")),
         "{short}"
     );
     let plan =
-        |memory| session(&bytes, &format!("memory = {memory}\nthreads = 4")).prepare(batch());
+        |memory| session(&bytes, &format!("memory = {memory}\nthreads = 32")).prepare(batch());
     let [least, half] = [short.needed, half].map(|memory| plan(memory).unwrap());
-    assert!(half.micro_batch > least.micro_batch && half.spilled_bytes == 0, "{least}\n{half}");
+    assert!(half.workers > least.workers && half.spilled_bytes == 0, "{least}\n{half}");
 }
 
 #[test]

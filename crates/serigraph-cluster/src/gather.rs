@@ -192,7 +192,9 @@ impl SharedRun<'_, '_> {
         let request =
             RunOptions { destinations, cancel, progress: progress.map(|it| it as _), profile };
         let outcome = self.run.execute(RunInputs { whole: &inputs, of_batch: &of_batch }, request);
-        outcome.map(drop).map_err(|error| self.lost.get().map_or(error, |cause| cause.clone().into()))
+        outcome
+            .map(drop)
+            .map_err(|error| self.lost.get().map_or(error, |cause| cause.clone().into()))
     }
 
     /// The part of a rank other than the first.
@@ -238,7 +240,11 @@ impl SharedRun<'_, '_> {
         let deliver = |position: usize, at, piece: &[u8]| {
             let has_failed = lock(&failure).is_some();
             let written = || wholes[position].write(&names[position], [(at, piece)].into_iter());
-            if has_failed || written().map_err(fail).is_err() { Err(self.lose(CollectiveError::Abandoned)) } else { Ok(()) }
+            if has_failed || written().map_err(fail).is_err() {
+                Err(self.lose(CollectiveError::Abandoned))
+            } else {
+                Ok(())
+            }
         };
         let (request, executor) = (Mutex::new(request), self.run.executor);
         executor.allow_threads(batch.lanes.count.max(batch.lanes.threads) + 1);

@@ -101,7 +101,13 @@ fn keep_watch(state: &Mutex<State>, rank: usize, ranks: usize) {
             return mem::forget(sending);
         }
         let world = SimpleCommunicator::world();
-        let send = || world.process_at_rank(next as i32).immediate_send_with_tag(StaticScope, &[0u8][..], HEARTBEAT);
+        let send = || {
+            world.process_at_rank(next as i32).immediate_send_with_tag(
+                StaticScope,
+                &[0u8][..],
+                HEARTBEAT,
+            )
+        };
         sending = sending.and_then(|request| request.test().err()).or_else(|| Some(send()));
         silence += 1;
         // A probe that finds nothing may itself bring a message in.
@@ -162,7 +168,8 @@ impl Mpi {
                 "another MPI launched this process; use the `mpirun` that Serigraph was built with",
             ));
         }
-        let state = State { universe: Some(universe), trades: 0, notices: vec![None; ranks], lost: None };
+        let state =
+            State { universe: Some(universe), trades: 0, notices: vec![None; ranks], lost: None };
         let state = Arc::new(Mutex::new(state));
         let watched = state.clone();
         let watch = thread::Builder::new().spawn(move || keep_watch(&watched, rank, ranks));
@@ -194,7 +201,9 @@ impl Mpi {
         messages: Vec<(Direction, &mut Vec<u8>)>,
     ) -> Result<usize, CollectiveError> {
         let is_doomed = |state: &State| {
-            state.lost.is_some() || state.notices[self.rank].is_some() || state.heard().any(|it| it.trades <= state.trades)
+            state.lost.is_some()
+                || state.notices[self.rank].is_some()
+                || state.heard().any(|it| it.trades <= state.trades)
         };
         let state = lock(&self.state);
         if is_doomed(&state) {
@@ -236,7 +245,9 @@ impl Mpi {
     /// Ends this rank's part in a job that cannot go on, and tells why.
     fn give_up(&self) -> CollectiveError {
         self.abandon();
-        lock(&self.state).lost.map_or(CollectiveError::Abandoned, |rank| CollectiveError::Lost { rank })
+        lock(&self.state)
+            .lost
+            .map_or(CollectiveError::Abandoned, |rank| CollectiveError::Lost { rank })
     }
 
     /// Tells the other ranks that this one trades no more, unless it has said as much.

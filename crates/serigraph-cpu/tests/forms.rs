@@ -3,10 +3,9 @@
 use serigraph_core::DType::{self, F32, F64, I8, I32, U8};
 use serigraph_core::{Capabilities, Scalar, Tensor, TensorInfo};
 use serigraph_cpu::CpuBackend;
+use serigraph_device::internal::lower_for;
 use serigraph_device::suite::{Case, compare, run_program, side_by_side};
-use serigraph_device::{
-    Backend, Context, DeviceManager, DeviceRequest, Environment, Worker, lower_for,
-};
+use serigraph_device::{Backend, Context, DeviceManager, DeviceRequest, Environment, Worker};
 use serigraph_engine_options::EngineOptions;
 use serigraph_graph::passes::expand;
 use serigraph_graph::{

@@ -4,7 +4,7 @@
 //! resident memory of processes on Linux, for transformers and for chains of 300 to 60,000 nodes,
 //! and rounded up. `tests/overhead.rs` holds them against a counting allocator.
 
-/// A node of a graph.
+/// A node of a graph, without the names that its copies share.
 pub const NODE: u64 = 210;
 /// A node of a graph that is being rewritten or lowered: a few copies, the tables over them, and
 /// the gaps that they leave.

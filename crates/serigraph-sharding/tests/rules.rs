@@ -6,7 +6,8 @@ use serigraph_graph::{
     Weights, Window, reference,
 };
 use serigraph_options::BatchSerializationMethod;
-use serigraph_sharding::{AxisFlow, AxisSplit, BatchSplit, ShardingMethod, axis_flow, lift_rows};
+use serigraph_sharding::internal::lift_rows;
+use serigraph_sharding::{AxisFlow, AxisSplit, BatchSplit, ShardingMethod, axis_flow};
 
 fn floats(shape: &[usize]) -> TensorInfo {
     TensorInfo::new(DType::F32, shape).unwrap()

@@ -69,7 +69,9 @@ pub enum CollectiveError {
     #[error("another replica has failed, so this one stopped too")]
     Abandoned,
     /// Nothing has come from a process for too long.
-    #[error("rank {rank} has gone silent; check the network, or raise the seconds in `SERIGRAPH_LINK_TIMEOUT`")]
+    #[error(
+        "rank {rank} has gone silent; check the network, or raise the seconds in `SERIGRAPH_LINK_TIMEOUT`"
+    )]
     Lost {
         /// Its number.
         rank: usize,

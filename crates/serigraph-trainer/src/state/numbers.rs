@@ -2,6 +2,7 @@
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use serigraph_core::{DType, bf16, f16};
+use serigraph_graph::reference::{GOLDEN, mix};
 
 /// The elements that are converted at a time, on the stack.
 const CHUNK: usize = 512;
@@ -54,16 +55,11 @@ pub(super) struct RoundingNoise {
 
 impl RoundingNoise {
     pub(super) fn new(identity: [u64; 4], first: usize) -> Self {
-        let absorb = |key: u64, word: u64| {
-            let key = (key ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
-            let key = (key ^ key >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            let key = (key ^ key >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-            key ^ key >> 31
-        };
+        let absorb = |key: u64, word: u64| mix((key ^ word).wrapping_add(GOLDEN));
         Self { key: identity.into_iter().fold(0, absorb), first }
     }
 
-    fn throw(self, position: usize) -> u32 {
+    fn bits_at(self, position: usize) -> u32 {
         let x = (self.first + position) as u32 ^ self.key as u32;
         let x = (x ^ x >> 16).wrapping_mul(0x7feb_352d);
         let x = (x ^ x >> 15).wrapping_add((self.key >> 32) as u32).wrapping_mul(0x846c_a68b);
@@ -80,7 +76,7 @@ impl RoundingNoise {
         for (position, x) in values.iter_mut().enumerate() {
             // Subnormal numbers are as far apart as the smallest normal ones.
             let lift = if x.abs() < least_normal { least_normal } else { 0.0 };
-            let bits = (x.abs() + lift).to_bits() + (self.throw(start + position) & dropped);
+            let bits = (x.abs() + lift).to_bits() + (self.bits_at(start + position) & dropped);
             let rounded = (f32::from_bits(bits & !dropped) - lift).copysign(*x);
             *x = if x.is_nan() { *x } else { rounded };
         }

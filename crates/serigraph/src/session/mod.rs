@@ -14,7 +14,7 @@ use std::path::Path;
 
 use serigraph_cluster::Ranks;
 use serigraph_core::{TensorId, TensorInfo, TensorView};
-use serigraph_onnx::{Model, TensorSpec};
+use serigraph_onnx::{Metadata, Model, TensorSpec};
 use serigraph_options::SessionOptions;
 use serigraph_report::Report;
 use serigraph_runtime::config::Config;
@@ -112,6 +112,11 @@ impl Session {
     /// The names of the outputs.
     pub fn outputs(&self) -> &[TensorId] {
         self.model.outputs()
+    }
+
+    /// What the model says about itself.
+    pub fn metadata(&self) -> &Metadata {
+        self.model.metadata()
     }
 
     /// The options that it was built with.
