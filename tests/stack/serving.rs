@@ -242,3 +242,26 @@ fn a_callback_that_would_wait_for_its_own_run_is_refused() {
     session.request(input(1, 1)).progress(again).run().unwrap();
     assert_eq!(kinds, [Err(ErrorKind::Input); 2]);
 }
+
+#[test]
+fn a_callback_that_would_wait_for_its_own_compilation_is_refused() {
+    let (executor, (told, kinds)) = (Executor::new(2, Some(64 * MIB)), channel());
+    let join = || builder("").executor(&executor);
+    let other = join().build(model(&chain(1))).unwrap();
+    let run = move |_, _| _ = told.send(other.run(input(1, 1)).map(drop).map_err(|it| it.kind()));
+    join().compile_progress(run).build(model(&chain(1))).unwrap().run(input(1, 1)).unwrap();
+    assert_eq!(HashSet::from_iter(kinds.try_iter()), HashSet::from([Err(ErrorKind::Input)]));
+}
+
+#[test]
+fn callers_of_ever_new_shapes_all_get_through_a_tight_shared_budget() {
+    let (bytes, executor) = (chain(4), Executor::new(2, Some(10 * MIB)));
+    let sessions = [(); 2].map(|()| builder("").executor(&executor).build(model(&bytes)).unwrap());
+    thread::scope(|scope| {
+        for (caller, session) in sessions.iter().cycle().take(6).enumerate() {
+            let bytes = &bytes;
+            let call = move |n| drop(run_checked(session, bytes, &input(1 + caller, n)));
+            scope.spawn(move || (1..6).for_each(call));
+        }
+    });
+}

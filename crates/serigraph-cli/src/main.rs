@@ -6,7 +6,6 @@ mod error;
 mod files;
 mod hub;
 mod inputs;
-mod privacy;
 mod process;
 mod progress;
 mod ranks;
@@ -38,7 +37,6 @@ fn main() -> ExitCode {
     if cli.command.model().is_some_and(|args| hub::reference(&args.model).is_some()) {
         process::count_hub();
     }
-    privacy::inherit(&cli.command);
     let out = &mut ranks::reports(cluster);
     let outcome = match cli.command {
         Command::Run(args) => commands::run(&args, cluster, out),

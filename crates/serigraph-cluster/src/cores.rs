@@ -17,7 +17,7 @@ pub(super) struct Seat {
 }
 
 /// A host's name, and the cores that a rank may run on: none where the system does not tell.
-type Place = (String, Vec<usize>);
+type Affinity = (String, Vec<usize>);
 
 /// Open MPI passes on these parameters where its user chose how to place the ranks.
 const PLACEMENTS: [&str; 5] = [
@@ -34,17 +34,17 @@ impl Seat {
         if let Some(local) = local.filter(|_| cluster.ranks() <= 2 && is_bound_by_default()) {
             affinity::widen(local);
         }
-        let own: Place = (System::host_name().unwrap_or_default(), affinity::cores());
+        let own: Affinity = (System::host_name().unwrap_or_default(), affinity::cores());
         let all = cluster.share(&serigraph_runtime::store::executable::key(&own))?;
         let all = Vec::from_iter(all.iter().filter_map(|bytes| postcard::from_bytes(bytes).ok()));
         Ok(Self::among(&own, &all, thread::available_parallelism().map_or(1, NonZero::get)))
     }
 
     /// The `available` threads are divided by the ranks that can run on any of `own` cores.
-    fn among(own: &Place, all: &[Place], available: usize) -> Self {
+    fn among(own: &Affinity, all: &[Affinity], available: usize) -> Self {
         let neighbours = all.iter().filter(|(host, _)| *host == own.0);
         let meets =
-            |(_, cores): &&Place| cores.is_empty() || cores.iter().any(|c| own.1.contains(c));
+            |(_, cores): &&Affinity| cores.is_empty() || cores.iter().any(|c| own.1.contains(c));
         let threads = available / neighbours.clone().filter(meets).count().max(1);
         Self { threads: threads.max(1), neighbours: neighbours.count().max(1) }
     }
@@ -98,7 +98,7 @@ mod tests {
         let seat = |places: &[(&str, std::ops::Range<usize>)]| {
             let all =
                 places.iter().map(|(host, cores)| (host.to_string(), cores.clone().collect()));
-            let all: Vec<Place> = all.collect();
+            let all: Vec<Affinity> = all.collect();
             let seat = Seat::among(&all[0], &all, all[0].1.len());
             (seat.threads, seat.neighbours)
         };

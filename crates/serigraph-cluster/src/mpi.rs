@@ -4,6 +4,7 @@
 //! that another has left or failed, and sleeps in between so that it keeps no core from work.
 //! TCP does not tell of a lost link for many minutes, if at all, so each rank also sends the next a heartbeat.
 
+use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{mem, slice, thread};
@@ -24,8 +25,8 @@ const STREAM: Tag = 2;
 const NOTICE: Tag = 3;
 const HEARTBEAT: Tag = 4;
 
-/// The seconds that a rank may be silent, unless this variable gives another number.
-const LINK_TIMEOUT: (u64, &str) = (60, "SERIGRAPH_LINK_TIMEOUT");
+/// The seconds that a rank may be silent, unless `SERIGRAPH_LINK_TIMEOUT` gives another number.
+const LINK_TIMEOUT: &str = "60";
 
 /// Open MPI looks at its sockets only in some of its calls.
 const PROBES: usize = 64;
@@ -90,11 +91,10 @@ impl State {
 
 /// Each second, sends the next rank a sign of life and looks for the previous one's. It counts its own
 /// seconds, so a job that is suspended as a whole loses nobody.
-fn keep_watch(state: &Mutex<State>, rank: usize, ranks: usize) {
-    let timeout = std::env::var(LINK_TIMEOUT.1).ok().and_then(|seconds| seconds.parse().ok());
+fn keep_watch(state: &Mutex<State>, rank: usize, ranks: usize, timeout: NonZeroU64) {
     let (next, previous, mut silence) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks, 0);
     let mut sending: Option<Request<'static, [u8]>> = None;
-    while silence <= timeout.unwrap_or(LINK_TIMEOUT.0) {
+    while silence <= timeout.get() {
         thread::sleep(Duration::from_secs(1));
         let state = lock(state);
         if state.universe.is_none() {
@@ -153,6 +153,10 @@ enum Direction {
 impl Mpi {
     pub(super) fn start(launch: &Launch) -> Result<Self, ClusterError> {
         let refuse = |reason: &str| ClusterError::Start(reason.into());
+        let timeout = std::env::var("SERIGRAPH_LINK_TIMEOUT").unwrap_or(LINK_TIMEOUT.into());
+        let timeout = timeout.parse().map_err(|_| {
+            refuse("`SERIGRAPH_LINK_TIMEOUT` must be a whole number of seconds, 1 or more")
+        })?;
         let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
             .ok_or_else(|| {
                 refuse("it has been started before; join once, and clone the cluster")
@@ -172,7 +176,8 @@ impl Mpi {
             State { universe: Some(universe), trades: 0, notices: vec![None; ranks], lost: None };
         let state = Arc::new(Mutex::new(state));
         let watched = state.clone();
-        let watch = thread::Builder::new().spawn(move || keep_watch(&watched, rank, ranks));
+        let watch =
+            thread::Builder::new().spawn(move || keep_watch(&watched, rank, ranks, timeout));
         watch.map_err(|error| refuse(&format!("its thread did not start: {error}")))?;
         Ok(Self { rank, ranks, state, spares: Mutex::default() })
     }

@@ -62,7 +62,10 @@ pub trait Earlier {
     }
 
     /// Waits until the search may take all of the host's budget, and not only what earlier ones took.
-    fn make_room(&self) {}
+    /// If it may not, its outcome will be thrown away.
+    fn make_room(&self) -> bool {
+        true
+    }
 }
 
 impl Earlier for () {}

@@ -23,6 +23,11 @@ pub trait ByteSource: Send + Sync {
         false
     }
 
+    /// The Unix permissions of its file, if that is a user's.
+    fn mode(&self) -> Option<u32> {
+        None
+    }
+
     /// Fills `into` from `start` on, leaving no more of the source in memory than there was.
     fn read_at(&self, start: usize, into: &mut [u8]) -> io::Result<()> {
         let range = start..start + into.len();
@@ -90,6 +95,11 @@ impl SharedBytes {
     /// Whether they are [in a file](ByteSource::is_mapped).
     pub fn is_mapped(&self) -> bool {
         self.source.is_mapped()
+    }
+
+    /// See [`ByteSource::mode`].
+    pub fn mode(&self) -> Option<u32> {
+        self.source.mode()
     }
 
     /// Fills `into` from `start` on; see [`ByteSource::read_at`].

@@ -33,7 +33,7 @@ pub mod internal {
     pub use crate::file::decode::open_tensor;
     pub use crate::file::mapped::{LARGE_PAGE, Watch, map_open_file, map_own_file};
     pub use crate::file::source::map_file;
-    pub use crate::file::{AtomicFile, ParseMemory, Source};
+    pub use crate::file::{AtomicFile, ParseMemory, Privacy, Source};
     pub use crate::limits::LARGEST_SHAPE_INPUT;
     pub use crate::parameters::trainable::TrainableWeight;
 }

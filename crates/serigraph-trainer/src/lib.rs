@@ -293,7 +293,7 @@ impl Trainer {
             self.progress.basis = Some(self.ranks.agree(basis)?);
         }
         match replica::together(&mut local.replicas, &self.executor, |replica| {
-            replica.state.save(path, &self.progress)
+            replica.state.save(path, self.model.privacy(), &self.progress)
         }) {
             // Rank 0 has the cause.
             Err(Error::Checkpoint { fault: CheckpointFault::Elsewhere, .. })

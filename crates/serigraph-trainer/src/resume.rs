@@ -78,6 +78,9 @@ impl Trainer {
         if progress.options != self.progress.options {
             (progress.options, progress.rows) = (self.progress.options.clone(), 0);
         }
+        let modes = self.recipe.normalizers.iter_mut();
+        let modes = modes.flat_map(|own| [&mut own.training, &mut own.inference]);
+        modes.chain([&mut self.model]).for_each(|model| checkpoint.pass_privacy_to(model));
         (self.recipe.choice, self.progress, self.checkpoint) = (choice, progress, Some(checkpoint));
         (self.local, self.current) = Default::default();
         self.plans.retain(|_| false);

@@ -81,6 +81,12 @@ pub(crate) enum TrainingError {
     )]
     CheckpointExists(PathBuf),
     #[error(
+        "`{}` exists, and this run's checkpoints would pass through it; rename it, choose another \
+         --checkpoint, or replace it with --overwrite-checkpoint",
+        .0.display()
+    )]
+    WaitingExists(PathBuf),
+    #[error(
         "--validate {fraction} holds out the last rows, but the target is sorted by class, so class \
          {class} would never be trained on; shuffle the files' rows, or give the held-out rows as files"
     )]

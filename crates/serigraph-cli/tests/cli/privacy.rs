@@ -74,6 +74,11 @@ fn what_is_compiled_or_trained_is_as_private_as_its_model() {
         assert_eq!(names.map(|name| mode(&folder.path(name))), [made; 3]);
     }
     let folder = Folder::new();
+    folder.write("labels.npy", fs::read(format!("{}/held_out_labels.npy", crate::DIGITS)).unwrap());
+    run(&folder, "train digits.onnx -i held_out.npz --target labels.npy --checkpoint c -o t.onnx");
+    set_mode(&folder.path("c"), 0o600);
+    run(&folder, "train digits.onnx --epochs 0 --resume c -o resumed.onnx");
+    assert_eq!(mode(&folder.path("resumed.onnx")), 0o600);
     folder.write("apart.onnx", crate::hub::external("held_out.npz"));
     set_mode(&folder.path("held_out.npz"), 0o600);
     run(&folder, "compile apart.onnx -o a.serigraph");

@@ -148,8 +148,10 @@ impl<'a, W: Workload> Search<'a, W> {
                 if pieces.planning_bytes.saturating_add(beside) > most {
                     break;
                 }
+                if !self.compiler.earlier.make_room() {
+                    break;
+                }
                 held = pieces.planning_bytes + beside;
-                self.compiler.earlier.make_room();
             }
             best = better(best, self.among(&[Family::of_one(pieces.method)], threads)?);
         }
@@ -280,7 +282,12 @@ impl<'a, W: Workload> Search<'a, W> {
         let mut step = (high / PRECISION).max(1);
         while slowest.is_finite() && high < u64::MAX {
             self.limit = high;
-            if self.fastest(&families, threads)?.is_some_and(|found| found.time <= slowest) {
+            // With fixed rounding, the method is not simply the fastest that fits.
+            let found = match self.compiler.context.config.deterministic {
+                true => self.best()?.ok(),
+                false => self.fastest(&families, threads)?,
+            };
+            if found.is_some_and(|found| found.time <= slowest) {
                 return Ok(Some(high));
             }
             (high, step) = (high.saturating_add(step), step.saturating_add(step.div_ceil(2)));

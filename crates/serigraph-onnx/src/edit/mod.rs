@@ -341,7 +341,7 @@ impl<'m> Edit<'m> {
         graph.extend(rest);
         self.source.model = SharedBytes::new([model, nested(7, graph)].concat());
         let mut edited = Model::parse(self.source, None, "the edited model".into())?;
-        edited.path = self.model.path.clone();
+        (edited.path, edited.privacy) = (self.model.path.clone(), self.model.privacy);
         // For a while there were two parsed models, and the graph in pieces.
         let old = self.model.memory;
         edited.memory.passing += old.held + old.passing + 2 * edited.source.model.len();

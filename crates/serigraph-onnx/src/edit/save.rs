@@ -1,13 +1,12 @@
 //! Writes a model again, with new weights.
 
-use serigraph_graph::SharedBytes;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use serigraph_core::TensorId;
-use serigraph_graph::Weights;
+use serigraph_graph::{SharedBytes, Weights};
 
 use crate::edit::chunks::{Chunks, Data};
 use crate::edit::relocate::{Found, LARGEST_KEPT, Location, relocate};
@@ -51,7 +50,8 @@ impl Model {
 
     fn save_within(&self, path: &Path, weights: &Weights, limit: u64) -> Result<(), OnnxError> {
         self.check_replacements(weights)?;
-        let location = self.data_name(path);
+        let in_use = Contents::read(path).map(|old| old.data_files).unwrap_or_default();
+        let location = self.data_name(path, &in_use);
         let files = self.lay_out(weights, &location, limit)?;
         let failed = |error| OnnxError::Write { path: path.into(), error };
         let read = weights.iter().map(|(_, weight)| weight.bytes()).chain(self.source.files());
@@ -66,9 +66,7 @@ impl Model {
 
         let (beside, spare_name) = (path.with_file_name(&location), format!("{location}.new"));
         let spare = path.with_file_name(&spare_name);
-        let in_use = Contents::read(path).map(|old| old.data_files).unwrap_or_default();
-        let is_in_use =
-            |name: &str| in_use.iter().any(|file| file.trim_start_matches("./") == name);
+        let is_in_use = |name: &str| uses(&in_use, name);
         if is_in_use(&location) {
             // Two files cannot be replaced at once, so the model first moves to a spare name for
             // its new data.
@@ -115,8 +113,9 @@ impl Model {
         Ok(())
     }
 
-    /// The name of the data file, which is not one that the model's own file goes on needing.
-    fn data_name(&self, path: &Path) -> String {
+    /// The name of the data file, which is not one that the model's own file goes on needing. It
+    /// replaces only the data of the model at `path`, since a renamed model may be using any other.
+    fn data_name(&self, path: &Path, old: &BTreeSet<String>) -> String {
         let real = |path: &Path| path.canonicalize().ok();
         let own = self.path.as_deref().filter(|own| real(own) != real(path));
         let needed = own.iter().flat_map(|own| {
@@ -126,7 +125,10 @@ impl Model {
         let mut name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         loop {
             name.push_str(".data");
-            if real(&path.with_file_name(&name)).is_none_or(|file| !needed.contains(&file)) {
+            let is_replaced = uses(old, &name) || uses(old, &format!("{name}.new"));
+            if real(&path.with_file_name(&name))
+                .is_none_or(|it| is_replaced && !needed.contains(&it))
+            {
                 return name;
             }
         }
@@ -187,13 +189,17 @@ impl Model {
 
     fn stage(&self, path: &Path, chunks: &Chunks) -> io::Result<AtomicFile> {
         AtomicFile::remove_leftovers(path);
-        let staged = AtomicFile::new(path)?;
+        let staged = AtomicFile::new(path)?.with_privacy(self.privacy);
         let mut out = BufWriter::new(staged.file());
         chunks.write(&self.source.model, &mut out)?;
         out.flush()?;
         drop(out);
         staged.file().sync_all().and(Ok(staged))
     }
+}
+
+fn uses(data_files: &BTreeSet<String>, name: &str) -> bool {
+    data_files.iter().any(|file| file.trim_start_matches("./") == name)
 }
 
 fn publish(staged: AtomicFile) -> io::Result<()> {

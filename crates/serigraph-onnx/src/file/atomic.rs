@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 
+use super::Privacy;
+
 const RANDOM_LETTERS: usize = 6;
 
 /// A file that is to replace `path`. It has no name while it is written, so however the process
@@ -12,6 +14,7 @@ const RANDOM_LETTERS: usize = 6;
 pub struct AtomicFile {
     file: File,
     path: PathBuf,
+    privacy: Privacy,
 }
 
 impl AtomicFile {
@@ -32,7 +35,17 @@ impl AtomicFile {
         // Missing folders will be made, but not to climb out of: `new/../x` could be any file.
         let mut folders = path.ancestors().skip(1);
         let folder = folders.find(|folder| folder.exists() || folder.ends_with(".."));
-        Ok(Self { file: tempfile::tempfile_in(folder.unwrap_or(&path))?, path })
+        Ok(Self {
+            file: tempfile::tempfile_in(folder.unwrap_or(&path))?,
+            path,
+            privacy: Privacy::default(),
+        })
+    }
+
+    /// Limits who may read it. As with `cp`, a file that is already there keeps its permissions.
+    #[must_use]
+    pub fn with_privacy(self, privacy: Privacy) -> Self {
+        Self { privacy, ..self }
     }
 
     /// Replaces `path` by a file of `bytes`.
@@ -50,11 +63,12 @@ impl AtomicFile {
     /// Closes it beside its path, with the permissions of the file there. What it gives is the
     /// rename that puts it in place, and dropping that removes it.
     pub fn close(self) -> io::Result<impl FnOnce() -> io::Result<()>> {
-        let Self { mut file, path } = self;
+        let Self { mut file, path, privacy } = self;
         let folder = path.parent().unwrap_or(&path);
         fs::create_dir_all(folder)?;
-        let keep_permissions = |file: &File| {
-            path.metadata().map_or(Ok(()), |old| file.set_permissions(old.permissions()))
+        let keep_permissions = |file: &File| match path.metadata() {
+            Ok(old) => file.set_permissions(old.permissions()),
+            Err(_) => privacy.apply(file),
         };
         keep_permissions(&file)?;
         let (prefix, mut names) = (passing_prefix(&path), tempfile::Builder::new());

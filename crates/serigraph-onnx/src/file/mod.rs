@@ -10,6 +10,7 @@ pub(crate) mod metadata;
 pub(crate) mod nodes;
 pub(crate) mod order;
 pub(crate) mod pages;
+mod privacy;
 pub mod proto;
 pub(crate) mod source;
 pub(crate) mod survey;
@@ -20,4 +21,5 @@ pub mod writer;
 
 pub use self::atomic::AtomicFile;
 pub use self::memory::ParseMemory;
+pub use self::privacy::Privacy;
 pub use self::source::Source;

@@ -11,7 +11,7 @@ use crate::file::hoist::{hoist, sparse_initializers_to_nodes};
 use crate::file::nodes::is_standard;
 use crate::file::proto::{GraphProto, ValueInfoProto};
 use crate::file::tensor::Storage;
-use crate::file::{ParseMemory, Source, decode, order};
+use crate::file::{ParseMemory, Privacy, Source, decode, order};
 use crate::limits::OPSETS;
 use crate::model::library::Library;
 use crate::{Metadata, Model, OnnxError, TensorSpec};
@@ -124,6 +124,7 @@ impl Model {
             initializers,
             constants: Vec::new(),
             path,
+            privacy: source.files().fold(Privacy::default(), Privacy::and),
             source,
             memory,
         };
@@ -137,6 +138,16 @@ impl Model {
     /// Parses `source`, and opens no file. `file` names it in a refusal.
     pub fn from_source(source: Source, file: String) -> Result<Self, OnnxError> {
         Self::parse(source, None, file)
+    }
+
+    /// Whom files that hold its weights must be hidden from.
+    pub fn privacy(&self) -> Privacy {
+        self.privacy
+    }
+
+    /// Notes that weights for it come from `source` too.
+    pub fn keep_private_as(&mut self, source: &SharedBytes) {
+        self.privacy = self.privacy.and(source);
     }
 
     /// The files that it was read from.

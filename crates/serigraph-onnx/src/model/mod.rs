@@ -34,6 +34,8 @@ pub struct Model {
     /// The file that it was opened from.
     pub(crate) path: Option<PathBuf>,
     pub(crate) source: Source,
+    /// Whom the files that its weights came from were hidden from.
+    pub(crate) privacy: crate::file::Privacy,
     pub(crate) memory: ParseMemory,
 }
 

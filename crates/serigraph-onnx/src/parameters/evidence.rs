@@ -241,9 +241,10 @@ impl<'a> Wiring<'a> {
         let scaling = product.zip(scaled.filter(|&x| !self.is_quantized(x)));
         let scaling = scaling.map(|(product, x)| self.scaling(product, x, Way::default()));
         let straight = self.straight_from_layer(data, REACH);
+        let is_mean_image =
+            || info.rank() == 4 || self.readers(step).iter().any(|own| own.operator == "Conv");
         let form = match (self.wires[data].follows_layer, self.precedes_layer(step)) {
-            // One of four axes is a mean image.
-            (false, true) if is_vector || info.rank() == 4 => Err(Reason::Input),
+            (false, true) if is_vector || is_mean_image() => Err(Reason::Input),
             (false, _) => own,
             (true, true) if !is_vector || straight.is_some() || scaling.is_some() => own,
             (true, true) => Err(Reason::Unproven),

@@ -222,6 +222,23 @@ impl Values<'_> {
         Ok(values.len() >= LEAST_PATTERN && 4 * different <= values.len())
     }
 
+    /// Whether its first filters are not flat, and read the same backwards but for their signs, as
+    /// a blur or an edge detector does. Learning keeps no such symmetry.
+    fn has_mirrored_filters(self) -> Result<bool, Refusal> {
+        let taps: usize = self.0.info().shape().iter().skip(2).product();
+        if !(3..=PIECE).contains(&taps) {
+            return Ok(false);
+        }
+        let values = self.read(0..self.len().min(PIECE / taps * taps))?;
+        let is_mirrored =
+            |own: &[f64]| own.iter().zip(own.iter().rev()).all(|(a, b)| a.abs() == b.abs());
+        // A single tap among zeros is the start of a layer that begins as the identity.
+        let is_shaped = |own: &[f64]| {
+            own.iter().filter(|&&x| x != 0.0).count() > 1 && own.iter().any(|&x| x != own[0])
+        };
+        Ok(values.chunks(taps).all(is_mirrored) && values.chunks(taps).any(is_shaped))
+    }
+
     /// Why it is a constant, although the graph takes it as parameters of these `forms`.
     pub(crate) fn constant(self, forms: &[Form]) -> Result<Option<Reason>, Refusal> {
         use Form::*;
@@ -259,6 +276,7 @@ impl Values<'_> {
         }
         let is_formula = is_sparse_bank
             || self.has_sines(forms)?
+            || is(&[Matrix]) && self.has_mirrored_filters()?
             || is(&[Embedding, Token]) && self.has_ramps()?
             || is(&[LeftMatrix]) && self.repeats()?;
         Ok(is_formula.then_some(Reason::Formula))

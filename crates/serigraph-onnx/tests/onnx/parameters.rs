@@ -171,6 +171,21 @@ fn tables_that_a_formula_made_are_known_by_their_values() {
 }
 
 #[test]
+fn fixed_filters_and_mean_images_of_any_rank_are_left_alone() {
+    let outer = |down: [f64; 3], across: [f64; 3]| {
+        made(DType::F32, &[2, 1, 3, 3], move |at| down[at / 3 % 3] * across[at % 3])
+    };
+    let filters = [
+        (outer([0.27, 0.46, 0.27], [0.27, 0.46, 0.27]), "k:formula"),
+        (outer([1.0, 2.0, 1.0], [-1.0, 0.0, 1.0]), "k:formula"),
+        (drawn(&[2, 1, 3, 3], 7), ""),
+    ];
+    let nodes = "h = MatMul a w; s = Conv h k; y = MatMul s v";
+    each(&filters, |(filter, want)| same(left_alone(layers(nodes, filter)).as_str(), want));
+    assert_eq!(left_alone(layers("s = Add a k; y = Conv s w", &drawn(&[3, 6, 8], 7))), "k:input");
+}
+
+#[test]
 fn a_layer_is_seen_whole_across_functions_and_subgraphs() {
     let function = |operator: &str| FunctionProto {
         name: operator.into(),

@@ -106,6 +106,11 @@ fn external_data_goes_beside_the_new_file_and_never_over_the_old_ones() {
     assert_eq!(names_in(&path("away")), ["m.onnx", "m.onnx.data"]);
     sums("away/m.onnx", "155 266");
     gives(run(&model, "0 0"), "135 246").unwrap();
+
+    fs::rename(path("away/m.onnx"), path("away/best.onnx")).unwrap();
+    Model::open(path("old.onnx")).unwrap().save(path("away/m.onnx"), &new).unwrap();
+    sums("away/m.onnx", "135 246");
+    sums("away/best.onnx", "155 266");
 }
 
 #[test]

@@ -70,7 +70,7 @@ pub enum Error {
     )]
     SharedBudget,
     #[error(
-        "a callback ran a session within the budget of its own run, which could wait for ever; use a session with another budget"
+        "a callback ran a session within the budget of its own run or compilation, which could wait for ever; use a session with another budget"
     )]
     Reentered,
     #[error("an `offline-ipu` device can plan but not run; choose the device `ipu-model` or `cpu`")]

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use serigraph_device::threads::lock;
@@ -48,6 +48,8 @@ struct State {
     /// What the compilations hold, and how many of them are at work.
     compiling: u64,
     compilers: usize,
+    /// Whether one waits for more while it holds some. A second must not, or neither could go on.
+    is_raising: bool,
     /// Those who wait, by their tickets.
     line: VecDeque<(u64, Purpose)>,
 }
@@ -66,25 +68,30 @@ impl State {
             .saturating_sub(self.compiling)
     }
 
-    /// Whether a compilation could keep memory that another session's run needs to go on, and so
-    /// must wait for the end of that.
-    fn is_blocked(&self, purpose: Purpose, limit: u64) -> bool {
-        let Purpose::Compile { member, bytes } = purpose else { return false };
-        let mut runs = self.started.values().filter(|run| run.member != member);
-        runs.any(|run| {
-            run.peak.saturating_add(self.others(run.member)).saturating_add(bytes) > limit
-        })
+    /// The tickets of other sessions' runs that could need, to go on, the memory that a compilation
+    /// would keep. It must wait for their ends.
+    fn blockers(&self, purpose: Purpose, limit: u64) -> impl Iterator<Item = u64> {
+        let blocks = move |run: &Started| match purpose {
+            Purpose::Compile { member, bytes } if member != run.member => {
+                run.peak.saturating_add(self.others(run.member)).saturating_add(bytes) > limit
+            }
+            _ => false,
+        };
+        self.started.iter().filter(move |(_, run)| blocks(run)).map(|(ticket, _)| *ticket)
     }
 
-    /// The ticket that may go next.
+    fn is_blocked(&self, purpose: Purpose, limit: u64) -> bool {
+        self.blockers(purpose, limit).next().is_some()
+    }
+
+    /// The ticket that may go next. New work passes a blocked compilation only while a run that
+    /// came before it lasts, so that it is not starved in its turn.
     fn next(&self, limit: u64) -> Option<u64> {
         let &(first, purpose) = self.line.front()?;
-        match self.is_blocked(purpose, limit) {
-            true => {
-                self.line.iter().find(|(_, purpose)| *purpose == Purpose::Resume).map(|it| it.0)
-            }
-            false => Some(first),
-        }
+        let Some(oldest) = self.blockers(purpose, limit).min() else { return Some(first) };
+        let is_open = oldest < first && !self.is_raising;
+        let passes = |own| own == Purpose::Resume || is_open && !self.is_blocked(own, limit);
+        self.line.iter().find(|waiter| passes(waiter.1)).map(|waiter| waiter.0)
     }
 }
 
@@ -132,12 +139,13 @@ impl Admission {
     /// Joins the line, at its front if it `has_memory` already, and returns once it is next and `may_go`.
     fn wait(
         &self,
+        mut state: MutexGuard<'_, State>,
         purpose: Purpose,
         has_memory: bool,
         cancel: &Cancel,
         mut may_go: impl FnMut(&mut State) -> bool,
     ) -> Result<(), Error> {
-        let (ticket, mut state) = (self.ticket(), lock(&self.state));
+        let ticket = self.ticket();
         let place = if has_memory { 0 } else { state.line.len() };
         state.line.insert(place, (ticket, purpose));
         self.waiting.fetch_add(1, Relaxed);
@@ -180,7 +188,7 @@ impl Admission {
         cancel: &Cancel,
     ) -> Result<RunPermit<'_>, Error> {
         let ticket = self.ticket();
-        self.wait(Purpose::Start, false, cancel, |state| {
+        self.wait(lock(&self.state), Purpose::Start, false, cancel, |state| {
             let admitted = self.admit(claim, state);
             state
                 .started
@@ -197,7 +205,7 @@ impl Admission {
         cancel: &Cancel,
     ) -> Result<CompilePermit<'_>, Error> {
         self.change(|state| state.compilers += 1);
-        let permit = CompilePermit { admission: self, member, bytes: AtomicU64::new(0) };
+        let permit = CompilePermit { admission: self, member, bytes: 0.into(), wanted: 0.into() };
         permit.raise(bytes.max(1), cancel).and(Ok(permit))
     }
 }
@@ -224,7 +232,9 @@ impl RunPermit<'_> {
         let Self { admission, claim, since, .. } = self;
         *since = None;
         admission.change(|state| state.busy -= claim.lanes);
-        admission.wait(Purpose::Resume, false, cancel, |state| admission.admit(claim, state))?;
+        admission.wait(lock(&admission.state), Purpose::Resume, false, cancel, |state| {
+            admission.admit(claim, state)
+        })?;
         *since = Some(Instant::now());
         Ok(())
     }
@@ -244,34 +254,66 @@ pub(super) struct CompilePermit<'a> {
     admission: &'a Admission,
     member: u64,
     bytes: AtomicU64,
+    /// What it could not be given, or 0.
+    wanted: AtomicU64,
 }
 
 impl CompilePermit<'_> {
-    /// Waits until it has `bytes`, or else all that there is.
+    /// Waits until it has `bytes`, or else all that there is. Where it must not wait with the
+    /// memory that it has, it fails, and is to start again with what it [`wanted`](Self::wanted).
     pub(super) fn raise(&self, bytes: u64, cancel: &Cancel) -> Result<(), Error> {
         let (admission, own) = (self.admission, self.bytes.load(Relaxed));
-        let bytes = bytes.min(admission.limit);
+        let (bytes, limit) = (bytes.min(admission.limit), admission.limit);
+        if self.wanted().is_some() {
+            return Err(Error::Cancelled);
+        }
         if bytes <= own {
             return Ok(());
         }
-        admission.change(|state| state.compilers -= 1);
-        let purpose = Purpose::Compile { member: self.member, bytes };
-        let waited = admission.wait(purpose, own > 0, cancel, |state| {
-            let fits = |state: &State| {
-                state.held.bytes.saturating_add(bytes - own) <= state.room(admission.limit)
-            };
+        let fits =
+            |state: &State| state.held.bytes.saturating_add(bytes - own) <= state.room(limit);
+        let grant = |state: &mut State| {
+            state.compiling += bytes - own;
+            self.bytes.store(bytes, Relaxed);
+        };
+        let (purpose, has_memory) = (Purpose::Compile { member: self.member, bytes }, own > 0);
+        let mut state = lock(&admission.state);
+        if has_memory {
+            let is_blocked = state.is_blocked(purpose, limit);
+            if !is_blocked && fits(&state) {
+                grant(&mut state);
+                return Ok(());
+            }
+            if is_blocked || std::mem::replace(&mut state.is_raising, true) {
+                self.wanted.store(bytes, Relaxed);
+                return Err(Error::Cancelled);
+            }
+        }
+        state.compilers -= 1;
+        admission.changed.notify_all();
+        let resume = |state: &mut State| {
+            state.compilers += 1;
+            state.is_raising &= !has_memory;
+        };
+        let waited = admission.wait(state, purpose, has_memory, cancel, |state| {
             if !fits(state) && state.busy == 0 {
                 admission.let_go(state);
             }
-            let may_go = fits(state) || state.busy == 0 && state.compilers == 0;
+            let may_go = fits(state) || state.busy == 0 && state.compiling == own;
             if may_go {
-                (state.compiling, state.compilers) =
-                    (state.compiling + (bytes - own), state.compilers + 1);
-                self.bytes.store(bytes, Relaxed);
+                grant(state);
+                resume(state);
             }
             may_go
         });
-        waited.inspect_err(|_| admission.change(|state| state.compilers += 1))
+        waited.inspect_err(|_| {
+            admission.change(resume);
+            self.wanted.store(bytes, Relaxed);
+        })
+    }
+
+    pub(super) fn wanted(&self) -> Option<u64> {
+        Some(self.wanted.load(Relaxed)).filter(|&bytes| bytes > 0)
     }
 
     /// Takes what is free, up to `bytes` in all, and tells how much it then has.
@@ -291,5 +333,38 @@ impl Drop for CompilePermit<'_> {
             (state.compiling, state.compilers) =
                 (state.compiling - self.bytes.load(Relaxed), state.compilers - 1);
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_pass_a_blocked_compilation_until_those_before_it_have_ended() {
+        let compile = Purpose::Compile { member: 1, bytes: 50 };
+        let line = [(5, compile), (6, compile), (7, Purpose::Start), (8, Purpose::Resume)];
+        let next = |run: Option<u64>| {
+            let started = run.into_iter().map(|ticket| (ticket, Started { member: 0, peak: 90 }));
+            State { started: started.collect(), line: line.into(), ..State::default() }.next(100)
+        };
+        assert_eq!([Some(2), Some(9), None].map(next), [Some(7), Some(8), Some(5)]);
+    }
+
+    #[test]
+    fn of_two_compilations_that_outgrow_the_budget_one_starts_again() {
+        let (admission, cancel) = (Admission::new(100, Arc::default()), &Cancel::default());
+        let permits = [0, 1].map(|member| admission.compile(member, 40, cancel).unwrap());
+        let raise = |permit: CompilePermit<'_>| {
+            let outcome = permit.raise(90, cancel);
+            assert!(lock(&admission.state).compiling <= 100);
+            assert_eq!(outcome.is_err(), permit.wanted().is_some());
+            permit.wanted()
+        };
+        let mut wanted = std::thread::scope(|scope| {
+            permits.map(|permit| scope.spawn(|| raise(permit))).map(|it| it.join().unwrap())
+        });
+        wanted.sort();
+        assert_eq!(wanted, [None, Some(90)]);
     }
 }

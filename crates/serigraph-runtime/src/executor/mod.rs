@@ -19,6 +19,7 @@ use self::idle::Idle;
 pub(crate) use self::idle::Lane;
 use crate::cancel::Cancel;
 use crate::config::{Config, HostLimits, Settings, SharedLimits, Subject};
+use crate::progress::ProgressCallback;
 use crate::{Error, host};
 
 thread_local! {
@@ -172,22 +173,26 @@ impl Member {
         self.admission().zip(claim).is_none_or(|(admission, claim)| admission.fits(self.id, claim))
     }
 
+    fn address(&self) -> Option<usize> {
+        self.admission().map(|admission| std::ptr::from_ref(admission).addr())
+    }
+
     /// Does `work` as a part of a run, which may call the caller's code.
     pub(crate) fn within<T>(&self, work: impl FnOnce() -> T) -> T {
-        let own = self.admission().map(|admission| std::ptr::from_ref(admission).addr());
-        let outer = WITHIN.replace(own.unwrap_or(WITHIN.get()));
-        let outcome = catch_unwind(AssertUnwindSafe(work));
-        WITHIN.set(outer);
-        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+        within(self.address(), work)
+    }
+
+    /// `callback`, as a part of a compilation on whichever thread calls it.
+    pub(crate) fn enclose(&self, callback: ProgressCallback) -> ProgressCallback {
+        let address = self.address();
+        Arc::new(move |done, total| within(address, || callback(done, total)))
     }
 
     /// The admission, unless this thread would wait there for its own run to end.
     fn waitable(&self) -> Result<Option<&Admission>, Error> {
-        match self.admission() {
-            Some(admission) if std::ptr::from_ref(admission).addr() == WITHIN.get() => {
-                Err(Error::Reentered)
-            }
-            admission => Ok(admission),
+        match self.address() == Some(WITHIN.get()) {
+            true => Err(Error::Reentered),
+            false => Ok(self.admission()),
         }
     }
 
@@ -213,6 +218,13 @@ impl Drop for Member {
     fn drop(&mut self) {
         self.admission().iter().for_each(|admission| admission.set_standing(self.id, None));
     }
+}
+
+fn within<T>(budget: Option<usize>, work: impl FnOnce() -> T) -> T {
+    let outer = WITHIN.replace(budget.unwrap_or(WITHIN.get()));
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    WITHIN.set(outer);
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// How many of `threads` fall to one of `parts`.
@@ -247,10 +259,9 @@ impl Compiling<'_> {
         self.permit.as_ref().map_or(Ok(()), |permit| permit.raise(bytes, &self.cancel))
     }
 
-    /// Waits until it has all of the budget.
-    pub(crate) fn take_all(&self) {
-        // A wait that cannot be cancelled cannot fail.
-        self.permit.iter().for_each(|permit| drop(permit.raise(u64::MAX, &Cancel::default())));
+    /// What it must start again with, if [`raise`](Self::raise) failed for that.
+    pub(crate) fn wanted(&self) -> Option<u64> {
+        self.permit.as_ref()?.wanted()
     }
 
     /// Takes what is free, up to `bytes` in all, and tells how much it then has.

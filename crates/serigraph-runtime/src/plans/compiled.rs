@@ -61,6 +61,9 @@ pub struct DeviceProgram {
     pub(crate) loaded: Box<dyn LoadedProgram>,
 }
 
+/// The packed weights of each program.
+type Bound = HashMap<*const Program, Vec<SharedBytes>>;
+
 /// All that a run of one graph needs.
 #[derive(Clone)]
 pub struct Compiled {
@@ -110,18 +113,32 @@ impl Compiled {
         Some(claim)
     }
 
-    /// Loads its programs on the weights that `packed` gives now, unless an `earlier` plan has.
+    /// Takes the weights that `packed` gives now.
+    pub(super) fn bind(
+        &mut self,
+        packed: &mut PackedWeights,
+        config: &Config,
+    ) -> Result<Bound, Error> {
+        let programs = || self.schedule.programs().map(|(_, program)| program);
+        let bound =
+            programs().map(|program| Ok((Arc::as_ptr(program), packed.of(program, config)?)));
+        let bound = bound.collect::<Result<_, Error>>()?;
+        self.files = packed.files(programs().flat_map(|program| program.weights()));
+        Ok(bound)
+    }
+
+    /// Loads its programs on the weights that are `bound`, unless an `earlier` plan has.
     pub(super) fn load(
         &mut self,
         earlier: &[Arc<Self>],
-        packed: &mut PackedWeights,
+        bound: &Bound,
         config: &Config,
     ) -> Result<(), Error> {
         let (schedule, mut claim) = (&self.schedule, self.bare_claim(config));
         if let Some(claim) = claim.as_mut().filter(|_| config.budget.keeps_weights_in_files()) {
             let (host, mut weights) = (config.budget.share(0, 0), HashMap::new());
             for (_, program) in schedule.programs() {
-                let all = packed.of(program, config)?;
+                let all = &bound[&Arc::as_ptr(program)];
                 for buffer in program.buffers() {
                     let Place::Weight(at) = buffer.place else { continue };
                     weights
@@ -131,7 +148,7 @@ impl Compiled {
             claim.weights = weights.into_values().collect();
         }
         let context = config.context();
-        let mut load = |program: &Arc<Program>, member: usize| -> Result<_, Error> {
+        let load = |program: &Arc<Program>, member: usize| -> Result<_, Error> {
             let mut known = earlier.iter().flat_map(|known| &known.programs).flatten().flatten();
             if let Some(known) =
                 known.find(|it| it.member == member && Arc::ptr_eq(&it.program, program))
@@ -139,7 +156,7 @@ impl Compiled {
                 return Ok(known.clone());
             }
             tracing::debug!(member, steps = program.steps().len(), "loading a program");
-            let bytes = packed.of(program, config)?;
+            let bytes = bound[&Arc::as_ptr(program)].clone();
             let loaded = config.backend.load(program.clone(), bytes, context.on_member(member))?;
             Ok(Arc::new(DeviceProgram { program: program.clone(), member, loaded }))
         };
@@ -152,7 +169,6 @@ impl Compiled {
             });
             self.programs.push(replicas.collect::<Result<_, _>>()?);
         }
-        self.files = packed.files(schedule.programs().flat_map(|(_, program)| program.weights()));
         self.claim = claim.map(Arc::new);
         Ok(())
     }

@@ -55,8 +55,8 @@ impl Earlier for Known<'_> {
         code.map(|code| code.to_vec())
     }
 
-    fn make_room(&self) {
-        self.permit.take_all();
+    fn make_room(&self) -> bool {
+        self.permit.raise(u64::MAX).is_ok()
     }
 }
 

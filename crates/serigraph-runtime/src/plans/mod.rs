@@ -58,7 +58,13 @@ impl<'e> Binding<'e> {
 }
 
 impl Compilations {
-    pub fn new(stores: Stores, progress: Option<ProgressCallback>, config: &Config) -> Self {
+    pub fn new(
+        stores: Stores,
+        progress: Option<ProgressCallback>,
+        config: &Config,
+        executor: &Member,
+    ) -> Self {
+        let progress = progress.map(|callback| executor.enclose(callback));
         let progress = CompileProgress::new(progress, config.options.compilation_progress_total());
         Self {
             plans: Plans::new(progress.is_watched()),
@@ -181,11 +187,13 @@ impl Compilations {
             files,
         };
         compiled.bare_claim(config).iter().try_for_each(|claim| making.before_loading(claim))?;
-        let packed = &mut *lock(&self.packed);
-        let packed_any = self.provide(&compiled, weights, packed, making.permit, config)?;
+        let mut packed = lock(&self.packed);
+        let packed_any = self.provide(&compiled, weights, &mut packed, making.permit, config)?;
         packed.forget_unused();
+        let bound = compiled.bind(&mut packed, config)?;
+        drop(packed);
         compiled.plan.cached = known.update_cache(&compiled.schedule, packed_any);
-        compiled.load(&making.earlier, packed, config).and(Ok(compiled))
+        compiled.load(&making.earlier, &bound, config).and(Ok(compiled))
     }
 
     /// Whether any weight of `compiled` had to be packed.
@@ -232,7 +240,8 @@ impl Compilations {
                     model.reading(|| {
                         self.provide(&compiled, model.weights(), &mut next, permit, config)
                     })?;
-                    compiled.load(&all, &mut next, config)?;
+                    let bound = compiled.bind(&mut next, config)?;
+                    compiled.load(&all, &bound, config)?;
                     all.push(Arc::new(compiled));
                 }
                 *packed = next;

@@ -168,7 +168,7 @@ impl<T: Remembered> Plans<T> {
     pub fn get(
         &self,
         query: &Query<'_, '_, T::Variant>,
-        make: impl FnOnce(Making<'_, T>) -> Result<T, Error> + Send,
+        make: impl Fn(Making<'_, T>) -> Result<T, Error> + Sync,
     ) -> Result<Arc<T>, Error> {
         let mut state = lock(&self.state);
         loop {
@@ -196,7 +196,7 @@ impl<T: Remembered> Plans<T> {
     pub fn try_out(
         &self,
         query: &Query<'_, '_, T::Variant>,
-        make: impl FnOnce(Making<'_, T>) -> Result<T, Error> + Send,
+        make: impl Fn(Making<'_, T>) -> Result<T, Error> + Sync,
     ) -> Result<(), Error> {
         self.make(query, make, false).map(drop)
     }
@@ -204,15 +204,21 @@ impl<T: Remembered> Plans<T> {
     fn make(
         &self,
         query: &Query<'_, '_, T::Variant>,
-        make: impl FnOnce(Making<'_, T>) -> Result<T, Error> + Send,
+        make: impl Fn(Making<'_, T>) -> Result<T, Error> + Sync,
         remembers: bool,
     ) -> Result<Arc<T>, Error> {
         let Query { budget, executor, cancel, .. } = *query;
         // The latest stays until there is another, since a new one may share its programs.
         self.keep(budget.remembered().saturating_sub(1).max(1));
-        let permit = &executor.compile(planning_bytes(&self.all(), None, budget.nodes), cancel)?;
-        let making = Making { earlier: self.all(), permit, others: executor.others() };
-        let plan = Arc::new(budget.compile(|| make(making))?);
+        let mut bytes = planning_bytes(&self.all(), None, budget.nodes);
+        let (plan, _permit) = loop {
+            let permit = executor.compile(bytes, cancel)?;
+            let making = Making { earlier: self.all(), permit: &permit, others: executor.others() };
+            match (budget.compile(|| make(making)), permit.wanted()) {
+                (_, Some(wanted)) => bytes = cancel.check().map(|()| wanted)?,
+                (plan, None) => break (Arc::new(plan?), permit),
+            }
+        };
         if remembers {
             let signature = Signature::new(query, plan.shape_inputs());
             lock(&self.state).recent.push_front((signature, plan.clone()));

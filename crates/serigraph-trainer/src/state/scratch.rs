@@ -31,9 +31,9 @@ impl Scratch {
         };
         // Elsewhere, threads share the file's position.
         #[cfg(not(unix))]
-        let _turn = {
-            static TURN: Mutex<()> = Mutex::new(());
-            lock(&TURN)
+        let _seeking = {
+            static SEEKING: Mutex<()> = Mutex::new(());
+            lock(&SEEKING)
         };
         let done = self.file.get().map_or_else(make, Ok).and_then(act);
         done.map_err(|error| Error::OffChip { folder: scratch::folder(), error })

@@ -108,11 +108,11 @@ impl Store {
         let place = match &mut self.memory {
             Some(memory) => {
                 let memory = Arc::get_mut(memory).expect("no program holds a weight that changes");
-                Place::Memory(memory.get(self.range.len()).expect("it was given this size"))
+                Storage::Memory(memory.get(self.range.len()).expect("it was given this size"))
             }
             None => {
                 self.file.unmap();
-                Place::File(&self.file, self.range.clone())
+                Storage::File(&self.file, self.range.clone())
             }
         };
         let mut window = Window { coding: self.coding, place };
@@ -137,7 +137,7 @@ impl Store {
     }
 }
 
-enum Place<'a> {
+enum Storage<'a> {
     Memory(&'a mut [u8]),
     File(&'a Scratch, Range<usize>),
 }
@@ -145,14 +145,14 @@ enum Place<'a> {
 /// Consecutive elements of a store. Past its end, reads give zeros and writes are dropped.
 pub(super) struct Window<'a> {
     coding: Coding,
-    place: Place<'a>,
+    place: Storage<'a>,
 }
 
 impl Window<'_> {
     fn len(&self) -> usize {
         let bytes = match &self.place {
-            Place::Memory(bytes) => bytes.len(),
-            Place::File(_, range) => range.len(),
+            Storage::Memory(bytes) => bytes.len(),
+            Storage::File(_, range) => range.len(),
         };
         bytes / self.coding.dtype.size()
     }
@@ -161,14 +161,14 @@ impl Window<'_> {
     pub(super) fn take(&mut self, len: usize) -> Self {
         let bytes = len.min(self.len()) * self.coding.dtype.size();
         let place = match &mut self.place {
-            Place::Memory(rest) => {
+            Storage::Memory(rest) => {
                 let taken;
                 (taken, *rest) = mem::take(rest).split_at_mut(bytes);
-                Place::Memory(taken)
+                Storage::Memory(taken)
             }
-            Place::File(file, rest) => {
+            Storage::File(file, rest) => {
                 rest.start += bytes;
-                Place::File(file, rest.start - bytes..rest.start)
+                Storage::File(file, rest.start - bytes..rest.start)
             }
         };
         Self { coding: self.coding, place }
@@ -177,7 +177,9 @@ impl Window<'_> {
     /// Its own memory, if that holds just `len` elements of `dtype`.
     pub(super) fn in_place(&self, dtype: DType, len: usize) -> Option<&[u8]> {
         match &self.place {
-            Place::Memory(bytes) if self.coding == dtype.into() && self.len() == len => Some(bytes),
+            Storage::Memory(bytes) if self.coding == dtype.into() && self.len() == len => {
+                Some(bytes)
+            }
             _ => None,
         }
     }
@@ -185,7 +187,7 @@ impl Window<'_> {
     pub(super) fn in_place_mut(&mut self, dtype: DType, len: usize) -> Option<&mut [u8]> {
         let fits = self.in_place(dtype, len).is_some();
         match &mut self.place {
-            Place::Memory(bytes) if fits => Some(bytes),
+            Storage::Memory(bytes) if fits => Some(bytes),
             _ => None,
         }
     }
@@ -194,11 +196,11 @@ impl Window<'_> {
         let (into, padding) = into.split_at_mut(self.len() * dtype.size());
         padding.fill(0);
         match &self.place {
-            Place::Memory(bytes) => recode(self.coding, bytes, dtype.into(), into, None),
-            Place::File(file, range) if self.coding == dtype.into() => {
+            Storage::Memory(bytes) => recode(self.coding, bytes, dtype.into(), into, None),
+            Storage::File(file, range) if self.coding == dtype.into() => {
                 file.read(range.start, into)?
             }
-            Place::File(file, range) => {
+            Storage::File(file, range) => {
                 let mut stored = vec![0; range.len()];
                 file.read(range.start, &mut stored)?;
                 recode(self.coding, &stored, dtype.into(), into, None);
@@ -215,11 +217,11 @@ impl Window<'_> {
     ) -> Result<(), Error> {
         let bytes = &bytes[..self.len() * dtype.size()];
         match &mut self.place {
-            Place::Memory(into) => recode(dtype.into(), bytes, self.coding, into, noise),
-            Place::File(file, range) if self.coding == dtype.into() => {
+            Storage::Memory(into) => recode(dtype.into(), bytes, self.coding, into, noise),
+            Storage::File(file, range) if self.coding == dtype.into() => {
                 file.write(range.start, bytes)?
             }
-            Place::File(file, range) => {
+            Storage::File(file, range) => {
                 let mut stored = vec![0; range.len()];
                 recode(dtype.into(), bytes, self.coding, &mut stored, noise);
                 file.write(range.start, &stored)?;
@@ -229,7 +231,7 @@ impl Window<'_> {
     }
 
     pub(super) fn zero(&mut self) -> Result<(), Error> {
-        if let Place::Memory(bytes) = &mut self.place {
+        if let Storage::Memory(bytes) = &mut self.place {
             bytes.fill(0);
             return Ok(());
         }
@@ -257,7 +259,7 @@ impl Window<'_> {
     }
 
     fn start_in_memory(&mut self, len: usize) -> Option<&mut [u8]> {
-        let Place::Memory(bytes) = &mut self.place else { return None };
+        let Storage::Memory(bytes) = &mut self.place else { return None };
         Some(&mut bytes[..len * self.coding.dtype.size()])
     }
 }

@@ -123,7 +123,7 @@ impl SessionBuilder {
             executor::join(settings, Subject::Inference(&model), ranks.limits(), self.executor)?;
         ranks.confirm_config(&model, &config)?;
         let stores = Stores::new(&model, origin, self.default_cache, &config);
-        let compilations = Compilations::new(stores, self.progress, &config);
+        let compilations = Compilations::new(stores, self.progress, &config, &executor);
         let session = Session::new(model, config, executor, compilations, ranks)?;
         if !self.largest.is_empty() {
             session.check_fit(&self.largest)?;
@@ -143,7 +143,7 @@ impl SessionBuilder {
         let (config, executor) =
             executor::join(self.settings, Subject::Graph(weights), limits, self.executor)?;
         let (compilations, spares) =
-            (Compilations::new(Stores::default(), None, &config), Default::default());
+            (Compilations::new(Stores::default(), None, &config, &executor), Default::default());
         let run = Run::new(
             compilations.start_graph(graph, weights, &config, &executor)?,
             &config,

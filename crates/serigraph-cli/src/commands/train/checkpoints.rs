@@ -52,12 +52,18 @@ impl<'a> Checkpoints<'a> {
             return Err(TrainingError::SamePath(output.into()).into());
         }
         written.filter(|_| writes).try_for_each(|path| files::stage(path, sources).map(drop))?;
-        if let Some(path) = flags.checkpoint.as_ref().filter(|_| writes && flags.epochs > 0)
-            && path.metadata().is_ok_and(|file| file.len() > 0)
+        if let Some((path, (_, waiting))) = flags.checkpoint.as_ref().zip(files.as_ref())
+            && writes
             && !flags.resume.as_ref().is_some_and(|resumed| is_same(resumed, path))
             && !flags.overwrite_checkpoint
         {
-            return Err(TrainingError::CheckpointExists(path.clone()).into());
+            let holds_work = |path: &Path| path.metadata().is_ok_and(|file| file.len() > 0);
+            if flags.epochs > 0 && holds_work(path) {
+                return Err(TrainingError::CheckpointExists(path.clone()).into());
+            }
+            if holds_work(waiting) {
+                return Err(TrainingError::WaitingExists(waiting.clone()).into());
+            }
         }
         Ok(Self { flags, files, notes: Notes::default(), kept: None, waiting: None, writes })
     }

@@ -123,7 +123,10 @@ fn a_run_neither_passes_off_nor_replaces_the_work_of_another() {
     folder.train(&format!("{job} --epochs 3 --checkpoint c.safetensors"));
     let checkpoint = folder.read("c.safetensors");
     folder.write("copy", &checkpoint);
+    folder.write("other.new", &checkpoint);
     for (flags, cause) in [
+        ("--checkpoint other".into(), "other.new` exists"),
+        ("--checkpoint other --resume other.new --epochs 4".into(), "other.new` exists"),
         (format!("{KEEPING} --epochs 2"), "has already taken 3 steps and this run has 2"),
         (format!("{KEEPING} --epochs 3 --lr 0.5"), "learning rate 0.5"),
         ("--checkpoint c.safetensors".into(), "--overwrite-checkpoint"),

@@ -60,6 +60,10 @@ impl ByteSource for MappedFile {
         let _ = unsafe { self.map.unchecked_advise_range(advice, start, len) };
     }
 
+    fn mode(&self) -> Option<u32> {
+        self.watch.mode()
+    }
+
     fn is_mapped(&self) -> bool {
         true
     }

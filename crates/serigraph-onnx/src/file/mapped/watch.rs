@@ -86,6 +86,11 @@ impl Watch {
         Self { name: name.into(), path: name.into(), file: Some(file), len, seen: None }
     }
 
+    pub(super) fn mode(&self) -> Option<u32> {
+        let seen = self.seen.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner);
+        cfg!(unix).then_some(seen.inode.attributes[1] as u32)
+    }
+
     pub(super) fn changed(&self) -> FileChanged {
         FileChanged(self.name.clone())
     }

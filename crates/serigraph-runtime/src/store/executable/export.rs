@@ -80,7 +80,7 @@ impl Export<'_> {
 
     /// The file appears whole or not at all, and a session that has an older one open keeps that.
     pub fn write_file(&self, path: &Path) -> io::Result<()> {
-        let draft = AtomicFile::new(path)?;
+        let draft = AtomicFile::new(path)?.with_privacy(self.model.privacy());
         self.write(BufWriter::new(draft.file()))?;
         draft.close()?()
     }

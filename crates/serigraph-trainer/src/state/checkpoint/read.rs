@@ -8,8 +8,8 @@ use safetensors::tensor::{Metadata as Header, TensorInfo as Entry};
 use serde::Deserialize;
 use serigraph_core::{TensorId, TensorInfo};
 use serigraph_graph::{SharedBytes, Weight, Weights};
-use serigraph_onnx::OnnxError;
 use serigraph_onnx::internal::map_file;
+use serigraph_onnx::{Model, OnnxError};
 use serigraph_runtime::Error;
 use serigraph_train::{Optimizer, Variable};
 
@@ -67,6 +67,11 @@ fn weight(entry: &Entry, data: &SharedBytes) -> Option<Weight> {
 impl Checkpoint {
     pub(crate) fn open(path: &Path) -> Result<Self, Error> {
         Self::read(path).map_err(|fault| Error::Checkpoint { path: path.into(), fault })
+    }
+
+    /// Makes what is saved of `model` as private as this is.
+    pub(crate) fn pass_privacy_to(&self, model: &mut Model) {
+        self.tensors.values().take(1).for_each(|tensor| model.keep_private_as(tensor.bytes()));
     }
 
     fn read(path: &Path) -> Result<Self, CheckpointFault> {

@@ -9,7 +9,7 @@ use safetensors::tensor::{Metadata as Header, TensorInfo as Entry};
 use serigraph_core::DType;
 use serigraph_device::threads::lock;
 use serigraph_graph::ReduceOp;
-use serigraph_onnx::internal::{AtomicFile, map_open_file};
+use serigraph_onnx::internal::{AtomicFile, Privacy, map_open_file};
 use serigraph_options::ReplicaGrouping;
 use serigraph_runtime::Error;
 use serigraph_train::{BLOCK, MESSAGE, Variable};
@@ -60,11 +60,11 @@ fn write_at(mut file: &File, offset: usize, bytes: &[u8]) -> io::Result<()> {
 }
 
 impl Output {
-    fn new(path: &Path, header: &Header) -> io::Result<Self> {
+    fn new(path: &Path, privacy: Privacy, header: &Header) -> io::Result<Self> {
         // As a value its keys are sorted, so equal states give equal files.
         let mut header = serde_json::to_vec(&serde_json::to_value(header)?)?;
         header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
-        let draft = AtomicFile::new(path)?;
+        let draft = AtomicFile::new(path)?.with_privacy(privacy);
         write_at(draft.file(), 0, &(header.len() as u64).to_le_bytes())?;
         write_at(draft.file(), LENGTH_BYTES, &header)?;
         Ok(Self { draft, header, converted: Vec::new() })
@@ -108,8 +108,13 @@ impl Output {
 impl State {
     /// Replaces the file at `path` at once, or leaves it as it was. All replicas call it together,
     /// and the first writes. If it cannot, all fail, and can go on training.
-    pub(crate) fn save(&self, path: &Path, progress: &Progress) -> Result<(), Error> {
-        let written = self.write(path, progress).inspect_err(|_| self.link.abandon())?;
+    pub(crate) fn save(
+        &self,
+        path: &Path,
+        privacy: Privacy,
+        progress: &Progress,
+    ) -> Result<(), Error> {
+        let written = self.write(path, privacy, progress).inspect_err(|_| self.link.abandon())?;
         let mut failed = [u8::from(written.is_err())];
         let everyone = ReplicaGrouping::all(self.link.replicas());
         self.link.all_reduce(everyone, ReduceOp::Max, DType::U8, &mut failed)?;
@@ -140,6 +145,7 @@ impl State {
     fn write(
         &self,
         path: &Path,
+        privacy: Privacy,
         progress: &Progress,
     ) -> Result<Result<(), CheckpointFault>, Error> {
         let items = self.items();
@@ -157,7 +163,7 @@ impl State {
             );
             header
                 .map_err(io::Error::other)
-                .and_then(|header| Output::new(path, &header))
+                .and_then(|header| Output::new(path, privacy, &header))
                 .map_err(CheckpointFault::Write)
         });
         let mut envelopes = lock(&self.envelopes);

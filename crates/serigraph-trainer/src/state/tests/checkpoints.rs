@@ -10,7 +10,7 @@ use super::*;
 fn save_after(case: &Case, steps: u64, path: &Path) {
     case.run(None, |replica| {
         replica.train(1..=steps);
-        replica.state.save(path, &progress()).unwrap();
+        replica.state.save(path, Default::default(), &progress()).unwrap();
     });
 }
 
@@ -127,11 +127,11 @@ fn a_failed_save_keeps_the_old_file_and_the_replicas_in_step() {
     let case = shared(&Case::new(Optimizer::sgd(1e6).momentum(0.5)).of(DType::F16, &[9, 9]), 2);
     case.run(None, |replica| {
         let is_first = replica.counter.replica() == 0;
-        let unwritable = fault(replica.state.save(folder.path(), &progress()));
-        replica.state.save(&path, &progress()).unwrap();
+        let unwritable = fault(replica.state.save(folder.path(), Default::default(), &progress()));
+        replica.state.save(&path, Default::default(), &progress()).unwrap();
         let good = fs::read(&path).unwrap();
         replica.train(1..=1);
-        match (unwritable, fault(replica.state.save(&path, &progress()))) {
+        match (unwritable, fault(replica.state.save(&path, Default::default(), &progress()))) {
             (CheckpointFault::Write(_), CheckpointFault::NotFinite { .. }) if is_first => {}
             (CheckpointFault::Elsewhere, CheckpointFault::Elsewhere) if !is_first => {}
             faults => panic!("{faults:?}"),
