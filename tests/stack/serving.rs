@@ -219,7 +219,7 @@ fn a_trainer_and_a_session_share_an_executor() {
 
 #[test]
 fn a_refusal_names_a_budget_whose_plan_does_not_crawl() {
-    // The least budget has one thread, with one row.
+    // The least budget has one thread, which loads the weights for each row.
     let (bytes, batch) =
         (chain(8), || [("h0", TensorInfo::new(DType::F32, [64, 512, 256]).unwrap())]);
     let short =
@@ -232,7 +232,10 @@ fn a_refusal_names_a_budget_whose_plan_does_not_crawl() {
     let plan =
         |memory| session(&bytes, &format!("memory = {memory}\nthreads = 32")).prepare(batch());
     let [least, half] = [short.needed, half].map(|memory| plan(memory).unwrap());
-    assert!(half.workers > least.workers && half.spilled_bytes == 0, "{least}\n{half}");
+    assert!(
+        half.streamed_bytes < least.streamed_bytes && half.spilled_bytes == 0,
+        "{least}\n{half}"
+    );
 }
 
 #[test]

@@ -116,7 +116,10 @@ fn training_keeps_it() {
     let mut found = Vec::new();
     for graph in spy.lowered.lock().unwrap().iter() {
         let all = sensitivities(graph);
-        let convolutions = graph.nodes().iter().filter(|node| matches!(node.op(), Op::Conv { .. }));
+        let convolutions = graph
+            .nodes()
+            .iter()
+            .filter(|node| matches!(node.op(), Op::Conv { .. } | Op::FilterGradient { .. }));
         found.extend(convolutions.map(|node| all[node.result().index()]));
     }
     // Two layers, the gradients of their filters, and that of the second's input.

@@ -5,7 +5,7 @@
 //! and rounded up. `tests/overhead.rs` holds them against a counting allocator.
 
 /// A node of a graph, without the names that its copies share.
-pub const NODE: u64 = 210;
+pub const NODE: u64 = 256;
 /// A node of a graph that is being rewritten or lowered: a few copies, the tables over them, and
 /// the gaps that they leave.
 pub const WORKED_NODE: u64 = 1700;
@@ -21,7 +21,7 @@ pub const WEIGHT: u64 = 650;
 pub const PACKED_WEIGHT: u64 = 750;
 /// A plan, for each node of a model that has not been compiled yet.
 pub const PLAN_PER_MODEL_NODE: u64 = 4000;
-/// The search for a plan, for each node of an imported graph whose like has not been planned yet.
+/// The search for a run's or a step's plan, for each imported node, until its like has been planned.
 pub const PLANNING_PER_NODE: u64 = 8000;
 
 /// One byte in this many of what planning took cannot be given back, since it shares pages with
