@@ -10,9 +10,9 @@ const OWN_BYTES: u64 = 1 << 20;
 /// Where the system does not list the mappings.
 const USUAL_CODE_BYTES: u64 = 16 << 20;
 
-/// A run brings in at most 68% of the program and its libraries, since much is for other commands
+/// A run brings in at most 66% of the program and its libraries, since much is for other commands
 /// and devices. This is the part that is counted, in percent.
-const USED_CODE: u64 = 80;
+const USED_CODE: u64 = 73;
 
 /// What a request to the hub leaves resident: the code of TLS, and the heap of the certificates.
 const HUB_BYTES: u64 = 4 << 20;
