@@ -121,14 +121,11 @@ fn a_file_that_is_cut_short_during_a_run_raises_no_signal() {
 }
 
 #[test]
-fn a_file_that_is_only_moved_replaced_linked_or_protected_is_as_it_was_opened() {
+fn a_file_that_is_only_moved_replaced_or_linked_is_as_it_was_opened() {
     let folder = TempDir::new().unwrap();
     let (path, other) = (written(&folder, "model.onnx", &model(1.0)), folder.path().join("other"));
     let session = builder("").open(&path).unwrap();
-    let mut permissions = path.metadata().unwrap().permissions();
-    permissions.set_readonly(true);
-    let changes: [&dyn Fn() -> std::io::Result<()>; 5] = [
-        &|| fs::set_permissions(&path, permissions.clone()),
+    let changes: [&dyn Fn() -> std::io::Result<()>; 4] = [
         &|| fs::hard_link(&path, &other),
         &|| fs::rename(written(&folder, "new", &model(2.0)), &path),
         &|| fs::rename(&other, folder.path().join("moved")),
@@ -164,4 +161,17 @@ fn a_cache_entry_may_be_used_by_others_but_not_cut_short() {
     let path = &entries.iter().find(|entry| entry.kind == EntryKind::Weights).unwrap().path;
     truncate(path, &[]);
     sessions.iter().for_each(|session| assert_names(run(session, 1), path));
+}
+
+#[test]
+fn new_permissions_hide_no_copy_that_keeps_the_size_and_the_time() {
+    let folder = TempDir::new().unwrap();
+    let path = written(&folder, "model.onnx", &model(1.0));
+    let (session, before) = (builder("").open(&path).unwrap(), path.metadata().unwrap());
+    fs::write(&path, model(2.0)).unwrap();
+    let (file, mut permissions) = (fs::File::open(&path).unwrap(), before.permissions());
+    permissions.set_readonly(true);
+    file.set_modified(before.modified().unwrap()).unwrap();
+    file.set_permissions(permissions).unwrap();
+    assert_names(run(&session, 1), &path);
 }

@@ -77,14 +77,12 @@ fn a_file_that_is_written_is_refused_by_name() {
 
 #[test]
 #[cfg(unix)]
-fn a_file_that_is_replaced_moved_or_protected_keeps_its_values() {
-    use std::os::unix::fs::PermissionsExt;
+fn a_file_that_is_replaced_or_moved_keeps_its_values() {
     let changes: [Change<'_>; _] = [
         &|path, new| serigraph::onnx::internal::AtomicFile::write(path, &new).unwrap(),
         &|path, _| fs::remove_file(path).unwrap(),
         &|path, _| fs::rename(path, path.with_extension("old")).unwrap(),
         &|path, _| fs::hard_link(path, path.with_extension("link")).unwrap(),
-        &|path, _| fs::set_permissions(path, fs::Permissions::from_mode(0o400)).unwrap(),
     ];
     for name in FORMATS {
         for (number, change) in changes.into_iter().enumerate() {

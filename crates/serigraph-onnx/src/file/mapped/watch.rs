@@ -21,8 +21,8 @@ struct Inode {
     identity: [u64; 2],
     /// When anything changed last. No program can set it back.
     changed: [i64; 2],
-    /// The links, the mode, the owner and the group.
-    attributes: [u64; 4],
+    links: u64,
+    mode: u32,
 }
 
 impl Inode {
@@ -32,7 +32,8 @@ impl Inode {
         Self {
             identity: [file.dev(), file.ino()],
             changed: [file.ctime(), file.ctime_nsec()],
-            attributes: [file.nlink(), file.mode().into(), file.uid().into(), file.gid().into()],
+            links: file.nlink(),
+            mode: file.mode(),
         }
     }
 
@@ -88,7 +89,7 @@ impl Watch {
 
     pub(super) fn mode(&self) -> Option<u32> {
         let seen = self.seen.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner);
-        cfg!(unix).then_some(seen.inode.attributes[1] as u32)
+        cfg!(unix).then_some(seen.inode.mode)
     }
 
     pub(super) fn changed(&self) -> FileChanged {
@@ -96,7 +97,8 @@ impl Watch {
     }
 
     /// A copy can keep the length and the time of the last write, so any other change to the file
-    /// counts as one too, unless it was moved, linked, deleted or given other permissions.
+    /// counts as one too, unless it was moved, linked or deleted. New permissions are no excuse,
+    /// since `cp -p` brings those too.
     pub fn check(&self) -> Result<(), FileChanged> {
         let mut seen =
             self.seen.as_ref().map(|it| it.lock().unwrap_or_else(PoisonError::into_inner));
@@ -115,8 +117,7 @@ impl Watch {
         let inode = Inode::of(&now);
         let is_at_path = if inode == seen.inode { seen.is_at_path } else { at_path().is_some() };
         // Away from its path it can be moved again unseen, but nobody writes to it by that name.
-        let is_explained =
-            inode.attributes != seen.inode.attributes || !is_at_path || !seen.is_at_path;
+        let is_explained = inode.links != seen.inode.links || !is_at_path || !seen.is_at_path;
         if now.modified().ok() != seen.modified || inode != seen.inode && !is_explained {
             // No later look can then find it unchanged.
             seen.modified = None;
