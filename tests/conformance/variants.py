@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 Array = np.ndarray[Any, Any]
 ROWS = 3
@@ -30,15 +31,20 @@ class Variant:
     inputs: list[Array]
     splits: bool
     """Whether it must also run one row at a time."""
+    by_reference: bool = False
+    """Whether ONNX's own evaluator gives its outputs, since ONNX Runtime lacks its operator."""
 
     def expected(self) -> list[Array]:
+        names = [value.name for value in self.model.graph.input]
+        feeds = dict(zip(names, self.inputs, strict=True))
+        if self.by_reference:
+            return list(ReferenceEvaluator(self.model).run(None, feeds))
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
         session = onnxruntime.InferenceSession(self.model.SerializeToString(), options)
-        names = [value.name for value in self.model.graph.input]
-        return list(session.run(None, dict(zip(names, self.inputs, strict=True))))
+        return list(session.run(None, feeds))
 
 
 def floats(*shape: int) -> Array:
@@ -60,6 +66,7 @@ def array(values: object, dtype: str = "int64") -> Array:
 def node(
     opset: int,
     operator: str,
+    /,
     *operands: Fed | Array | None,
     outputs: int = 1,
     splits: bool = True,
@@ -69,8 +76,9 @@ def node(
     named = list(zip(names, operands, strict=True))
     fed = {name: x.array for name, x in named if isinstance(x, Fed)}
     results = [f"y{i}" for i in range(outputs)]
+    domain, _, operator = operator.rpartition(".")
     graph = helper.make_graph(
-        [helper.make_node(operator, names, results, **attributes)],
+        [helper.make_node(operator, names, results, domain=domain, **attributes)],
         operator,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -79,7 +87,8 @@ def node(
         [helper.make_empty_tensor_value_info(name) for name in results],
         [numpy_helper.from_array(x, name) for name, x in named if isinstance(x, np.ndarray)],
     )
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    opsets = [helper.make_opsetid(*each) for each in {"": 21, domain: opset}.items()]
+    model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
     return Variant(model, list(fed.values()), splits)
 
 

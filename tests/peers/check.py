@@ -39,6 +39,8 @@ def flag_sets(rows: int) -> Iterator[list[str]]:
 
 def relative_error(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
     """‖ours − theirs‖ / ‖theirs‖, which is NaN if either holds a NaN."""
+    if theirs.dtype.kind == "U":
+        return float(np.mean(ours != theirs))
     expected = theirs.astype(np.float64)
     difference = np.linalg.norm(ours - expected)
     return float(difference / np.linalg.norm(expected)) if difference else 0.0
@@ -46,7 +48,8 @@ def relative_error(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
 
 def signature(outputs: Tensors) -> str:
     return ", ".join(
-        f"{name}: {tensor.dtype}{list(tensor.shape)}" for name, tensor in sorted(outputs.items())
+        f"{name}: {'string' if tensor.dtype.kind == 'U' else tensor.dtype}{list(tensor.shape)}"
+        for name, tensor in sorted(outputs.items())
     )
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import bench
 import budget
 import check
+import dynamic
+import dynamic_models
 import fusions
 import ranks
 import runtimes
@@ -32,8 +34,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "job",
         nargs="?",
-        choices=["check", "bench", "budget", "start", "ranks", "fusions", "train", "fetch"],
+        choices=[
+            "check",
+            "bench",
+            "dynamic",
+            "shapes",
+            "budget",
+            "start",
+            "ranks",
+            "fusions",
+            "train",
+            "fetch",
+        ],
         help="check: compare results; bench: compare speed and peak memory; "
+        "dynamic: compare results of models whose sizes come from data, and of classical ones; "
+        "shapes: time shapes that never repeat; "
         "budget: run inside a memory budget; start: time the first result; "
         "ranks: two MPI ranks beside one, on MiniLM; "
         "fusions: compare ONNX Runtime's own operators, one at a time; "
@@ -44,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
         "-m",
         "--model",
         action="append",
-        choices=[*MODELS, "targets", "all"],
+        choices=[*(MODELS | dynamic_models.MODELS), "targets", "all"],
         help="may be repeated; targets: those that have a speed target "
         f"(default: {' and '.join(DEFAULT_MODELS)}; to train, {' and '.join(training.TASKS)})",
     )
@@ -75,6 +90,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.job == "train" and not {*(arguments.model or [])} <= {*training.TASKS, "all"}:
         parser.error(f"train takes the models {' and '.join(training.TASKS)}")
+    is_dynamic = arguments.job in ("dynamic", "shapes")
+    known = {*dynamic_models.MODELS, "all"} if is_dynamic else {*MODELS, "targets", "all"}
+    if unknown := {*(arguments.model or [])} - known:
+        parser.error(f"this job does not take {', '.join(unknown)}; README.md lists its models")
     return arguments
 
 
@@ -96,6 +115,15 @@ def main() -> int:
         if arguments.job == "fusions":
             return 0 if fusions.compare(ours, peer, scratch) else 1
         settings = bench.Settings(arguments.threads, arguments.rounds, arguments.runs)
+        if arguments.job in ("dynamic", "shapes"):
+            asked = arguments.model or ["all"]
+            chosen = [
+                model for model in dynamic_models.MODELS.values() if {model.name, "all"} & {*asked}
+            ]
+            if arguments.job == "dynamic":
+                return 0 if dynamic.compare(chosen, ours, peer, scratch) else 1
+            dynamic.time_shapes(chosen, ours, peer, settings, scratch)
+            return 0
         if arguments.job == "budget":
             return 0 if budget.compare(models, ours, settings, scratch) else 1
         if arguments.job == "ranks":

@@ -1,4 +1,4 @@
-"""Puts a BERT model through ONNX Runtime's own tools: `convert.py NAME SOURCE FILE`.
+"""Puts a model through ONNX Runtime's own tools: `convert.py NAME SOURCE FILE`.
 
 The last word of NAME chooses the conversion.
 """
@@ -6,8 +6,10 @@ The last word of NAME chooses the conversion.
 import sys
 from collections.abc import Callable
 
+import numpy as np
 import onnx
 import onnxruntime
+from onnxruntime import quantization
 from onnxruntime.transformers import float16, optimizer
 from onnxruntime.transformers.fusion_options import FusionOptions
 
@@ -37,11 +39,30 @@ def halved(source: str, file: str) -> None:
     onnx.save(float16.convert_float_to_float16(onnx.load(source), keep_io_types=True), file)
 
 
+class Noise(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.images = iter(
+            np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32)
+        )
+
+    def get_next(self) -> dict[str, object] | None:
+        return next(({"pixel_values": image} for image in self.images), None)
+
+
+def qoperator(source: str, file: str) -> None:
+    """A model of images, with ONNX Runtime's own 8-bit operators."""
+    form, unsigned = quantization.QuantFormat.QOperator, quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        source, file, Noise(), quant_format=form, activation_type=unsigned, reduce_range=True
+    )
+
+
 CONVERSIONS: dict[str, Callable[[str, str], None]] = {
     "fused": fused,
     "multihead": multihead,
     "extended": extended,
     "float16": halved,
+    "qoperator": qoperator,
 }
 
 if __name__ == "__main__":

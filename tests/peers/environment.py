@@ -19,6 +19,7 @@ CACHE = FOLDER / ".cache"
 
 COMPARE = ["huggingface_hub", "numpy", "onnx", "onnxruntime", "sympy", "tokenizers"]
 GROUPS = {
+    "classical": [*COMPARE, "lightgbm", "onnxmltools", "scikit-learn", "skl2onnx", "xgboost-cpu"],
     "compare": COMPARE,
     "lint": [*COMPARE, "mypy", "ruff"],
     "nvrtc": ["nvidia-cuda-nvrtc"],

@@ -35,6 +35,13 @@ def peak_bytes() -> int:
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 
 
+def plain(output: NDArray[Any] | list[dict[object, float]]) -> NDArray[Any]:
+    """An output as Serigraph saves it: maps as a matrix, and strings of one width."""
+    if isinstance(output, list):
+        return np.array([list(row.values()) for row in output], np.float32)
+    return output.astype(str) if output.dtype == object else output
+
+
 def main(version: str, load: Load) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--version", action="version", version=version)
@@ -48,6 +55,7 @@ def main(version: str, load: Load) -> None:
     parser.add_argument("-o", dest="output")
     parser.add_argument("--threads", type=int, default=0)
     parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--each", nargs="+", default=[])
     parser.add_argument("--json", action="store_true", help="bench always prints JSON")
     arguments = parser.parse_args()
 
@@ -56,9 +64,18 @@ def main(version: str, load: Load) -> None:
     names, run = load(arguments.model, inputs, arguments.threads)
     load_ms = 1000 * (time.perf_counter() - start)
     if arguments.job == "run":
-        np.savez(arguments.output, allow_pickle=False, **dict(zip(names, run(), strict=True)))
+        np.savez(
+            arguments.output, allow_pickle=False, **dict(zip(names, map(plain, run()), strict=True))
+        )
         return
     warm_ups = [milliseconds(run) for _ in range(WARM_UP_RUNS)]
+    if arguments.each:
+        times = []
+        for file in arguments.each:
+            inputs.update(np.load(file))
+            times.append(milliseconds(run))
+        print(json.dumps({"mean_ms": statistics.mean(times), "measured_peak_bytes": peak_bytes()}))
+        return
     for runs in map(int, sys.stdin) if arguments.job == "turns" else [arguments.runs]:
         report = {
             "median_ms": statistics.median(

@@ -69,7 +69,8 @@ fn gradients(model: &Model, inputs: &[Tensor]) -> (Gradients, Vec<TensorId>) {
     let given = Vec::from_iter(inputs.iter().map(|x| Given::Shape(x.info().clone())));
     let graph = model.import(&given).unwrap().graph;
     let is_number = |_: &TensorId, info: &TensorInfo| info.rank() == 0;
-    let graph = serigraph::graph::passes::fold_parameters(&graph, model.weights(), is_number);
+    let graph =
+        serigraph::graph::passes::fold_parameters(graph.clone(), model.weights(), is_number);
     let (graph, mut b) = (recognize(&simplify(&graph.unwrap()).unwrap()).unwrap(), Builder::new());
     for node in graph.nodes() {
         b.push(node.op().clone(), node.inputs()).unwrap();

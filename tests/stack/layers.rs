@@ -47,7 +47,7 @@ const LAYERS: [(&str, &str); 18] = [
 const FOUNDATION: usize = 6;
 
 /// All that they may use from outside: no kernels, protobuf, threads or command line.
-const LIGHT: &str = "bitflags blake3 bytemuck fastrand half jsonc-parser libm memmap2 ndarray pastey rustix serde serde_json strsim tempfile thiserror toml tracing";
+const LIGHT: &str = "bitflags blake3 bytemuck fastrand foldhash half jsonc-parser libm memmap2 ndarray pastey rustix serde serde_json smallvec strsim tempfile thiserror toml tracing";
 
 fn violations(package: &Value) -> Vec<String> {
     let name = package["name"].as_str().unwrap();

@@ -33,13 +33,21 @@ fn the_generator_reaches_every_primitive_of_a_model() {
     let missing: Vec<_> =
         Primitive::ALL.iter().filter(|primitive| !seen.contains(primitive)).collect();
     let missing = Vec::from_iter(missing.into_iter().filter(|primitive| !primitive.is_gradient()));
-    assert_eq!(missing, [&Primitive::Checked, &Primitive::QuantizedMatMul]);
+    // The suite has fixed cases for these.
+    let fixed = [
+        Primitive::Checked,
+        Primitive::QuantizedMatMul,
+        Primitive::BitCast,
+        Primitive::Recurrent,
+        Primitive::TreeEnsemble,
+    ];
+    assert_eq!(missing, Vec::from_iter(&fixed));
 }
 
 #[test]
 fn passes_keep_the_answer() {
     for case in SEEDS.map(random_case) {
-        let folded = fold_parameters(&case.graph, &case.weights, |_, _| true).unwrap();
+        let folded = fold_parameters(case.graph.clone(), &case.weights, |_, _| true).unwrap();
         assert_same_answer(&case, simplify(&folded).unwrap(), "folding");
         let expanded = simplify(&expand(&case.graph, &|_| false).unwrap()).unwrap();
         assert_same_answer(&case, recognize(&expanded).unwrap(), "recognition");

@@ -4,23 +4,18 @@
 use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, thread};
 
-use serigraph::cpu::CpuBackend;
-use serigraph::device::{
-    Backend, BackendError, Context, LoadedProgram, Lowered, Program, WeightSpec,
-};
-use serigraph::graph::{Graph, Primitive, SharedBytes, Weights};
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::{
     CompileError, DType, Error, ErrorKind, Executor, Input, Loss, Optimizer, Session, Shortfall,
     Source, Tensor, TensorInfo, Trainer,
 };
 
-use crate::support::{builder, floats, model, run_checked, session};
+use crate::support::{Spy, builder, floats, model, run_checked, session};
 
 const MIB: u64 = 1 << 20;
 
@@ -74,60 +69,19 @@ fn all_callers_of_all_sessions_share_one_pool() {
     assert_eq!(sessions[0].prepare([("h0", info)]).unwrap().workers, 4);
 }
 
-/// The CPU backend, which stops in its first lowering of rows of 7 tokens until it is told to go on.
-struct Stalling {
-    cpu: CpuBackend,
-    stall: Mutex<Option<(Sender<()>, Receiver<()>)>>,
-}
-
-impl Backend for Stalling {
-    fn name(&self) -> &str {
-        self.cpu.name()
-    }
-
-    fn version(&self) -> &str {
-        self.cpu.version()
-    }
-
-    fn supports(&self, primitive: Primitive) -> bool {
-        self.cpu.supports(primitive)
-    }
-
-    fn lower(&self, graph: &Graph, context: Context<'_>) -> Result<Lowered, BackendError> {
-        let stall =
-            self.stall.lock().unwrap().take_if(|_| graph.shape(graph.inputs()[0].1)[1] == 7);
-        if let Some((stalled, resume)) = stall {
-            stalled.send(()).unwrap();
-            resume.recv_timeout(PATIENCE).expect("the other callers waited for this compilation");
-        }
-        self.cpu.lower(graph, context)
-    }
-
-    fn pack(
-        &self,
-        spec: &WeightSpec,
-        weights: &Weights,
-        packed: &mut [u8],
-    ) -> Result<(), BackendError> {
-        self.cpu.pack(spec, weights, packed)
-    }
-
-    fn load(
-        &self,
-        program: Arc<Program>,
-        weights: Vec<SharedBytes>,
-        context: Context<'_>,
-    ) -> Result<Box<dyn LoadedProgram>, BackendError> {
-        self.cpu.load(program, weights, context)
-    }
-}
-
 #[test]
 fn nobody_waits_for_anothers_compilation_while_there_is_room() {
     for options in ["", "memory = '64MiB'"] {
         let ((stalled, has_stalled), (go_on, resume)) = (channel(), channel());
-        let backend =
-            Stalling { cpu: CpuBackend::new(), stall: Mutex::new(Some((stalled, resume))) };
+        let stall = Mutex::new(Some((stalled, resume)));
+        // It stops in its first lowering of rows of 7 tokens, until it is told to go on.
+        let backend = Spy::before_lowering(move |graph| {
+            let stall = stall.lock().unwrap().take_if(|_| graph.shape(graph.inputs()[0].1)[1] == 7);
+            if let Some((stalled, resume)) = stall {
+                stalled.send(()).unwrap();
+                resume.recv_timeout(PATIENCE).expect("the other callers waited for this one");
+            }
+        });
         let (bytes, builder) = (chain(2), builder(options).backend(Arc::new(backend)));
         let session = builder.build(model(&bytes)).unwrap();
         session.run(input(1, 2)).unwrap();

@@ -120,8 +120,10 @@ fn it_forgets_the_shapes_used_longest_ago_and_the_weights_that_only_they_need() 
         (spy.programs(), spy.packed.lock().unwrap().len())
     };
     // `w` is packed once, and `scaled` once for each program.
-    (1..=64).for_each(|rows| assert_eq!(run(rows), (rows, rows + 1)));
-    assert_eq!([1, 65, 1, 2].map(run), [(64, 65), (65, 66), (65, 66), (66, 67)]);
+    for rows in 1..=300 {
+        assert_eq!([rows, 1].map(run), [(rows, rows + 1); 2]);
+    }
+    assert_eq!([299, 2].map(run), [(300, 301), (301, 302)]);
 }
 
 #[test]

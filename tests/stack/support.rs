@@ -11,6 +11,8 @@ use serigraph::device::{
 };
 use serigraph::graph::{Graph, Primitive, SharedBytes, Weights, reference};
 use serigraph::onnx::Given;
+use serigraph::onnx::proto::{GraphProto, ValueInfoProto};
+use serigraph::onnx::writer::ModelWriter;
 use serigraph::options::Effect;
 use serigraph::{Model, Plan, Session, SessionBuilder, SessionOptions, Tensor};
 
@@ -28,6 +30,24 @@ pub(crate) fn model(bytes: &[u8]) -> Model {
 
 pub(crate) fn session(bytes: &[u8], options: &str) -> Session {
     builder(options).build(model(bytes)).unwrap()
+}
+
+/// The graph of `writer` as a subgraph, with these inputs and outputs.
+pub(crate) fn subgraph(inputs: &[&str], writer: ModelWriter, outputs: &[&str]) -> GraphProto {
+    let values = |names: &[&str]| {
+        names.iter().map(|&name| ValueInfoProto { name: name.into(), r#type: None }).collect()
+    };
+    GraphProto { input: values(inputs), output: values(outputs), ..writer.graph }
+}
+
+/// Puts `graphs` into the first attributes of the last node.
+pub(crate) fn holding<const N: usize>(
+    mut writer: ModelWriter,
+    graphs: [GraphProto; N],
+) -> ModelWriter {
+    let attributes = &mut writer.graph.node.last_mut().unwrap().attribute;
+    attributes.iter_mut().zip(graphs).for_each(|(slot, graph)| slot.g = Some(Box::new(graph)));
+    writer
 }
 
 /// Floats within ±1 that differ from tensor to tensor and from row to row.
@@ -76,11 +96,18 @@ pub(crate) struct Spy {
     pub(crate) packed: Mutex<Vec<WeightSpec>>,
     pub(crate) packing_threads: Mutex<HashSet<ThreadId>>,
     pub(crate) refuses: Option<&'static str>,
+    before_lowering: Option<Box<Hook>>,
 }
+
+type Hook = dyn Fn(&Graph) + Send + Sync;
 
 impl Spy {
     pub(crate) fn refusing(option: &'static str) -> Self {
         Self { refuses: Some(option), ..Self::default() }
+    }
+
+    pub(crate) fn before_lowering(hook: impl Fn(&Graph) + Send + Sync + 'static) -> Self {
+        Self { before_lowering: Some(Box::new(hook)), ..Self::default() }
     }
 
     pub(crate) fn on(bytes: &[u8], options: &str) -> (Session, Arc<Self>) {
@@ -111,6 +138,7 @@ impl Backend for Spy {
     }
 
     fn lower(&self, graph: &Graph, context: Context<'_>) -> Result<Lowered, BackendError> {
+        self.before_lowering.iter().for_each(|hook| hook(graph));
         self.lowered.lock().unwrap().push(graph.clone());
         self.cpu.lower(graph, context)
     }

@@ -122,9 +122,9 @@ fn a_new_shape_packs_no_weight_again() {
     run_checked(&session, &model, &text(2, 9));
     let packed = spy.packed.lock().unwrap().len();
     // More shapes than a session remembers.
-    for len in 1..=70 {
+    for len in 1..=300 {
         session.prepare(crate::support::named(&text(1, len))).unwrap();
     }
     run_checked(&session, &model, &text(2, 9));
-    assert_eq!((spy.programs(), spy.packed.lock().unwrap().len()), (72, packed));
+    assert_eq!((spy.programs(), spy.packed.lock().unwrap().len()), (302, packed));
 }

@@ -100,7 +100,16 @@ pub(crate) struct PlanArgs {
     #[arg(long, value_name = "FILE", conflicts_with = "Training")]
     pub(crate) html: Option<PathBuf>,
     #[command(flatten)]
+    pub(crate) bounds: Bounds,
+    #[command(flatten)]
     pub(crate) training: Option<Training>,
+}
+
+#[derive(Args)]
+pub(crate) struct Bounds {
+    /// The most that a size from data will be, by the name of its node or its operator
+    #[arg(long, value_name = "NODE=N", value_parser = named_size)]
+    pub(crate) largest: Vec<(String, usize)>,
 }
 
 #[derive(Args)]
@@ -110,6 +119,8 @@ pub(crate) struct CompileArgs {
     /// The .serigraph file to write
     #[arg(short, long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(executable))]
     pub(crate) output: PathBuf,
+    #[command(flatten)]
+    pub(crate) bounds: Bounds,
 }
 
 #[derive(Args)]
@@ -119,6 +130,9 @@ pub(crate) struct BenchArgs {
     /// How many runs to time, after warming up
     #[arg(long, value_name = "N", default_value = "20", value_parser = count)]
     pub(crate) runs: NonZeroUsize,
+    /// Time one run on each of these files of inputs, compiling included, after warming up on --input
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "inputs", conflicts_with = "runs")]
+    pub(crate) each: Vec<String>,
     /// Make the draws of random operators repeatable
     #[arg(long, value_name = "N")]
     pub(crate) seed: Option<u64>,

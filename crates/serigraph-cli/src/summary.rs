@@ -1,17 +1,22 @@
 //! The range and mean of an output, gathered as it passes.
 
+use std::fmt;
 use std::sync::Mutex;
-use std::{fmt, io};
 
 use serigraph::core::Scalar;
 use serigraph::device::threads::lock;
-use serigraph::{DType, Sink, TensorInfo};
+use serigraph::{DType, Labels, TensorInfo};
 
-/// An output on its way to `sink`, if it has one.
-pub(crate) struct Summary<'a> {
-    info: &'a TensorInfo,
-    sink: Option<&'a dyn Sink>,
+/// The labels that are shown of an output.
+const SHOWN: usize = 5;
+
+/// What has passed of an output.
+pub(crate) struct Summary {
+    info: TensorInfo,
+    labels: Option<Labels>,
     numbers: Mutex<Numbers>,
+    /// Its first elements, if they stand for strings.
+    first: Mutex<[usize; SHOWN]>,
 }
 
 /// Of the elements that are not NaN.
@@ -61,27 +66,47 @@ impl Numbers {
     }
 }
 
-impl<'a> Summary<'a> {
-    pub(crate) fn new(info: &'a TensorInfo, sink: Option<&'a dyn Sink>) -> Self {
-        Self { info, sink, numbers: Mutex::new(Numbers::NONE) }
+impl Summary {
+    pub(crate) fn new(info: &TensorInfo, labels: Option<&Labels>) -> Self {
+        Self {
+            info: info.clone(),
+            labels: labels.cloned(),
+            numbers: Mutex::new(Numbers::NONE),
+            first: Mutex::default(),
+        }
     }
-}
 
-impl Sink for Summary<'_> {
-    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    /// Takes in the elements from byte `offset` on.
+    pub(crate) fn add(&self, offset: u64, bytes: &[u8]) {
         let more = match self.info.dtype() {
             DType::F32 => Numbers::of_floats(bytes),
             dtype => Numbers::of(dtype, bytes),
         };
         let mut numbers = lock(&self.numbers);
         *numbers = numbers.and(more);
-        drop(numbers);
-        self.sink.map_or(Ok(()), |sink| sink.write_at(offset, bytes))
+        if let Some(Labels::Strings(_)) = self.labels {
+            let mut first = lock(&self.first);
+            let places = first.iter_mut().skip(offset as usize / size_of::<i64>());
+            places
+                .zip(bytes.as_chunks().0)
+                .for_each(|(place, &at)| *place = i64::from_ne_bytes(at) as usize);
+        }
     }
 }
 
-impl fmt::Display for Summary<'_> {
+/// The first few of `count` labels.
+fn listed(labels: impl Iterator<Item = impl fmt::Debug>, count: usize) -> String {
+    let shown = labels.take(count.min(SHOWN)).map(|label| format!("{label:?}"));
+    Vec::from_iter(shown.chain((count > SHOWN).then(|| "…".into()))).join(", ")
+}
+
+impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(Labels::Strings(all)) = &self.labels {
+            let first = *lock(&self.first);
+            let labels = listed(first.iter().filter_map(|&at| all.get(at)), self.info.elements());
+            return write!(f, "string{:?}: {labels}", self.info.shape());
+        }
         let Numbers { count, sum, min, max } = *lock(&self.numbers);
         let digits = if self.info.dtype().is_float() { 4 } else { 0 };
         write!(f, "{}", self.info)?;
@@ -91,7 +116,15 @@ impl fmt::Display for Summary<'_> {
         if count < self.info.elements() {
             write!(f, ", {} NaN", self.info.elements() - count)?;
         }
-        Ok(())
+        match &self.labels {
+            Some(Labels::StringKeys(keys)) => {
+                write!(f, "; its columns are {}", listed(keys.iter(), keys.len()))
+            }
+            Some(Labels::IntegerKeys(keys)) => {
+                write!(f, "; its columns are {}", listed(keys.iter(), keys.len()))
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -189,8 +189,13 @@ impl SharedRun<'_, '_> {
         }));
         let RunOptions { cancel, progress, profile, .. } = request;
         let destinations = sinks.iter().map(|sink| Some(Destination::Sink(sink))).collect();
-        let request =
-            RunOptions { destinations, cancel, progress: progress.map(|it| it as _), profile };
+        let request = RunOptions {
+            destinations,
+            cancel,
+            progress: progress.map(|it| it as _),
+            profile,
+            announce: None,
+        };
         let outcome = self.run.execute(RunInputs { whole: &inputs, of_batch: &of_batch }, request);
         outcome
             .map(drop)

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::DType;
 
@@ -79,7 +80,8 @@ impl fmt::Display for TensorId {
 #[serde(try_from = "UncheckedInfo")]
 pub struct TensorInfo {
     dtype: DType,
-    shape: Vec<usize>,
+    /// Compiling copies thousands of these, so the usual ranks take no allocation.
+    shape: SmallVec<[usize; 4]>,
 }
 
 #[derive(Deserialize)]
@@ -99,16 +101,22 @@ impl TryFrom<UncheckedInfo> for TensorInfo {
 impl TensorInfo {
     /// Describes a tensor, unless its size overflows.
     pub fn new(dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Self, TensorError> {
-        let shape = shape.into();
+        Self::of_shape(dtype, &shape.into())
+    }
+
+    /// As [`new`](Self::new), from a borrowed shape.
+    pub fn of_shape(dtype: DType, shape: &[usize]) -> Result<Self, TensorError> {
         match shape.iter().try_fold(dtype.size(), |bytes, &dim| bytes.checked_mul(dim.max(1))) {
-            Some(bytes) if isize::try_from(bytes).is_ok() => Ok(Self { dtype, shape }),
-            _ => Err(TensorError::Overflow { dtype, shape }),
+            Some(bytes) if isize::try_from(bytes).is_ok() => {
+                Ok(Self { dtype, shape: SmallVec::from_slice(shape) })
+            }
+            _ => Err(TensorError::Overflow { dtype, shape: shape.into() }),
         }
     }
 
     /// Describes a single element with no axes.
     pub fn scalar(dtype: DType) -> Self {
-        Self { dtype, shape: Vec::new() }
+        Self { dtype, shape: SmallVec::new() }
     }
 
     /// The element type.

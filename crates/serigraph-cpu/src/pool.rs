@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::{fmt, io, process, thread};
+use std::{fmt, io, thread};
 
-use serigraph_device::threads::lock;
+use serigraph_device::threads::{lock, process_id};
 
 /// What a thread does until it is free again. It is told whether others wait for a thread.
 pub(crate) type Task = Box<dyn FnOnce(&AtomicBool) + Send>;
@@ -38,7 +38,7 @@ pub struct Pool {
 impl Pool {
     /// A pool of at most this many threads.
     pub fn new(most: usize) -> Self {
-        let pool = Self { shared: Arc::default(), process: process::id() };
+        let pool = Self { shared: Arc::default(), process: process_id() };
         pool.grow_to(most);
         pool
     }
@@ -58,7 +58,7 @@ impl Pool {
 
     /// Whether this process was forked from the one that made it, and so has none of its threads.
     pub fn is_inherited(&self) -> bool {
-        self.process != process::id()
+        self.process != process_id()
     }
 
     /// Queues `tasks`, with no other owner's between them.

@@ -98,7 +98,7 @@ fn a_repeated_matrix_keeps_the_zero_points_of_each_batch() {
     let (b, b_zero) = (t.input(I8, &[7, 70]), t.input(I8, &[3, 1, 70]));
     let b = t.b.broadcast(b, &[3, 7, 70]).unwrap();
     t.output(Op::QuantizedMatMul(I32), &[a, b, a_zero, b_zero]);
-    assert_eq!(t.kernels(), ["PackIntegers", "IntegerGemm"]);
+    assert_eq!(t.kernels(), ["PackPanels", "IntegerGemm"]);
 }
 
 #[test]

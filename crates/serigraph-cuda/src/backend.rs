@@ -62,7 +62,8 @@ impl Backend for CudaBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        !matches!(primitive, Primitive::Loop | Primitive::Checked | Primitive::QuantizedMatMul)
+        !matches!(primitive, Primitive::Checked | Primitive::QuantizedMatMul)
+            && !primitive.is_loop()
             && !primitive.is_gradient()
     }
 

@@ -30,8 +30,7 @@ impl Backend for ReferenceBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        !matches!(primitive, Primitive::Loop | Primitive::QuantizedMatMul)
-            && !primitive.is_gradient()
+        primitive != Primitive::QuantizedMatMul && !primitive.is_loop() && !primitive.is_gradient()
     }
 
     fn load(

@@ -71,6 +71,35 @@ pub fn side_by_side<E: Send>(
     })
 }
 
+/// The number of this process. Every run asks, to notice a fork, so the system is asked only once.
+#[allow(unsafe_code, reason = "calls the C library")]
+pub fn process_id() -> u32 {
+    #[cfg(unix)]
+    {
+        use std::sync::LazyLock;
+        use std::sync::atomic::AtomicU32;
+        use std::sync::atomic::Ordering::Relaxed;
+
+        type Handler = Option<extern "C" fn()>;
+        // SAFETY: this is POSIX's declaration, and it takes any function or none.
+        unsafe extern "C" {
+            safe fn pthread_atfork(before: Handler, parent: Handler, child: Handler) -> i32;
+        }
+        extern "C" fn renew() {
+            ID.store(std::process::id(), Relaxed);
+        }
+        static ID: AtomicU32 = AtomicU32::new(0);
+        static IS_RENEWED: LazyLock<bool> = LazyLock::new(|| {
+            renew();
+            pthread_atfork(None, None, Some(renew)) == 0
+        });
+        if *IS_RENEWED {
+            return ID.load(Relaxed);
+        }
+    }
+    std::process::id()
+}
+
 /// The core that this thread is on, or 0 where the system does not tell.
 pub fn current_core() -> usize {
     #[cfg(target_os = "linux")]

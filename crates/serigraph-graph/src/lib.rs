@@ -32,7 +32,7 @@ mod weights;
 
 pub use error::{Fault, GraphError};
 pub use ir::{
-    AttentionOperand, BinaryOp, Builder, Check, Distribution, Graph, Node, Op, Origin, Output,
-    Padding, Placement, Primitive, Real, ReduceOp, SliceAxis, UnaryOp, Value, Window,
+    AttentionOperand, BinaryOp, Builder, Cell, Check, Distribution, Graph, Node, Op, Origin,
+    Output, Padding, Placement, Primitive, Real, ReduceOp, SliceAxis, UnaryOp, Value, Window,
 };
 pub use weights::{ByteSource, FileChanged, SharedBytes, Weight, Weights};

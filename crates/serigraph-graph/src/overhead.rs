@@ -21,6 +21,12 @@ pub const WEIGHT: u64 = 650;
 pub const PACKED_WEIGHT: u64 = 750;
 /// A plan, for each node of a model that has not been compiled yet.
 pub const PLAN_PER_MODEL_NODE: u64 = 4000;
+/// The plans of a model's segments, of which a session has room for one set, and the same for each
+/// of the model's nodes.
+pub const SEGMENT_PLANS: u64 = 512 << 10;
+pub const SEGMENT_PLANS_PER_NODE: u64 = 1000;
+/// What a run of segments may have freed, and the allocator not yet given back.
+pub const FREED: u64 = 1 << 20;
 /// The search for a run's or a step's plan, for each imported node, until its like has been planned.
 pub const PLANNING_PER_NODE: u64 = 8000;
 

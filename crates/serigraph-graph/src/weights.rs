@@ -211,6 +211,11 @@ impl Weights {
         self.0.get(name)
     }
 
+    /// The same, with the name as it is kept here.
+    pub fn entry(&self, name: &str) -> Option<(&TensorId, &Weight)> {
+        self.0.get_key_value(name)
+    }
+
     /// The bytes of the parameter called `name`, which must be of type `info`.
     pub fn parameter(&self, name: &TensorId, info: &TensorInfo) -> Result<&Weight, GraphError> {
         let found = self.0.get(name).filter(|weight| weight.info == *info);

@@ -6,6 +6,7 @@
 mod edit;
 mod error;
 mod file;
+mod host;
 mod import;
 mod limits;
 mod model;
@@ -15,6 +16,7 @@ mod parameters;
 mod signature;
 
 pub use error::OnnxError;
+pub use file::labels::Labels;
 pub use file::metadata::Metadata;
 #[doc(hidden)]
 pub use file::{proto, writer};
@@ -34,6 +36,8 @@ pub mod internal {
     pub use crate::file::mapped::{LARGE_PAGE, Watch, map_open_file, map_own_file};
     pub use crate::file::source::map_file;
     pub use crate::file::{AtomicFile, ParseMemory, Privacy, Source};
+    pub use crate::host::{Call, HostError, HostOp, Loop, Role, Room, SequenceOp};
+    pub use crate::import::{Cursor, Kind, Pending, Pick, Position, Rest, Segment};
     pub use crate::limits::LARGEST_SHAPE_INPUT;
     pub use crate::parameters::trainable::TrainableWeight;
 }

@@ -70,6 +70,7 @@ impl Report {
             "joins": Value::from_iter(plan.joins.iter().map(ToString::to_string)),
             "replicas": plan.replicas,
             "ranks": serigraph_runtime::plan::ranks_to_json(&plan.ranks),
+            "segments": plan.segments.as_ref().map(serigraph_runtime::plan::segments_to_json),
             "pipelined": plan.pipelined,
             "workers": plan.workers,
             "stages": Value::from_iter(stages),

@@ -18,8 +18,8 @@ mod text;
 
 use serigraph_graph::{Graph, Weights};
 use serigraph_runtime::config::Config;
-use serigraph_runtime::plans::Planned;
-use serigraph_runtime::{Error, Plan};
+use serigraph_runtime::plans::{Beside, Planned};
+use serigraph_runtime::{Error, Plan, Segments};
 
 use self::choices::Choice;
 use self::estimate::Estimate;
@@ -50,18 +50,24 @@ impl Report {
     }
 }
 
-/// The report on an imported graph. `others` is what other sessions hold of the budget.
+/// `report`, as that of the largest of these `segments`.
+pub fn among(mut report: Report, segments: Option<Segments>) -> Report {
+    report.plan.segments = segments;
+    report
+}
+
+/// The report on an imported graph.
 pub fn explain(
     imported: &Graph,
     weights: &Weights,
     config: &Config,
-    others: u64,
+    beside: Beside,
 ) -> Result<Report, Error> {
-    let ipus = IpuAdvice::new(imported, weights, config);
+    let ipus = beside.run.is_none().then(|| IpuAdvice::new(imported, weights, config)).flatten();
     // Whoever is refused for memory wants the answer most.
     let advise = |_: &_| ipus.iter().for_each(|ipus| tracing::info!("{}", ipus.verdict()));
     let Planned { graph, schedule, lanes, plan } =
-        Planned::new(imported, weights, config, others, &()).inspect_err(advise)?;
+        Planned::new(imported, weights, config, beside, &()).inspect_err(advise)?;
     let (estimate, route) = (Estimate::new(&schedule, lanes, config), &schedule.routes[0]);
     Ok(Report {
         choices: choices::explain(&graph, &plan, &schedule, config),

@@ -26,6 +26,11 @@ impl fmt::Display for Report {
         let (plan, size) = (&self.plan, ByteSize::new);
         section(f, "device", [format!("{}, backend {}", plan.device, plan.backend)])?;
         section(f, "ranks", serigraph_runtime::plan::ranks_in_words(&plan.ranks))?;
+        section(
+            f,
+            "segments",
+            plan.segments.iter().flat_map(serigraph_runtime::plan::segments_in_words),
+        )?;
         for choice in &self.choices {
             section(f, choice.topic, [format!("{}: {}", choice.made, choice.reason)])?;
         }

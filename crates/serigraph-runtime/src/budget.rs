@@ -1,5 +1,6 @@
 //! How much of the host's memory a session may hold, and what it holds whatever the plan.
 
+use std::ops::RangeInclusive;
 use std::panic::resume_unwind;
 use std::thread;
 
@@ -10,12 +11,20 @@ use serigraph_onnx::Model;
 use serigraph_onnx::internal::{LARGE_PAGE, ParseMemory};
 use serigraph_options::{SessionOptions, TensorStorage, VirtualGraphMode};
 
-/// The sets of input shapes that a session remembers, and those under a budget.
-const REMEMBERED: usize = 64;
-const REMEMBERED_UNDER_A_BUDGET: usize = 8;
+/// A budget always has room for the plans of this many sets of shapes, if they are of one size.
+pub(crate) const RESERVED_PLANS: usize = 8;
+
+/// A session remembers about this many of its largest plan, within these bytes.
+const USUAL_PLANS: u64 = 256;
+const REMEMBERED_BYTES: RangeInclusive<u64> = 2 << 20..=32 << 20;
+
+/// What a session may spend on plans, of which the largest takes `largest` bytes.
+pub(crate) fn remembered_bytes(largest: u64) -> u64 {
+    largest.saturating_mul(USUAL_PLANS).clamp(*REMEMBERED_BYTES.start(), *REMEMBERED_BYTES.end())
+}
 
 /// In a container, a model that takes less than this part of the memory simply stays in it,
-/// unless all the plans that it may remember would take half.
+/// unless the plans that it keeps room for would take as much.
 const SMALL_PART: u64 = 8;
 
 pub struct Budget {
@@ -26,6 +35,8 @@ pub struct Budget {
     pub nodes: usize,
     /// What it holds.
     held: u64,
+    /// The size of its files.
+    size: u64,
     /// What parsing held beside that.
     reading: u64,
     /// What the rest of the process holds, if that counts.
@@ -64,6 +75,7 @@ impl Budget {
                 in_files: false,
                 nodes,
                 held,
+                size,
                 reading,
                 beside: None,
                 plans: None,
@@ -72,11 +84,11 @@ impl Budget {
         let limit = asked.or_else(container);
         // In memory, old values would stay beside new ones, and go uncounted.
         let varies = !options.constant_weights() || !options.updatable_named_buffers().is_empty();
-        let plans = (nodes * REMEMBERED) as u64 * overhead::PLAN_PER_MODEL_NODE;
+        let plans = (nodes * RESERVED_PLANS) as u64 * overhead::PLAN_PER_MODEL_NODE;
         let in_files = asked.is_some()
-            || limit.is_some_and(|limit| size > limit / SMALL_PART || plans > limit / 2 || varies)
+            || limit.is_some_and(|limit| size.max(plans) > limit / SMALL_PART || varies)
             || puts_weights_off_chip(options);
-        Self { limit, in_files, nodes, held, reading, beside: None, plans: None }
+        Self { limit, in_files, nodes, held, size, reading, beside: None, plans: None }
     }
 
     /// Whether packed weights are in files, so that they can leave memory.
@@ -114,13 +126,21 @@ impl Budget {
         self.in_files && self.limit.is_some()
     }
 
-    /// A process that counts what it holds beside the session runs one set of shapes.
-    pub fn remembered(&self) -> usize {
-        self.plans.unwrap_or(match self.beside {
-            Some(_) => 1,
-            None if self.is_tight() => REMEMBERED_UNDER_A_BUDGET,
-            None => REMEMBERED,
-        })
+    /// The plans that room is kept for beside the one that runs. A process that counts what it
+    /// holds beside the session runs one set of shapes.
+    pub(crate) fn other_plans(&self) -> usize {
+        self.plans.unwrap_or(if self.beside.is_some() { 1 } else { RESERVED_PLANS }) - 1
+    }
+
+    /// The room that is kept beside one segment for the plans of the others.
+    pub(crate) fn segment_plans(&self) -> u64 {
+        overhead::SEGMENT_PLANS + self.nodes as u64 * overhead::SEGMENT_PLANS_PER_NODE
+    }
+
+    /// That, and their weights if those cannot leave memory.
+    pub(crate) fn beside_a_segment(&self) -> u64 {
+        let weights = if self.in_files { 0 } else { self.size };
+        self.limit.map_or(0, |_| self.segment_plans() + weights)
     }
 
     /// What is held whatever the plan.
@@ -134,7 +154,7 @@ impl Budget {
             reserved: self.reserved().saturating_add(more),
             reading: self.reading,
             imported_nodes: nodes.max(self.nodes),
-            other_plans: if self.limit.is_some() { self.remembered() - 1 } else { 0 },
+            other_plans: if self.limit.is_some() { self.other_plans() } else { 0 },
             page: self.in_files.then(crate::host::page_bytes),
         }
     }
@@ -169,7 +189,7 @@ mod tests {
         assert_eq!(budget("", None), (None, false));
         assert_eq!(budget("", Some(1_000_000)), (Some(1_000_000), false));
         assert_eq!(budget("", Some(20_000)), (Some(20_000), true));
-        assert_eq!(budget("", Some(400_000)), (Some(400_000), true));
+        assert_eq!(budget("", Some(200_000)), (Some(200_000), true));
         for varying in ["constantWeights = false", "updatableNamedBuffers = ['w']"] {
             assert_eq!(budget(varying, None), (None, false));
             assert_eq!(budget(varying, Some(1_000_000)), (Some(1_000_000), true));

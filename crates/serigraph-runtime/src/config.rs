@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serigraph_compiler::{Compiler, Topology, placed_devices};
 use serigraph_core::{DeviceType, Target};
@@ -12,7 +12,9 @@ use serigraph_device::{
 use serigraph_engine_options::EngineOptions;
 use serigraph_graph::{Weights, overhead};
 use serigraph_onnx::Model;
-use serigraph_options::{Facts, SessionOptions, TensorStorage, effect_in_training};
+use serigraph_options::{
+    Facts, SessionOptions, SyntheticDataMode, TensorStorage, VirtualGraphMode, effect_in_training,
+};
 
 use crate::Error;
 use crate::backends::{backend_for, device_manager};
@@ -62,6 +64,7 @@ pub struct Config {
     pub budget: Budget,
     /// The options as the compiler reads them.
     pub planner: Arc<serigraph_compiler::Config>,
+    segment_planner: OnceLock<Arc<serigraph_compiler::Config>>,
     /// Whether work on weights alone is done when they are packed. A trainer's change at each step.
     packs_ahead: bool,
 }
@@ -133,6 +136,7 @@ impl Config {
             backend,
             budget,
             planner,
+            segment_planner: OnceLock::new(),
             packs_ahead: !trains,
         })
     }
@@ -161,6 +165,28 @@ impl Config {
             host: self.budget.share(nodes, held.saturating_add(for_ranks)),
             earlier: &(),
         }
+    }
+
+    /// The same for one of a model's segments, whose plans differ too much to be counted as alike.
+    pub(crate) fn segment_compiler(&self, nodes: usize, held: u64) -> Compiler<'_> {
+        let mut compiler = self.compiler(nodes, held);
+        compiler.config = self
+            .segment_planner
+            .get_or_init(|| (*self.planner).clone().for_segments().into())
+            .clone();
+        (compiler.host.other_plans, compiler.host.imported_nodes) = (0, nodes);
+        compiler
+    }
+
+    /// Whether a model may be cut into segments. The other ways to run need all of it as one graph.
+    pub fn allows_segments(&self) -> bool {
+        let options = &self.options;
+        options.batches_per_step() == 1
+            && self.engine.rank().1 == 1
+            && !options.independent_rows()
+            && options.synthetic_data_mode() == SyntheticDataMode::Off
+            && options.virtual_graph_mode() == VirtualGraphMode::Off
+            && !options.enable_pipelining()
     }
 
     /// Whether its devices only plan.

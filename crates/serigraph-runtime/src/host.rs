@@ -52,6 +52,11 @@ pub fn page_bytes() -> u64 {
     return 64 << 10;
 }
 
+/// The most that the process could ever hold.
+pub(crate) fn capacity() -> u64 {
+    *MEMORY
+}
+
 /// Refuses what the memory could never hold, before the system kills the process for it.
 pub fn check_fits(needed: u64) -> Result<(), Error> {
     if needed > *MEMORY { Err(Error::HostMemory { needed, available: *MEMORY }) } else { Ok(()) }

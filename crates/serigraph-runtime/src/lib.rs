@@ -27,6 +27,7 @@ mod profile;
 pub mod progress;
 pub mod run;
 pub mod runner;
+pub mod segments;
 pub mod store;
 pub mod words;
 
@@ -34,6 +35,6 @@ pub use error::{CallbackError, CheckpointFault, ClusterError, Defect, Error, Err
 pub use executor::Executor;
 pub use input::{Input, Source};
 pub use outputs::{Outputs, Sink};
-pub use plan::{Plan, RankPlan, StagePlan};
+pub use plan::{Plan, RankPlan, Segments, StagePlan, UnknownSize};
 pub use profile::{Profile, StepTime};
 pub use store::executable::Executable;

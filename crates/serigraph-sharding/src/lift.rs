@@ -156,6 +156,7 @@ impl Lift<'_> {
             &mut Op::Gather { axis } => return Ok(self.gather(x, axis)?),
             &mut Op::Scatter { axis, .. } => return Ok(self.indexed(node.op(), x, 2, axis)?),
             Op::MatMul
+            | Op::BitCast(_)
             | Op::QuantizedMatMul(_)
             | Op::Attention { .. }
             | Op::AttentionGradient { .. } => {}

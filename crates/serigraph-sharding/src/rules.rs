@@ -90,7 +90,10 @@ pub(crate) fn links(graph: &Graph, node: &Node) -> Vec<Link> {
     };
     match node.op() {
         op if op.is_elementwise() => straight(count, &|_| true),
+        Op::BitCast(_) => straight(1, &|_| true),
         Op::Iota { .. } => straight(0, &|_| true),
+        Op::Recurrent { .. } => vec![link(&[Some(1), None, None, Some(1), Some(0)], Axis(1))],
+        Op::TreeEnsemble { .. } => straight(1, &|axis| axis == 0),
         Op::Reduce { op, axes } => {
             let flow = |axis| if axes.contains(&axis) { Partial(*op) } else { Axis(axis) };
             (0..rank).map(|axis| link(&[Some(axis)], flow(axis))).collect()

@@ -37,6 +37,7 @@ impl Trainer {
     ) -> T {
         let inputs = &Vec::from_iter(batch.columns.iter().map(|column| column.given.clone()));
         ask(&Query {
+            within: None,
             inputs,
             variant: &learns,
             budget: &self.config.budget,

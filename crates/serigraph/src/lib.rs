@@ -35,13 +35,14 @@ pub use serigraph_device as device;
 pub use serigraph_engine_options as engine_options;
 pub use serigraph_graph as graph;
 pub use serigraph_onnx as onnx;
-pub use serigraph_onnx::{Dim, Metadata, Model, Reason, TensorSpec, Tie};
+pub use serigraph_onnx::{Dim, Labels, Metadata, Model, Reason, TensorSpec, Tie};
 pub use serigraph_options as options;
 pub use serigraph_options::SessionOptions;
 pub use serigraph_report::Report;
 pub use serigraph_runtime::{
     CallbackError, CheckpointFault, ClusterError, Defect, Error, ErrorKind, Executable, Executor,
-    Input, Outputs, Plan, Profile, RankPlan, Sink, Source, StagePlan, StepTime,
+    Input, Outputs, Plan, Profile, RankPlan, Segments, Sink, Source, StagePlan, StepTime,
+    UnknownSize,
 };
 pub use serigraph_sharding as sharding;
 #[cfg(feature = "train")]

@@ -3,16 +3,27 @@
 use std::io::Write;
 
 use serde_json::json;
-use serigraph::Cluster;
+use serigraph::{Cluster, Request, Session, Tensor};
 
 use super::profiling::Profiling;
 use super::{Opened, timed};
 use crate::args::BenchArgs;
 use crate::error::CliError;
+use crate::inputs::{self, Supplied};
 use crate::ranks::{self, Peaks};
 
 /// Untimed runs go on for this long, so that memory is touched and threads have settled.
 const WARM_UP_MS: f64 = 200.0;
+
+type Tensors = Vec<(String, Tensor)>;
+
+fn in_memory(inputs: &[Supplied]) -> Result<Tensors, CliError> {
+    inputs.iter().map(|input| Ok((input.name.clone(), input.to_tensor()?))).collect()
+}
+
+fn request<'a>(session: &'a Session, tensors: &'a Tensors) -> Request<'a> {
+    session.request(tensors.iter().map(|(name, tensor)| (name, tensor)))
+}
 
 pub(crate) fn bench(
     args: &BenchArgs,
@@ -22,15 +33,20 @@ pub(crate) fn bench(
     let opened = Opened::seeded(&args.model, args.seed, cluster)?;
     let mut profiling = Profiling::new(&args.profile, &opened.sources(), cluster)?;
     let (plan, compile_ms) = opened.prepare()?;
-    let tensors = opened.inputs.iter().map(|input| Ok((&input.name, input.to_tensor()?)));
-    let tensors = tensors.collect::<Result<Vec<_>, CliError>>()?;
-    let request = || opened.session.request(tensors.iter().map(|(name, tensor)| (name, tensor)));
+    let (session, tensors) = (&opened.session, in_memory(&opened.inputs)?);
     let mut warm = 0.0;
     while ranks::follow(cluster, warm < WARM_UP_MS)? {
-        warm += timed(|| request().run())?.1;
+        warm += timed(|| request(session, &tensors).run())?.1;
     }
-    let runs = args.runs.get();
-    let times = (0..runs).map(|_| Ok(timed(|| profiling.watch(request()).run())?.1));
+    let runs = if args.each.is_empty() { args.runs.get() } else { args.each.len() };
+    let times = (0..runs).map(|run| {
+        let file = args
+            .each
+            .get(run..=run)
+            .map(|file| inputs::from_files(file, session.inputs(), session.optional_inputs()));
+        let own = file.transpose()?.map(|supplied| in_memory(&supplied)).transpose()?;
+        Ok(timed(|| profiling.watch(request(session, own.as_ref().unwrap_or(&tensors))).run())?.1)
+    });
     let mut times = times.collect::<Result<Vec<f64>, CliError>>()?;
     let peaks = Peaks::measure(cluster)?;
     profiling.save_trace()?;
@@ -43,6 +59,8 @@ pub(crate) fn bench(
     let rows = plan.batches as f64 * all_rows as f64 * 1e3 / median;
     let gflops =
         plan.flops as f64 * (all_rows.max(1) as f64 / plan.rows.max(1) as f64) / 1e6 / median;
+    // The plan is of one segment, or of the inputs that warmed up.
+    let has_rates = plan.segments.is_none() && args.each.is_empty();
     if args.json {
         let mut report = json!({
             "median_ms": median,
@@ -58,8 +76,8 @@ pub(crate) fn bench(
             "rows": all_rows,
             "ranks": cluster.ranks(),
             "micro_batch": plan.micro_batch,
-            "rows_per_second": rows,
-            "gflops_per_second": gflops,
+            "rows_per_second": has_rates.then_some(rows),
+            "gflops_per_second": has_rates.then_some(gflops),
             "peak_bytes": plan.peak_bytes,
             "measured_peak_bytes": peaks.most(),
         });
@@ -74,7 +92,9 @@ pub(crate) fn bench(
         "time     {compile_ms:.1} ms to compile; median {median:.3} ms of {runs} runs, from {min:.3} to {max:.3}"
     )?;
     writeln!(out, "latency  p90 {p90:.3} ms, p95 {p95:.3}, p99 {p99:.3}, mean {mean:.3}")?;
-    writeln!(out, "speed    {rows:.1} rows/s, {gflops:.1} GFLOP/s")?;
+    if has_rates {
+        writeln!(out, "speed    {rows:.1} rows/s, {gflops:.1} GFLOP/s")?;
+    }
     peaks.lines(", with the inputs and outputs").try_for_each(|line| writeln!(out, "{line}"))?;
     Ok(profiling.show(out)?)
 }

@@ -12,7 +12,8 @@ use crate::args::CompileArgs;
 use crate::error::CliError;
 
 pub(crate) fn compile(args: &CompileArgs, out: &mut impl Write) -> Result<(), CliError> {
-    let opened = Opened::new(&args.model, &Ranks::default().or_imagined())?;
+    let mut opened = Opened::new(&args.model, &Ranks::default().or_imagined())?;
+    opened.session.declare_bounds(args.bounds.largest.clone())?;
     let (session, path) = (&opened.session, &args.output);
     if args.model.inputs.is_empty() && session.options().compile_engine() {
         check_sizes(&opened)?;

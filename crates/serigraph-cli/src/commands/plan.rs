@@ -18,7 +18,8 @@ pub(crate) fn plan(
     if let Some(flags) = &args.training {
         return super::train::plan(args, flags, &Ranks::of(cluster).or_imagined(), out);
     }
-    let opened = Opened::new(&args.model, &Ranks::of(cluster).or_imagined())?;
+    let mut opened = Opened::new(&args.model, &Ranks::of(cluster).or_imagined())?;
+    opened.session.declare_bounds(args.bounds.largest.clone())?;
     let report = opened.session.explain(opened.named())?;
     if let Some(path) = args.html.as_ref().filter(|_| cluster.rank() == 0) {
         let model = &args.model.model;

@@ -11,7 +11,7 @@ fn exotic() -> ModelWriter {
         .input("x", DType::I64, &["rows", "", "3"])
         .input("w", DType::F32, &["2"])
         .weight("w", &Tensor::new([2], vec![1f32, 2.]).unwrap())
-        .nodes("a = Relu w\n b = Frobnicate x\n c = Relu a\n y = ai.onnx.ml.Scaler c")
+        .nodes("a = Relu w\n b = Frobnicate x\n c = Relu a\n y = ai.onnx.ml.DictVectorizer c")
 }
 
 #[test]
@@ -25,15 +25,17 @@ fn every_unsupported_operator_is_listed_at_once() {
         ("outputs", json!([{ "name": "y", "type": null, "shape": null }])),
         ("weights", json!([{ "name": "w", "type": "float32", "shape": [2] }])),
         ("weight_bytes", json!(8)),
-        ("operators", json!({ "Relu": 2, "Frobnicate": 1, "ai.onnx.ml.Scaler": 1 })),
-        ("unsupported", json!(["Frobnicate", "ai.onnx.ml.Scaler"])),
+        ("operators", json!({ "Relu": 2, "Frobnicate": 1, "ai.onnx.ml.DictVectorizer": 1 })),
+        ("unsupported", json!(["Frobnicate", "ai.onnx.ml.DictVectorizer"])),
     ] {
         assert_eq!(report[key], value, "{key}");
     }
     let (text, _) = folder.exits(0, "inspect m.onnx");
-    for line in
-        ["x: int64[rows, ?, 3]\n", "Relu ×2", "unsupported  Frobnicate, ai.onnx.ml.Scaler\n"]
-    {
+    for line in [
+        "x: int64[rows, ?, 3]\n",
+        "Relu ×2",
+        "unsupported  Frobnicate, ai.onnx.ml.DictVectorizer\n",
+    ] {
         assert!(text.contains(line), "{text}");
     }
 }

@@ -1,7 +1,6 @@
 //! Verifies a schedule by counting what its programs hold.
 
-use std::collections::HashSet;
-
+use foldhash::HashSet;
 use serigraph_device::Place;
 
 use crate::compiler::Compiler;
@@ -52,7 +51,7 @@ impl Compiler<'_> {
 /// Each resident weight once, an arena for each lane, and scratch for each thread.
 fn host_bytes<B>(schedule: &Schedule<B>) -> u128 {
     let (lanes, threads) = (schedule.workforce.lanes, schedule.workforce.threads);
-    let (mut weights, mut arena, mut scratch) = (HashSet::new(), 0, 0);
+    let (mut weights, mut arena, mut scratch) = (HashSet::default(), 0, 0);
     for program in schedule.routes.iter().flat_map(|route| &route.programs) {
         weights.extend(program.buffers().iter().filter_map(|buffer| match buffer.place {
             Place::Weight(position) => program.weights().get(position),
@@ -76,7 +75,7 @@ pub(crate) fn check_step<B>(
         || schedule.routes.iter().flat_map(|route| route.split.stages.iter().zip(&route.programs));
     for (device, footprint) in schedule.footprints.iter().enumerate() {
         let own = stages().filter(|(stage, _)| schedule.host.is_some() || stage.device == device);
-        let (mut weights, mut arena) = (HashSet::new(), 0);
+        let (mut weights, mut arena) = (HashSet::default(), 0);
         for (_, program) in own {
             arena = arena.max(program.arena_bytes() as u128);
             for buffer in program.buffers() {

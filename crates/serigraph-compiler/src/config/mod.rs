@@ -42,6 +42,9 @@ pub(crate) struct RowConfig {
     /// The inputs whose rows are not simply on the first axis.
     pub(crate) axes: BTreeMap<TensorId, Option<usize>>,
     pub(crate) independent: bool,
+    /// Whether the graph is one segment of a model. It may then have other rows than the model, or
+    /// none, so the options that split them hold only as far as they can.
+    pub(crate) is_segment: bool,
     pub(crate) method: BatchSerializationMethod,
     /// Whether the pieces of a batch must be joined where the device, the stage or the phase changes.
     pub(crate) joins_at_device: bool,
@@ -124,6 +127,13 @@ impl Config {
         self.storage.nodes = nodes;
     }
 
+    /// The same, for one of the segments of a model whose sizes come from data.
+    #[must_use]
+    pub fn for_segments(mut self) -> Self {
+        self.rows.is_segment = true;
+        self
+    }
+
     /// Makes all weights constant but these.
     pub fn vary_only(&mut self, weights: impl IntoIterator<Item = TensorId>) {
         self.variable = Some(weights.into_iter().collect());
@@ -150,6 +160,7 @@ impl RowConfig {
             factor: is_set("factor").then(|| settings.factor().max(1)),
             axes: options.row_axes().keys().map(axis).collect(),
             independent: options.independent_rows(),
+            is_segment: false,
             method: settings.method(),
             // Left unset, a join is the planner's choice, which has no use for one.
             joins_at_device: settings.concat_on_virtual_graph_change()

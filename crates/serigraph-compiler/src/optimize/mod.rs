@@ -4,7 +4,7 @@ mod numerics;
 mod placement;
 
 use serigraph_graph::passes::{expand, fold_parameters, recenter, recognize, simplify, widen};
-use serigraph_graph::{Graph, Primitive, Weights};
+use serigraph_graph::{Graph, Node, Op, Primitive, Weights};
 
 pub use self::placement::placed_devices;
 use crate::compiler::Compiler;
@@ -18,13 +18,20 @@ impl Compiler<'_> {
     /// numbers of those formulas among the weights.
     pub fn optimize(&self, graph: &Graph, weights: &Weights) -> Result<Graph, CompileError> {
         let Self { backend, config, .. } = self;
-        // Rows cannot be followed into a loop, so one that must be unrolled is unrolled now.
-        let mut graph = expand(graph, &|kind| kind != Primitive::Loop || backend.supports(kind))?;
+        // What must be unrolled is unrolled now, so that its steps are tidied too.
+        let keeps = |kind: Primitive| !kind.is_loop() || backend.supports(kind);
+        let is_whole =
+            |node: &Node| keeps(node.op().primitive()) && !matches!(node.op(), Op::Loop { .. });
+        let mut graph = match graph.nodes().iter().all(is_whole) {
+            true => graph.clone(),
+            false => expand(graph, &keeps)?,
+        };
         // Each graph goes once the next is made, since a memory budget counts them.
         graph = numerics::guard(placement::place(graph, &config.placement)?, weights, self)?;
-        graph = fold_parameters(&graph, weights, |name, info| {
-            let is_located = config.storage.overrides.contains_key(name);
-            !config.is_variable(name.as_str()) && info.elements() == 1 && !is_located
+        graph = fold_parameters(graph, weights, |name, info| {
+            info.elements() == 1
+                && !config.is_variable(name.as_str())
+                && !config.storage.overrides.contains_key(name)
         })?;
         if backend.widens_floats() {
             graph = widen(graph)?;

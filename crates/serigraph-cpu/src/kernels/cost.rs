@@ -110,9 +110,11 @@ impl FastKernel {
                 STORE * vectors
             }
             Self::Pick(pick) if pick.run >= simd.lanes() => STORE * vectors,
-            Self::Copy(_) | Self::Pick(_) | Self::PackIntegers(_) => 1.5 * lanes * vectors,
+            Self::Copy(_) | Self::Pick(_) | Self::PackPanels(_) => 1.5 * lanes * vectors,
             Self::Draw(_) => 4.0 * STORE * vectors,
             Self::Narrow(_) => 2.0 * STORE * vectors,
+            Self::Recurrent(_) => 2.0 * spelled,
+            Self::Trees(_) => 6.0 * flops as f64,
             Self::Extremes(_) => 3.0 * spelled,
             Self::Quantize(_) => 4.0 * STORE * vectors,
         }

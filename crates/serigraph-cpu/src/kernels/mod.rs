@@ -11,9 +11,11 @@ mod cost;
 mod elementwise;
 mod matmul;
 mod movement;
+mod recurrent;
 mod scheduler;
 mod simd;
 mod team;
+mod trees;
 
 use std::io;
 
@@ -38,9 +40,11 @@ pub(crate) use self::matmul::panels::{PanelRange, Panels};
 pub(crate) use self::movement::copy::Copy;
 pub(crate) use self::movement::load::load;
 pub(crate) use self::movement::pick::Pick;
+pub(crate) use self::recurrent::Recurrent;
 pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::simd::Simd;
 pub use self::team::PoolTeam;
+pub(crate) use self::trees::Trees;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum FastKernel {
@@ -56,12 +60,14 @@ pub(crate) enum FastKernel {
     Pick(Pick),
     Pool(Pool),
     IntegerGemm(Box<IntegerGemm>),
-    PackIntegers(Panels),
+    PackPanels(Panels),
     Extremes(Extremes),
     Quantize(Quantize),
     FilterGradient(Box<FilterGradient>),
     PackFilters(PackFilters),
     Unpool(Unpool),
+    Recurrent(Box<Recurrent>),
+    Trees(Trees),
 }
 
 /// A packed operand that a kernel can read piece by piece.
@@ -79,7 +85,8 @@ impl FastKernel {
             Self::Attention(kernel) => kernel.scratch_floats(),
             Self::Conv(kernel) => kernel.scratch_floats(simd),
             Self::FilterGradient(kernel) => kernel.scratch_floats(simd),
-            Self::PackFilters(_) => 0,
+            Self::PackFilters(_) | Self::Trees(_) => 0,
+            Self::Recurrent(kernel) => kernel.scratch_floats(),
             Self::Unpool(kernel) => kernel.scratch_floats(),
             Self::Gemm(kernel) => kernel.scratch_floats(simd),
             Self::Lines(kernel) => kernel.scratch_floats(simd),
@@ -87,7 +94,7 @@ impl FastKernel {
             Self::Draw(_) | Self::Narrow(_) => 0,
             Self::Copy(_) | Self::Pick(_) | Self::Pool(_) => 0,
             Self::IntegerGemm(kernel) => kernel.scratch_floats(simd),
-            Self::PackIntegers(_) | Self::Extremes(_) | Self::Quantize(_) => 0,
+            Self::PackPanels(_) | Self::Extremes(_) | Self::Quantize(_) => 0,
         }
     }
 
@@ -152,6 +159,8 @@ impl FastKernel {
             Self::FilterGradient(kernel) => kernel.run(scheduler, reads, result),
             Self::PackFilters(kernel) => kernel.run(scheduler, reads[0], result),
             Self::Unpool(kernel) => kernel.run(scheduler, reads, result),
+            Self::Recurrent(kernel) => kernel.run(scheduler, reads, result),
+            Self::Trees(kernel) => kernel.run(scheduler, reads, result),
             Self::Copy(kernel) => kernel.run(scheduler, reads, result),
             Self::Gemm(kernel) => kernel.run(scheduler, reads, result),
             Self::Lines(kernel) => kernel.run(scheduler, reads, result),
@@ -161,7 +170,7 @@ impl FastKernel {
             Self::Pick(kernel) => kernel.run(scheduler, reads[0], result),
             Self::Pool(kernel) => kernel.run(scheduler, reads, result),
             Self::IntegerGemm(kernel) => kernel.run(scheduler, reads, result),
-            Self::PackIntegers(panels) => panels.run(scheduler, reads[0], result),
+            Self::PackPanels(panels) => panels.run(scheduler, reads[0], result),
             Self::Extremes(kernel) => kernel.run(scheduler, reads, result),
             Self::Quantize(kernel) => kernel.run(scheduler, reads, result),
         }

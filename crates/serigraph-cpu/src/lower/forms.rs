@@ -22,6 +22,10 @@ fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
             let may_wrap = operand(0).last().is_some_and(|&depth| depth > INT32_DEPTH);
             touches_nothing(graph, node) || *dtype == DType::F32 && may_wrap
         }
+        Op::Recurrent { .. } => !is_fast(graph, node),
+        Op::TreeEnsemble { .. } => {
+            touches_nothing(graph, node) || graph.info(node.result()).dtype().size() < 4
+        }
         op if !op.primitive().is_gradient() => false,
         _ if !is_fast(graph, node) => true,
         // With no more windows than taps, the plain convolution is the quicker.
@@ -39,7 +43,7 @@ fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
     }
 }
 
-/// `graph`, in which each 8-bit product and each whole gradient has a kernel.
+/// `graph`, in which each whole form has a kernel.
 pub(super) fn with_kernels(graph: &Graph) -> Result<Cow<'_, Graph>> {
     let declines = |node: &Node| lacks_kernel(graph, node);
     if !graph.nodes().iter().any(declines) {

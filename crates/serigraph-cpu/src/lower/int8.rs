@@ -84,7 +84,7 @@ impl Lowering<'_> {
         }
         let view = self.view(right)?;
         let panels = describe(view.start, &view.dims);
-        let (kernel, reads) = (FastKernel::PackIntegers(panels.clone()), Reads(vec![view.buffer]));
+        let (kernel, reads) = (FastKernel::PackPanels(panels.clone()), Reads(vec![view.buffer]));
         Ok((self.step(graph.producer(right).origin(), kernel, reads, panels.bytes())?.0, panels))
     }
 

@@ -9,13 +9,13 @@ mod draw;
 mod forms;
 mod int8;
 mod lines;
+mod loops;
 mod moves;
 mod products;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use serde::Serialize;
 use serigraph_core::{DType, TensorInfo};
 use serigraph_device::lowering::{
@@ -61,8 +61,8 @@ pub(crate) fn lower(
         exact: conv::exact_values(graph, allows_winograd),
         views,
         copied_from: Vec::new(),
-        weights: HashMap::new(),
-        extremes: HashMap::new(),
+        weights: HashMap::default(),
+        extremes: HashMap::default(),
         attention_gradients: graph.nodes().iter().filter(is_attention_gradient).collect(),
         lowered,
     };
@@ -338,6 +338,8 @@ impl Lowering<'_> {
                 self.filter_gradient(node, windows, *groups)?
             }
             Op::MaxPoolGradient { windows } => self.max_pool_gradient(node, windows)?,
+            Op::Recurrent { cell, reversed } => self.recurrent(node, *cell, reversed)?,
+            &Op::TreeEnsemble { op, depth, .. } => self.trees(node, op, depth)?,
             _ => self.plain(node)?,
         }
         Ok(())

@@ -152,6 +152,11 @@ impl<'g> Lowering<'g> {
             &Op::Iota { axis, .. } => {
                 Formula::of(Term::Position(counting(shape, axis)), dtype, shape)
             }
+            Op::BitCast(_) => {
+                let (operand, order) = (node.inputs()[0], row_major(shape.len()));
+                let stored = self.store(operand, &order, self.graph.info(operand).dtype())?;
+                Formula::load(stored, dtype, dtype)
+            }
             _ if op.is_view() => self.viewed(node)?,
             _ if op.is_elementwise() => Formula::apply(op, &self.operands(node)?, dtype),
             _ => {

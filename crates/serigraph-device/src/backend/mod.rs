@@ -27,12 +27,12 @@ pub use parts::{PackingMemory, Portion, WeightPart};
 pub use program::{ALIGNMENT, Program};
 use serigraph_engine_options::EngineOptions;
 use serigraph_graph::passes::{expand, simplify};
-use serigraph_graph::{Graph, Op, Primitive, SharedBytes, Weights};
+use serigraph_graph::{Graph, Node, Op, Primitive, SharedBytes, Weights};
 use serigraph_options::{Effect, SessionOptions};
 pub use timing::{Effort, StepClock};
 
 use crate::Device;
-use crate::threads::{Spawning, Team};
+use crate::threads::{Spawning, Team, process_id};
 
 /// What a backend is told of the session that uses it.
 #[derive(Clone, Copy, Debug)]
@@ -281,7 +281,7 @@ impl Worker {
     /// A forked child has none of its parent's threads, and shares its temporary files, so it can
     /// neither use nor drop the state that it inherited.
     fn abandon_inherited_state(&mut self) {
-        let process = std::process::id();
+        let process = process_id();
         if std::mem::replace(&mut self.process, process) != process {
             std::mem::forget((self.state.take(), self.team.take()));
         }
@@ -306,18 +306,22 @@ pub fn lower_for(
     graph: &Graph,
     context: Context<'_>,
 ) -> Result<Lowered, BackendError> {
-    let mut graph = expand(graph, &|primitive| backend.supports(primitive))?;
-    graph = simplify(&graph)?;
-    for node in graph.nodes() {
+    let lacks = |node: &&Node| {
         let is_data =
             matches!(node.op(), Op::Input { .. } | Op::Parameter { .. } | Op::Constant(_));
-        if !is_data && !backend.supports(node.op().primitive()) {
-            return Err(BackendError::Unsupported {
-                backend: backend.name().into(),
-                node: node.origin().name.to_string(),
-                what: node.op().label(),
-            });
-        }
+        !is_data && !backend.supports(node.op().primitive())
+    };
+    let is_whole = |node: &Node| !lacks(&node) && !matches!(node.op(), Op::Loop { .. });
+    if graph.is_simplified() && graph.nodes().iter().all(is_whole) {
+        return backend.lower(graph, context);
+    }
+    let graph = simplify(&expand(graph, &|primitive| backend.supports(primitive))?)?;
+    if let Some(node) = graph.nodes().iter().find(lacks) {
+        return Err(BackendError::Unsupported {
+            backend: backend.name().into(),
+            node: node.origin().name.to_string(),
+            what: node.op().label(),
+        });
     }
     backend.lower(&graph, context)
 }

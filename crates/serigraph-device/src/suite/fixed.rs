@@ -10,6 +10,7 @@ use super::backward::backward;
 use super::case::{Built, Case, CaseBuilder};
 use super::endings::endings;
 use super::large::{layers, long_lines, types};
+use super::loops::loops;
 use super::moves::moves;
 use super::random::{ARITHMETIC, COMPARISONS, REDUCTIONS, ROUNDINGS, SMOOTH};
 use super::training::training;
@@ -56,6 +57,7 @@ pub(super) fn cases() -> Result<Vec<Case>, GraphError> {
         training,
         types,
         backward,
+        loops,
     ] {
         group(&mut cases)?;
     }

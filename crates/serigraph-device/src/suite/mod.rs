@@ -14,6 +14,7 @@ pub mod collectives;
 mod endings;
 mod fixed;
 mod large;
+mod loops;
 mod moves;
 mod random;
 mod training;

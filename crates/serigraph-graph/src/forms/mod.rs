@@ -9,14 +9,31 @@ mod gelu;
 mod lines;
 mod pooling;
 mod quantized;
+mod recurrent;
+mod trees;
 
 pub use pooling::WindowTable;
 pub use quantized::{EXACT_DEPTH, INT32_DEPTH};
 use serigraph_core::{Scalar, TensorInfo};
+pub use trees::outcome;
 
 use crate::{Builder, Graph, GraphError, Op, Value};
 
 type Built = Result<Value, GraphError>;
+
+/// Unrolling stops here, well below exhausting memory.
+const MAX_NODES: usize = 1 << 19;
+
+/// Refuses to unroll `steps` more steps of `each` nodes.
+pub(crate) fn check_room(b: &Builder, steps: usize, each: usize) -> Result<(), GraphError> {
+    if steps.saturating_mul(each).saturating_add(b.graph().nodes().len()) > MAX_NODES {
+        return Err(GraphError::TooManyNodes {
+            node: b.origin().name.to_string(),
+            limit: MAX_NODES,
+        });
+    }
+    Ok(())
+}
 
 /// Adds the expansion of `op`, if it is a whole form. The operands `x` must obey its shape rule.
 ///
@@ -43,6 +60,8 @@ pub(crate) fn expand(
         }
         Op::MaxPoolGradient { ref windows } => pooling::gradient(b, x[0], x[1], windows),
         Op::GeluSlope => gelu::slope(b, x[0]),
+        Op::Recurrent { cell, ref reversed } => recurrent::layer(b, x, cell, reversed),
+        Op::TreeEnsemble { op, targets, depth } => trees::votes(b, x, op, targets, depth),
         _ => return Ok(None),
     };
     value.map(Some)

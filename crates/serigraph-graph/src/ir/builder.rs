@@ -1,12 +1,14 @@
 //! Builds a graph, verifying each node as it is added.
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::{HashMap, HashSet};
 use serigraph_core::{TensorId, TensorInfo};
+use smallvec::SmallVec;
 
 use super::Sensitivity::Shown;
 use crate::ir::shape;
 use crate::{Graph, GraphError, Node, Op, Origin, Output, Value};
+
+pub(crate) type Operands = SmallVec<[Value; 2]>;
 
 /// Builds a [`Graph`]. A node that breaks its primitive's shape rule is refused, and leaves the
 /// builder as it was.
@@ -26,6 +28,14 @@ impl Builder {
         Self::default()
     }
 
+    /// Starts one that has room for `nodes`.
+    pub fn with_capacity(nodes: usize) -> Self {
+        let mut builder = Self::new();
+        builder.graph.nodes.reserve(nodes);
+        builder.graph.values.reserve(nodes);
+        builder
+    }
+
     /// Sets the source name and placement of the nodes that follow.
     pub fn set_origin(&mut self, origin: Origin) {
         self.origin = origin;
@@ -38,8 +48,47 @@ impl Builder {
 
     /// Adds a node, and returns its first result.
     pub fn push(&mut self, op: Op, inputs: &[Value]) -> Result<Value, GraphError> {
-        let infos = inputs.iter().map(|&value| self.info(value)).collect::<Result<Vec<_>, _>>()?;
-        let results = shape::infer(&op, &infos).map_err(|fault| self.origin.blame(fault))?;
+        let results = self.infer(&op, inputs)?;
+        self.append(op, inputs, results, self.origin.clone())
+    }
+
+    /// Adds a `node` of `graph` with its origin, and with `inputs` as its operands.
+    pub fn copy(
+        &mut self,
+        graph: &Graph,
+        node: &Node,
+        inputs: &[Value],
+    ) -> Result<Value, GraphError> {
+        let is_like = |(&old, &new): (&Value, &Value)| self.info(new) == Ok(graph.info(old));
+        if inputs.len() != node.inputs.len() || !node.inputs.iter().zip(inputs).all(is_like) {
+            self.origin = node.origin.clone();
+            return self.push(node.op.clone(), inputs);
+        }
+        // The shape rule has been applied to such operands already.
+        let results = node.results().map(|result| graph.info(result).clone());
+        self.append(node.op.clone(), inputs, results, node.origin.clone())
+    }
+
+    pub(crate) fn infer(
+        &self,
+        op: &Op,
+        inputs: &[Value],
+    ) -> Result<SmallVec<[TensorInfo; 1]>, GraphError> {
+        let mut infos = SmallVec::<[_; 4]>::new();
+        for &input in inputs {
+            infos.push(self.info(input)?);
+        }
+        shape::infer(op, &infos).map_err(|fault| self.origin.blame(fault))
+    }
+
+    /// `results` must be what the shape rule gives.
+    pub(crate) fn append(
+        &mut self,
+        op: Op,
+        inputs: &[Value],
+        results: impl IntoIterator<Item = TensorInfo>,
+        origin: Origin,
+    ) -> Result<Value, GraphError> {
         let first = Value(self.graph.values.len());
         match &op {
             Op::Input { name, .. } => {
@@ -60,9 +109,9 @@ impl Builder {
         self.graph.values.extend(results.into_iter().map(|info| (info, position)));
         self.graph.nodes.push(Node {
             op,
-            inputs: inputs.to_vec(),
+            inputs: SmallVec::from_slice(inputs),
             results: first.0..self.graph.values.len(),
-            origin: self.origin.clone(),
+            origin,
         });
         Ok(first)
     }

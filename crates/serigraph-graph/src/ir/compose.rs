@@ -36,6 +36,9 @@ impl Builder {
     /// Repeats `x` to fill `shape`, adding leading axes as NumPy does.
     pub fn broadcast(&mut self, x: Value, shape: &[usize]) -> Built {
         let own = self.info(x)?.shape();
+        if own == shape {
+            return Ok(x);
+        }
         let mut aligned = vec![1; shape.len().saturating_sub(own.len())];
         aligned.extend(own);
         let x = self.reshape(x, &aligned)?;
@@ -102,6 +105,10 @@ impl Builder {
 
     /// Applies an elementwise primitive, broadcasting as NumPy does.
     pub fn elementwise(&mut self, op: Op, operands: &[Value]) -> Built {
+        let shape = |&x: &Value| self.info(x).map(TensorInfo::shape).ok();
+        if operands.windows(2).all(|pair| shape(&pair[0]) == shape(&pair[1])) {
+            return self.push(op, operands);
+        }
         let operands = self.broadcast_for(&op, operands)?;
         self.push(op, &operands)
     }

@@ -16,6 +16,7 @@ impl Graph {
             | Op::Parameter { .. }
             | Op::Constant(_)
             | Op::Iota { .. }
+            | Op::BitCast(_)
             | Op::Reshape(_)
             | Op::Transpose(_)
             | Op::Broadcast(_)
@@ -62,6 +63,13 @@ impl Graph {
                 (elements(node.inputs[1]), count(&Vec::from_iter(taps)))
             }
             Op::GeluSlope => (results, 10),
+            Op::Recurrent { .. } => {
+                (elements(node.inputs[0]), last(operand(1)).saturating_mul(2).saturating_add(10))
+            }
+            Op::TreeEnsemble { depth, .. } => (
+                count(&[operand(0)[0], operand(3)[0]]),
+                last(operand(5)).saturating_add(*depth as u64),
+            ),
             Op::Loop { trips, body } => (*trips as u64, body.flops()),
         };
         times.saturating_mul(each)

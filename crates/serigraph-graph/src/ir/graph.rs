@@ -1,10 +1,12 @@
 //! The graph and its parts.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serigraph_core::{Scalar, TensorId, TensorInfo};
 
+use super::Operands;
 use crate::{Builder, Fault, GraphError, Op};
 
 /// A tensor in a graph: one result of one node. It means nothing in any other graph.
@@ -66,7 +68,7 @@ impl Origin {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Node {
     pub(crate) op: Op,
-    pub(crate) inputs: Vec<Value>,
+    pub(crate) inputs: Operands,
     pub(crate) results: std::ops::Range<usize>,
     pub(crate) origin: Origin,
 }
@@ -133,6 +135,21 @@ pub struct Graph {
     pub(crate) values: Vec<(TensorInfo, usize)>,
     pub(crate) inputs: Vec<(TensorId, Value)>,
     pub(crate) outputs: Vec<Output>,
+    pub(crate) is_simplified: Hint,
+}
+
+/// What is known of a graph, and is no part of its identity.
+#[derive(Clone, Copy, Debug, Default, Eq)]
+pub(crate) struct Hint(pub(crate) bool);
+
+impl PartialEq for Hint {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Hash for Hint {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 impl Graph {
@@ -149,6 +166,11 @@ impl Graph {
     /// The outputs, in the order that a run gives them.
     pub fn outputs(&self) -> &[Output] {
         &self.outputs
+    }
+
+    /// Whether it is as [`simplify`](crate::passes::simplify()) gave it.
+    pub fn is_simplified(&self) -> bool {
+        self.is_simplified.0
     }
 
     /// How many values the nodes make.

@@ -9,8 +9,9 @@ mod op;
 pub(crate) mod shape;
 
 pub use builder::Builder;
+pub(crate) use builder::Operands;
 pub use graph::{Graph, Node, Origin, Output, Placement, Sensitivity, Value};
 pub use op::{
-    AttentionOperand, BinaryOp, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp,
+    AttentionOperand, BinaryOp, Cell, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp,
     SliceAxis, UnaryOp, Window,
 };

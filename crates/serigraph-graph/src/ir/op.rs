@@ -184,6 +184,37 @@ impl AttentionOperand {
     }
 }
 
+/// The step of an [`Op::Recurrent`]. Its gates are in ONNX's order, and have its default
+/// activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Cell {
+    /// One gate.
+    Rnn,
+    /// The update, reset and hidden gates.
+    Gru {
+        /// Whether the reset gate scales the hidden gate's product, and not its operand.
+        resets_last: bool,
+    },
+    /// The input, output, forget and cell gates. The cell is a second state.
+    Lstm,
+}
+
+impl Cell {
+    /// How many gates it has.
+    pub fn gates(self) -> usize {
+        match self {
+            Self::Rnn => 1,
+            Self::Gru { .. } => 3,
+            Self::Lstm => 4,
+        }
+    }
+
+    /// How many states it has. The first is also its output.
+    pub fn states(self) -> usize {
+        1 + usize::from(self == Self::Lstm)
+    }
+}
+
 /// The `len` positions `start`, `start + step`, … of one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SliceAxis {
@@ -377,9 +408,32 @@ primitives! {
     MaxPoolGradient { windows: Vec<Window> },
     /// `(x)`: the derivative of [`UnaryOp::Gelu`], element by element.
     GeluSlope,
+    /// `(x)`: the same bits as another type of their width. Neither type is `bool`.
+    BitCast(DType),
+    /// `(x, r, bias, states, lens?)`: a recurrent layer with a direction for each of `reversed`.
+    ///
+    /// `x: [steps, rows, directions · gates · h]` is the input's share of each gate, to which a
+    /// step adds the state's product with `r: [directions · gates, h, h]`, and the flat `bias`.
+    /// From `states: [states, rows, directions · h]` it gives each step's output and then the last
+    /// states, along the first axis. From its `int32` length on, a row keeps its states and gives
+    /// zeros.
+    Recurrent { cell: Cell, reversed: Vec<bool> },
+    /// `(x, branches, thresholds, roots, firsts, votes)`: the `[rows, targets]` votes of decision
+    /// trees on `x: [rows, features]`, combined by `op`.
+    ///
+    /// A row of the `int32` `branches` is a feature, a set of [outcomes](crate::forms::outcome) of
+    /// comparing it with the threshold, and the next node if the outcome is in the set and if not.
+    /// A node `n < 0` is leaf `!n`, which must be reached within `depth` steps. Its row of `votes`
+    /// is for the targets from its `firsts` on. An index out of range is clamped.
+    TreeEnsemble { op: ReduceOp, targets: usize, depth: usize },
 }
 
 impl Primitive {
+    /// Whether its expansion repeats a step, and so grows with its trips, steps or depth.
+    pub fn is_loop(self) -> bool {
+        matches!(self, Self::Loop | Self::Recurrent | Self::TreeEnsemble)
+    }
+
     /// Whether it is a whole form that only a backward pass has.
     pub fn is_gradient(self) -> bool {
         matches!(

@@ -1,6 +1,7 @@
 //! The shape rule of each primitive.
 
 use serigraph_core::{DType, TensorInfo};
+use smallvec::{SmallVec, smallvec};
 
 use crate::{BinaryOp, Check, Fault, Graph, Op, Padding, ReduceOp, SliceAxis, UnaryOp, Window};
 
@@ -18,18 +19,20 @@ pub(crate) fn refuse(op: &Op, operands: &[&TensorInfo], reason: &str) -> Fault {
     Fault::Operands { op: op.label().into(), operands, reason: reason.into() }
 }
 
+type Shape = SmallVec<[usize; 4]>;
+
 /// The types of `op`'s results.
-pub(crate) fn infer(op: &Op, operands: &[&TensorInfo]) -> Result<Vec<TensorInfo>, Fault> {
+pub(crate) fn infer(op: &Op, operands: &[&TensorInfo]) -> Result<SmallVec<[TensorInfo; 1]>, Fault> {
     let refuse = |reason| refuse(op, operands, reason);
     if let Op::Loop { body, .. } = op {
-        return counted_loop(body, operands).map_err(refuse);
+        return counted_loop(body, operands).map(Into::into).map_err(refuse);
     }
     let (dtype, shape) = single(op, operands).map_err(refuse)?;
-    Ok(vec![TensorInfo::new(dtype, shape)?])
+    Ok([TensorInfo::of_shape(dtype, &shape)?].into())
 }
 
-fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
-    let like = |info: &TensorInfo| (info.dtype(), info.shape().to_vec());
+fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Shape)> {
+    let like = |info: &TensorInfo| (info.dtype(), Shape::from_slice(info.shape()));
     let has_axis = |x: &TensorInfo, axis: usize| require(axis < x.rank(), "no such axis");
     let floats = |x: &TensorInfo| require(x.dtype().is_float(), "it takes floats");
     if let (Some(reduction), [x, ..]) = (reduction(op), operands) {
@@ -42,9 +45,9 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
         (Op::Unary(op), [x]) => unary(*op, x.dtype()).map(|()| like(x))?,
         (Op::Binary(op), [a, b]) => {
             require(a == b, "the operands need one type and shape")?;
-            (binary(*op, a.dtype())?, a.shape().to_vec())
+            (binary(*op, a.dtype())?, Shape::from_slice(a.shape()))
         }
-        (Op::Cast(dtype), [x]) => (*dtype, x.shape().to_vec()),
+        (Op::Cast(dtype), [x]) => (*dtype, Shape::from_slice(x.shape())),
         (Op::Select, [condition, a, b]) => {
             require(condition.dtype() == DType::Bool, "the condition must be bool")?;
             require(a == b && a.shape() == condition.shape(), "the choices must be alike")?;
@@ -52,7 +55,7 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
         }
         (Op::Reduce { axes, .. }, [x]) => {
             require(axes.is_sorted_by(|a, b| a < b), "the axes must ascend")?;
-            let mut shape = x.shape().to_vec();
+            let mut shape = Shape::from_slice(x.shape());
             for &axis in axes {
                 *shape.get_mut(axis).ok_or("no such axis")? = 1;
             }
@@ -62,10 +65,10 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
         (Op::Reshape(shape), [x]) => {
             let count = shape.iter().try_fold(1usize, |count, &dim| count.checked_mul(dim));
             require(count == Some(x.elements()), "the new shape has another element count")?;
-            (x.dtype(), shape.clone())
+            (x.dtype(), Shape::from_slice(shape))
         }
         (Op::Transpose(order), [x]) => {
-            let mut sorted = order.clone();
+            let mut sorted = Shape::from_slice(order);
             sorted.sort_unstable();
             require(sorted.into_iter().eq(0..x.rank()), "the order must name each axis once")?;
             (x.dtype(), order.iter().map(|&axis| x.shape()[axis]).collect())
@@ -83,7 +86,7 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
         }
         (Op::Concat { axis }, [first, rest @ ..]) => {
             has_axis(first, *axis)?;
-            let mut shape = first.shape().to_vec();
+            let mut shape = Shape::from_slice(first.shape());
             for part in rest {
                 require(alike_but_for(first, part, *axis), "parts may differ only on the axis")?;
                 shape[*axis] = shape[*axis].checked_add(part.shape()[*axis]).ok_or(OVERFLOW)?;
@@ -107,11 +110,11 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
         (Op::Random { dtype, .. }, [counter]) => {
             require(counter.dtype() == DType::I64, "the counter must be int64")?;
             require(dtype.is_float(), "it draws floats")?;
-            (*dtype, counter.shape().to_vec())
+            (*dtype, Shape::from_slice(counter.shape()))
         }
         (Op::DynamicSlice { axis, len }, [x, start]) => {
             fits(x, *axis, *len, start)?;
-            let mut shape = x.shape().to_vec();
+            let mut shape = Shape::from_slice(x.shape());
             shape[*axis] = *len;
             (x.dtype(), shape)
         }
@@ -153,9 +156,9 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
         {
             like_floats(operands)?;
             let mut y = attention(q.shape(), k.shape(), v.shape(), mask.first().copied())?;
-            require(dy.shape() == y, MISSHAPEN_GRADIENT)?;
+            require(*dy.shape() == *y, MISSHAPEN_GRADIENT)?;
             y[q.rank() - 1] = 1;
-            require(expected.shape() == y, "it takes one expected sum for each query")?;
+            require(*expected.shape() == *y, "it takes one expected sum for each query")?;
             like(operands[of.position()])
         }
         (Op::FilterGradient { windows, groups }, [x, dy]) => {
@@ -163,22 +166,65 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Vec<usize>)> {
             let ([_, channels, ..], [_, count, ..]) = (x.shape(), dy.shape()) else {
                 return Err("it needs a batch axis and a channel axis");
             };
-            let mut filters = vec![*count, channels.checked_div(*groups).unwrap_or(0)];
+            let mut filters: Shape = smallvec![*count, channels.checked_div(*groups).unwrap_or(0)];
             filters.extend(windows.iter().map(|window| window.size));
             require(
-                dy.shape() == conv(x.shape(), &filters, windows, *groups)?,
+                *dy.shape() == *conv(x.shape(), &filters, windows, *groups)?,
                 MISSHAPEN_GRADIENT,
             )?;
             (x.dtype(), filters)
         }
         (Op::MaxPoolGradient { windows }, [x, dy]) => {
             like_floats(operands)?;
-            require(dy.shape() == per_axis(x.shape(), windows, slid)?, MISSHAPEN_GRADIENT)?;
+            require(*dy.shape() == *per_axis(x.shape(), windows, slid)?, MISSHAPEN_GRADIENT)?;
             like(x)
         }
         (Op::GeluSlope, [x]) => floats(x).map(|()| like(x))?,
+        (Op::BitCast(dtype), [x]) => {
+            let fits =
+                dtype.size() == x.dtype().size() && ![*dtype, x.dtype()].contains(&DType::Bool);
+            (require(fits, "it takes numbers of the same width").and(Ok(*dtype))?, like(x).1)
+        }
+        (Op::Recurrent { cell, reversed }, [x, r, bias, states, lens @ ..]) if lens.len() <= 1 => {
+            like_floats(&operands[..4])?;
+            let (&[steps, rows, width], &[matrices, hidden, columns]) = (x.shape(), r.shape())
+            else {
+                return Err("its input and its matrices need three axes");
+            };
+            let fits =
+                matrices > 0 && matrices == reversed.len() * cell.gates() && hidden == columns;
+            require(fits, "it takes a square matrix for each gate of each direction")?;
+            let fits = width == matrices * hidden && bias.shape() == [width];
+            require(fits, "its input and its bias need a column for each of the matrices'")?;
+            let width = reversed.len() * hidden;
+            require(states.shape() == [cell.states(), rows, width], "its states do not fit")?;
+            let fits = lens.iter().all(|lens| lens.dtype() == DType::I32 && lens.shape() == [rows]);
+            require(fits, "it takes an int32 length for each row")?;
+            (x.dtype(), smallvec![steps + cell.states(), rows, width])
+        }
+        (Op::TreeEnsemble { targets, .. }, [x, branches, thresholds, roots, firsts, votes]) => {
+            like_floats(&[x, thresholds, votes])?;
+            let are_int32 = [branches, roots, firsts].iter().all(|x| x.dtype() == DType::I32);
+            require(are_int32, "its indices must be int32")?;
+            let (&[rows, features], &[count, 4], [_], &[leaves, width]) =
+                (x.shape(), branches.shape(), roots.shape(), votes.shape())
+            else {
+                return Err("its tables have the wrong shapes");
+            };
+            require(
+                features.min(count).min(leaves).min(width) > 0,
+                "it needs a feature, a branch and a vote",
+            )?;
+            let fits = thresholds.shape() == [count] && firsts.shape() == [leaves];
+            require(fits && width <= *targets, "its tables do not fit each other")?;
+            (x.dtype(), smallvec![rows, *targets])
+        }
         _ => return Err("wrong number of operands"),
     })
+}
+
+fn joined(parts: &[&[usize]]) -> Shape {
+    parts.iter().copied().flatten().copied().collect()
 }
 
 fn reduction(op: &Op) -> Option<ReduceOp> {
@@ -231,7 +277,7 @@ fn per_axis<T>(
     shape: &[usize],
     settings: &[T],
     size: impl Fn(usize, &T) -> Rule<usize>,
-) -> Rule<Vec<usize>> {
+) -> Rule<Shape> {
     require(shape.len() == settings.len(), "it needs one setting for each axis")?;
     shape.iter().zip(settings).map(|(&len, setting)| size(len, setting)).collect()
 }
@@ -262,31 +308,31 @@ fn slid(len: usize, window: &Window) -> Rule<usize> {
     Ok(padded(len, &padding)?.saturating_sub(reach).div_ceil(stride))
 }
 
-fn gathered(data: &TensorInfo, indices: &[&TensorInfo], axis: usize) -> Rule<Vec<usize>> {
+fn gathered(data: &TensorInfo, indices: &[&TensorInfo], axis: usize) -> Rule<Shape> {
     let first = indices.first().ok_or("it needs an index")?;
     let alike = |index: &&TensorInfo| index.dtype().is_integer() && index.shape() == first.shape();
     require(indices.iter().all(alike), "the indices must be integers of one shape")?;
     let after = data.shape().get(axis.saturating_add(indices.len())..).ok_or("no such axis")?;
-    Ok([&data.shape()[..axis], first.shape(), after].concat())
+    Ok(joined(&[&data.shape()[..axis], first.shape(), after]))
 }
 
-fn matmul(a: &[usize], b: &[usize]) -> Rule<Vec<usize>> {
+fn matmul(a: &[usize], b: &[usize]) -> Rule<Shape> {
     let ([batch @ .., m, k], [b_batch @ .., b_k, n]) = (a, b) else {
         return Err("it takes matrices");
     };
     require(k == b_k, "the inner sizes differ")?;
     require(b_batch.is_empty() || b_batch == batch, "the leading axes differ")?;
-    Ok([batch, &[*m, *n]].concat())
+    Ok(joined(&[batch, &[*m, *n]]))
 }
 
-fn conv(x: &[usize], w: &[usize], windows: &[Window], groups: usize) -> Rule<Vec<usize>> {
+fn conv(x: &[usize], w: &[usize], windows: &[Window], groups: usize) -> Rule<Shape> {
     let ([n, channels, spatial @ ..], [outputs, per_group, kernel @ ..]) = (x, w) else {
         return Err("it needs a batch axis and a channel axis");
     };
     require(groups > 0 && outputs.is_multiple_of(groups), "the groups must divide the filters")?;
     require(per_group.checked_mul(groups) == Some(*channels), "the channel counts differ")?;
     require(windows.iter().map(|w| &w.size).eq(kernel), "the windows must be the filters' size")?;
-    Ok([&[*n, *outputs], &per_axis(spatial, windows, slid)?[..]].concat())
+    Ok(joined(&[&[*n, *outputs], &per_axis(spatial, windows, slid)?[..]]))
 }
 
 fn fits(x: &TensorInfo, axis: usize, len: usize, start: &TensorInfo) -> Rule<()> {
@@ -294,7 +340,7 @@ fn fits(x: &TensorInfo, axis: usize, len: usize, start: &TensorInfo) -> Rule<()>
     require(len <= *x.shape().get(axis).ok_or("no such axis")?, "the part is longer than the axis")
 }
 
-fn attention(q: &[usize], k: &[usize], v: &[usize], mask: Option<&TensorInfo>) -> Rule<Vec<usize>> {
+fn attention(q: &[usize], k: &[usize], v: &[usize], mask: Option<&TensorInfo>) -> Rule<Shape> {
     let ([batch @ .., s, d], [k_batch @ .., t, k_d], [v_batch @ .., v_t, e]) = (q, k, v) else {
         return Err("it takes matrices");
     };
@@ -302,7 +348,7 @@ fn attention(q: &[usize], k: &[usize], v: &[usize], mask: Option<&TensorInfo>) -
     require(d == k_d && t == v_t, "the inner sizes differ")?;
     let scores = [batch, &[*s, *t]].concat();
     require(mask.is_none_or(|mask| mask.shape() == scores), "the mask is not the scores' shape")?;
-    Ok([batch, &[*s, *e]].concat())
+    Ok(joined(&[batch, &[*s, *e]]))
 }
 
 fn counted_loop(body: &Graph, operands: &[&TensorInfo]) -> Rule<Vec<TensorInfo>> {

@@ -2,15 +2,16 @@
 
 use serigraph_core::{DType, Scalar};
 
-use super::rewrite::rewrite;
+use super::rewrite::{Replacement, one, rewrite};
+use crate::ir::Operands;
 use crate::{Builder, Graph, GraphError, Node, Op, Primitive, Value, forms};
-
-/// Unrolling stops here, far above any real model and well below exhausting memory.
-const MAX_NODES: usize = 1 << 19;
 
 /// Expands each [whole form](forms), and unrolls each loop, whose primitive `keep` declines.
 pub fn expand(graph: &Graph, keep: &dyn Fn(Primitive) -> bool) -> Result<Graph, GraphError> {
     rewrite(graph, |new, node| {
+        if node.op.primitive() != Primitive::Loop && keep(node.op.primitive()) {
+            return new.keep(node);
+        }
         let operands = new.operands(node);
         Expander { builder: &mut new.builder, keep }.emit(&node.op, &operands)
     })
@@ -24,7 +25,7 @@ pub fn expand_nodes(graph: &Graph, declines: impl Fn(&Node) -> bool) -> Result<G
         if declines(node)
             && let Some(value) = forms::expand(&mut new.builder, &node.op, &operands, true)?
         {
-            return Ok(vec![value]);
+            return one(value);
         }
         new.keep(node)
     })
@@ -36,7 +37,7 @@ struct Expander<'a> {
 }
 
 impl Expander<'_> {
-    fn emit(&mut self, op: &Op, x: &[Value]) -> Result<Vec<Value>, GraphError> {
+    fn emit(&mut self, op: &Op, x: &[Value]) -> Replacement {
         let op = match op {
             Op::Loop { trips, body } if (self.keep)(Primitive::Loop) => {
                 &Op::Loop { trips: *trips, body: expand(body, self.keep)?.into() }
@@ -50,28 +51,19 @@ impl Expander<'_> {
             if let Some(value) =
                 forms::expand(self.builder, op, x, (self.keep)(Primitive::Softmax))?
             {
-                return Ok(vec![value]);
+                return one(value);
             }
         }
         let first = self.builder.push(op.clone(), x)?;
         Ok(self.builder.graph().producer(first).results().collect())
     }
 
-    fn unroll(
-        &mut self,
-        trips: usize,
-        body: &Graph,
-        x: &[Value],
-    ) -> Result<Vec<Value>, GraphError> {
+    fn unroll(&mut self, trips: usize, body: &Graph, x: &[Value]) -> Replacement {
         let origin = self.builder.origin().clone();
-        let mut state = x.to_vec();
+        let mut state = Operands::from_slice(x);
         for trip in 0..trips {
-            let to_come = (trips - trip).saturating_mul(body.nodes.len());
-            if to_come.saturating_add(self.builder.graph().nodes.len()) > MAX_NODES {
-                let node = origin.name.to_string();
-                return Err(GraphError::TooManyNodes { node, limit: MAX_NODES });
-            }
             self.builder.set_origin(origin.clone());
+            forms::check_room(self.builder, trips - trip, body.nodes.len())?;
             let trip = self.builder.scalar(DType::I64, Scalar::Int(trip as i128))?;
             let mut inputs = std::iter::once(trip).chain(state.clone());
             let mut values = Vec::with_capacity(body.value_count());

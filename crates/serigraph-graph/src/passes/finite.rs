@@ -9,7 +9,7 @@ use serigraph_core::{DType, Scalar};
 
 use super::boundary::{between_source_nodes, from_inputs};
 use super::expand;
-use super::rewrite::{Rewriter, prune, rewrite};
+use super::rewrite::{Rewriter, one, prune, rewrite};
 use crate::{
     BinaryOp, Builder, Check, Graph, GraphError, Node, Op, Primitive, ReduceOp, UnaryOp, Value,
 };
@@ -25,7 +25,7 @@ type AxisMap = fn(&Graph, &Node, usize, usize) -> Option<usize>;
 /// Adds a [`Check::Finite`] after each source node of an imported graph.
 pub fn check_finite(graph: &Graph, axis_map: AxisMap) -> Result<Graph, GraphError> {
     // A guarded attention would turn its own overflow into zeros.
-    let graph = &expand(graph, &|kind| !matches!(kind, Primitive::Attention | Primitive::Loop))?;
+    let graph = &expand(graph, &|kind| kind != Primitive::Attention && !kind.is_loop())?;
     let between = between_source_nodes(graph);
     let mut excuses = Excuses {
         graph,
@@ -38,7 +38,7 @@ pub fn check_finite(graph: &Graph, axis_map: AxisMap) -> Result<Graph, GraphErro
         let (old, mut result) = (node.result(), new.keep(node)?[0]);
         let dtype = graph.info(old).dtype();
         if !dtype.is_float() || node.inputs.is_empty() {
-            return Ok(vec![result]);
+            return one(result);
         }
         unchecked[old.0] = can_fail(graph, node) || node.inputs.iter().any(|x| unchecked[x.0]);
         // What cannot have failed is its own excuse.
@@ -56,9 +56,9 @@ pub fn check_finite(graph: &Graph, axis_map: AxisMap) -> Result<Graph, GraphErro
             let stored = b.cast(wide, dtype)?;
             result = b.push(Op::Checked(Check::Finite), &[stored, excuse])?;
         }
-        Ok(vec![result])
+        one(result)
     })?;
-    prune(&checked)
+    Ok(prune(checked))
 }
 
 fn can_fail(graph: &Graph, node: &Node) -> bool {
@@ -125,7 +125,12 @@ struct Excuses<'a> {
 }
 
 impl Excuses<'_> {
-    fn of_operand(&self, new: &mut Rewriter, node: &Node, x: Value) -> Result<Excuse, GraphError> {
+    fn of_operand(
+        &self,
+        new: &mut Rewriter<'_>,
+        node: &Node,
+        x: Value,
+    ) -> Result<Excuse, GraphError> {
         let producer = self.graph.producer(x);
         let multiplies = matches!(node.op, Op::MatMul | Op::Conv { .. });
         // No mask is multiplied by, and a bad weight is best reported at the node that uses it.
@@ -139,7 +144,7 @@ impl Excuses<'_> {
         not_finite(&mut new.builder, operand).map(Some)
     }
 
-    fn of_result(&self, new: &mut Rewriter, node: &Node) -> Result<Excuse, GraphError> {
+    fn of_result(&self, new: &mut Rewriter<'_>, node: &Node) -> Result<Excuse, GraphError> {
         let given = node.inputs.iter().map(|&x| self.of_operand(new, node, x));
         let given = given.collect::<Result<Vec<_>, _>>()?;
         let (x, b) = (new.operands(node), &mut new.builder);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 
-use super::rewrite::{Rewriter, prune, rewrite};
+use super::rewrite::{Rewriter, one, prune, rewrite};
 use crate::forms::INT32_DEPTH;
 use crate::index::around;
 use crate::{BinaryOp, Builder, Graph, GraphError, Node, Op, SliceAxis, Value};
@@ -30,11 +30,11 @@ pub fn integer_products(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
             .map(|pair| multiply(new, &pair[0], &pair[1]))
             .transpose()?
         {
-            Some(Some(product)) => Ok(vec![product]),
+            Some(Some(product)) => one(product),
             _ => new.keep(node),
         }
     })?;
-    prune(&rewritten).map(Cow::Owned)
+    Ok(Cow::Owned(prune(rewritten)))
 }
 
 /// `(integers - zero) · scale`, seen through `views`, outermost first. The zero points and the
@@ -132,7 +132,7 @@ struct Operand {
 
 /// `None` if a zero point or a scale varies along the depth, which is `from_end` from the end.
 fn operand(
-    new: &mut Rewriter,
+    new: &mut Rewriter<'_>,
     factor: &Factor<'_>,
     from_end: usize,
 ) -> Result<Option<Operand>, GraphError> {
@@ -179,7 +179,7 @@ fn as_integers(b: &mut Builder, zero: Value, dtype: DType) -> Result<Value, Grap
 }
 
 fn multiply(
-    new: &mut Rewriter,
+    new: &mut Rewriter<'_>,
     left: &Factor<'_>,
     right: &Factor<'_>,
 ) -> Result<Option<Value>, GraphError> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::rewrite::rewrite;
+use super::rewrite::{one, rewrite};
 use super::simplify;
 use crate::{BinaryOp, Builder, Graph, GraphError, Node, Op, SliceAxis, Value};
 
@@ -57,7 +57,7 @@ pub fn merge_products(graph: &Graph) -> Result<Graph, GraphError> {
             }
         };
         merged.insert(kind, wide);
-        Ok(vec![new.builder.slice_axis(wide, graph.info(kind.0).rank() - 1, columns)?])
+        one(new.builder.slice_axis(wide, graph.info(kind.0).rank() - 1, columns)?)
     })?)
 }
 

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use serigraph_core::{DType, Scalar, TensorInfo};
 
 use super::boundary::{between_source_nodes, from_inputs};
-use super::rewrite::{prune, rewrite};
+use super::rewrite::{one, prune, rewrite};
 use crate::{BinaryOp, Builder, Check, Graph, GraphError, Node, Op, ReduceOp, Value, Weights};
 
 fn narrow_type(dtype: DType) -> Option<DType> {
@@ -47,7 +47,7 @@ pub fn narrow_integers(
         let (old, wide, b) = (node.result(), new.operands(node), &mut new.builder);
         let (operands, all_narrow) = operands(b, &node.op, &wide, &twins);
         let Some(dtype) = narrow_type(graph.info(old).dtype()) else {
-            return Ok(vec![b.push(node.op.clone(), &operands)?]);
+            return one(b.push(node.op.clone(), &operands)?);
         };
         let leaves = between[old.0] || matches!(node.op, Op::Input { .. });
         let in_32_bits = match node.op {
@@ -62,7 +62,7 @@ pub fn narrow_integers(
                     _ => Some(b.cast(result, dtype)?),
                 };
                 twins.extend(twin.map(|twin| (result, twin)));
-                return Ok(vec![result]);
+                return one(result);
             }
             ref op if all_narrow && stays_in_range(op) => b.push(op.clone(), &operands)?,
             // The greatest of no elements is the type's least number.
@@ -79,16 +79,16 @@ pub fn narrow_integers(
                 let takes_any = matches!(op, Op::Cast(_) | Op::Sort { .. });
                 let result = b.push(op.clone(), if takes_any { &operands } else { &wide })?;
                 if !leaves {
-                    return Ok(vec![result]);
+                    return one(result);
                 }
                 exact_cast(b, result, dtype)?
             }
         };
         let result = b.cast(in_32_bits, graph.info(old).dtype())?;
         twins.insert(result, in_32_bits);
-        Ok(vec![result])
+        one(result)
     })?;
-    prune(&narrowed)
+    Ok(prune(narrowed))
 }
 
 fn exact_cast(b: &mut Builder, x: Value, dtype: DType) -> Result<Value, GraphError> {

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serigraph_core::DType;
 
 use super::recognize::Matcher;
-use super::rewrite::rewrite;
+use super::rewrite::{one, rewrite};
 use super::simplify;
 use crate::{BinaryOp, Graph, GraphError, Op, UnaryOp};
 
@@ -32,7 +32,7 @@ pub fn recenter(graph: Graph) -> Result<Graph, GraphError> {
     }
     simplify(&rewrite(&graph, |new, node| {
         if let Some((x, axes)) = deviations.get(&node.result()) {
-            return Ok(vec![new.builder.centered(new.get(*x), axes)?]);
+            return one(new.builder.centered(new.get(*x), axes)?);
         }
         let mean = means.get(&node.result()).and_then(|&y| Matcher::new(&graph, node).mean(y));
         let Some((x, axes)) = mean else { return new.keep(node) };
@@ -41,6 +41,6 @@ pub fn recenter(graph: Graph) -> Result<Graph, GraphError> {
         let rough = b.mean(x, axes)?;
         let deviation = b.binary(BinaryOp::Sub, x, rough)?;
         let rest = b.mean(deviation, axes)?;
-        Ok(vec![b.binary(BinaryOp::Add, rough, rest)?])
+        one(b.binary(BinaryOp::Add, rough, rest)?)
     })?)
 }

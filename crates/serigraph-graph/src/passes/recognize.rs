@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use serigraph_core::DType;
 
-use super::rewrite::{prune, rewrite};
+use super::rewrite::{one, prune, rewrite};
 use super::simplify;
 use super::unflatten::unflatten;
 use crate::ir::narrowing::{is_narrow, nearest};
@@ -20,14 +20,13 @@ pub fn recognize(graph: &Graph) -> Result<Graph, GraphError> {
         let forms = [Matcher::softmax, Matcher::log_softmax, Matcher::normalize, Matcher::gelu];
         let float = graph.info(node.result()).dtype().is_float();
         match forms.iter().filter(|_| float).find_map(|form| form(&matcher, node.result())) {
-            Some((op, x)) => Ok(vec![new.builder.push(op, &[new.get(x)])?]),
+            Some((op, x)) => one(new.builder.push(op, &[new.get(x)])?),
             None => new.keep(node),
         }
     })?;
     // Attention contains a softmax, so it can only be seen now, once the replaced nodes have
     // stopped counting as readers of its scores.
-    graph = unflatten(&graph)?;
-    graph = prune(&graph)?;
+    graph = prune(unflatten(graph)?);
     let uses = graph.use_counts();
     graph = rewrite(&graph, |new, node| {
         let Some((op, operands)) = Matcher::new(&graph, node).attention(node.result(), &uses)
@@ -36,7 +35,7 @@ pub fn recognize(graph: &Graph) -> Result<Graph, GraphError> {
         };
         let mut operands: Vec<_> = operands.into_iter().map(|old| new.get(old)).collect();
         operands[1] = new.builder.transpose_matrices(operands[1])?;
-        Ok(vec![new.builder.push(op, &operands)?])
+        one(new.builder.push(op, &operands)?)
     })?;
     simplify(&graph)
 }

@@ -1,43 +1,58 @@
 //! The machinery of a rewrite, and the rewrites that only drop or swap nodes.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use serigraph_core::{TensorId, TensorInfo};
 
+use crate::ir::Operands;
 use crate::{Builder, Graph, GraphError, Node, Op, Value, Weights};
 
 /// A new graph under construction, and what each value of the old one became in it.
-pub(super) struct Rewriter {
+pub(super) struct Rewriter<'g> {
+    old: &'g Graph,
     pub(super) builder: Builder,
     new_values: Vec<Value>,
 }
 
-impl Rewriter {
+/// What a node's results became.
+pub(super) type Replacement = Result<Operands, GraphError>;
+
+pub(super) fn one(value: Value) -> Replacement {
+    Ok(Operands::from_slice(&[value]))
+}
+
+impl Rewriter<'_> {
     /// What an old value became. Its node must already have been visited and kept.
     pub(super) fn get(&self, old: Value) -> Value {
         self.new_values[old.0]
     }
 
-    pub(super) fn operands(&self, old: &Node) -> Vec<Value> {
+    pub(super) fn operands(&self, old: &Node) -> Operands {
         old.inputs.iter().map(|&value| self.get(value)).collect()
     }
 
-    pub(super) fn keep(&mut self, old: &Node) -> Result<Vec<Value>, GraphError> {
-        let first = self.builder.push(old.op.clone(), &self.operands(old))?;
-        Ok(self.builder.graph().producer(first).results().collect())
+    pub(super) fn keep(&mut self, old: &Node) -> Replacement {
+        let first = self.builder.copy(self.old, old, &self.operands(old))?;
+        Ok((first.0..first.0 + old.results.len()).map(Value).collect())
     }
 }
 
 /// Replaces each live node by the values that `replace` builds for it, under the node's origin.
 pub(super) fn rewrite(
     graph: &Graph,
-    mut replace: impl FnMut(&mut Rewriter, &Node) -> Result<Vec<Value>, GraphError>,
+    mut replace: impl FnMut(&mut Rewriter<'_>, &Node) -> Replacement,
 ) -> Result<Graph, GraphError> {
-    let new_values = vec![Value(usize::MAX); graph.value_count()];
-    let mut rewriter = Rewriter { builder: Builder::new(), new_values };
-    for (node, live) in graph.nodes.iter().zip(live_nodes(graph)) {
+    let (live, new_values) = (live_nodes(graph), vec![Value(usize::MAX); graph.value_count()]);
+    let builder = Builder::with_capacity(live.iter().filter(|&&live| live).count());
+    let mut rewriter = Rewriter { old: graph, builder, new_values };
+    for (node, live) in graph.nodes.iter().zip(live) {
         if live {
-            rewriter.builder.set_origin(node.origin.clone());
+            let (own, last) = (&node.origin, rewriter.builder.origin());
+            if !Arc::ptr_eq(&own.name, &last.name) || own.placement != last.placement {
+                rewriter.builder.set_origin(own.clone());
+            }
             let results = replace(&mut rewriter, node)?;
             debug_assert!(
                 node.results()
@@ -75,23 +90,52 @@ fn live_nodes(graph: &Graph) -> Vec<bool> {
 }
 
 /// Drops the nodes that no output needs. Inputs stay.
-pub fn prune(graph: &Graph) -> Result<Graph, GraphError> {
-    rewrite(graph, Rewriter::keep)
+pub fn prune(mut graph: Graph) -> Graph {
+    let live = live_nodes(&graph);
+    if !live.contains(&false) {
+        return graph;
+    }
+    let (mut moved, mut count) = (vec![Value(usize::MAX); graph.value_count()], 0);
+    let (mut kept, values) = (live.iter(), &mut graph.values);
+    let mut position = 0;
+    graph.nodes.retain_mut(|node| {
+        if kept.next() != Some(&true) {
+            return false;
+        }
+        node.inputs.iter_mut().for_each(|input| *input = moved[input.0]);
+        let first = count;
+        for old in node.results.clone() {
+            values.swap(count, old);
+            (values[count].1, moved[old], count) = (position, Value(count), count + 1);
+        }
+        (node.results, position) = (first..count, position + 1);
+        true
+    });
+    graph.values.truncate(count);
+    graph.inputs.iter_mut().for_each(|(_, value)| *value = moved[value.0]);
+    graph.outputs.iter_mut().for_each(|output| output.value = moved[output.value.0]);
+    graph.nodes.shrink_to_fit();
+    graph.values.shrink_to_fit();
+    graph
 }
 
 /// Turns the parameters that `fold` chooses into constants, except those that an output updates.
 pub fn fold_parameters(
-    graph: &Graph,
+    mut graph: Graph,
     weights: &Weights,
     fold: impl Fn(&TensorId, &TensorInfo) -> bool,
 ) -> Result<Graph, GraphError> {
-    let updated = updated_parameters(graph);
-    rewrite(graph, |new, node| match &node.op {
-        Op::Parameter { name, info } if fold(name, info) && !updated.contains(name) => {
-            Ok(vec![new.builder.constant(weights.parameter(name, info)?.to_tensor()?)?])
+    let updated = HashSet::from_iter(updated_parameters(&graph).into_iter().cloned());
+    for node in &mut graph.nodes {
+        if let Op::Parameter { name, info } = &node.op
+            && fold(name, info)
+            && !updated.contains(name)
+        {
+            node.op = Op::Constant(weights.parameter(name, info)?.to_tensor()?.into());
+            graph.is_simplified.0 = false;
         }
-        _ => new.keep(node),
-    })
+    }
+    Ok(graph)
 }
 
 /// The graph that computes `value` alone, from just the inputs that it needs.
@@ -99,16 +143,16 @@ pub fn fold_parameters(
 /// Origins are left out, so that the same computation gives the same graph wherever it stood.
 pub fn subgraph(graph: &Graph, value: Value) -> Result<Graph, GraphError> {
     let mut needed = BTreeSet::new();
-    let mut pending = vec![value];
+    let mut pending = Operands::from_slice(&[value]);
     while let Some(next) = pending.pop() {
         if needed.insert(graph.position(next)) {
-            pending.extend(&graph.producer(next).inputs);
+            pending.extend_from_slice(&graph.producer(next).inputs);
         }
     }
-    let mut builder = Builder::new();
-    let mut copies: HashMap<Value, Value> = HashMap::new();
+    let mut builder = Builder::with_capacity(needed.len());
+    let mut copies: HashMap<Value, Value> = HashMap::default();
     for node in needed.into_iter().map(|position| &graph.nodes[position]) {
-        let operands: Vec<_> = node.inputs.iter().map(|input| copies[input]).collect();
+        let operands: Operands = node.inputs.iter().map(|input| copies[input]).collect();
         let first = builder.push(node.op.clone(), &operands)?;
         copies.extend(node.results().zip(builder.graph().producer(first).results()));
     }

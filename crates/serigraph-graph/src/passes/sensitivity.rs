@@ -64,7 +64,7 @@ impl Rules<'_> {
         let (x, summed) = (&node.inputs[..], if result == Magnified { Magnified } else { Blended });
         let passes_if = |holds: bool| if holds { result } else { Magnified };
         match node.op {
-            Op::MatMul | Op::Conv { .. } | Op::Attention { .. } => summed,
+            Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Recurrent { .. } => summed,
             Op::Reduce { op, .. } | Op::WindowReduce { op, .. } => match op {
                 ReduceOp::Sum => summed,
                 ReduceOp::Max | ReduceOp::Min => result,

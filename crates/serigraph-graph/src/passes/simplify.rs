@@ -1,13 +1,14 @@
 //! Local rewrites that keep the result and make the graph smaller or more regular.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 
-use super::rewrite::{prune, rewrite};
+use super::rewrite::{one, prune, rewrite};
 use crate::index::{around, broadcast_shapes};
-use crate::ir::shape;
+use crate::ir::Operands;
 use crate::{
     BinaryOp, Builder, Graph, GraphError, Node, Op, Placement, ReduceOp, SliceAxis, Value,
     reference,
@@ -24,7 +25,8 @@ const LARGEST_JOINED_CONSTANT: usize = 1 << 12;
 /// size does not depend on the input shapes. Nodes of different placements stay apart, but a
 /// constant or an iota, which reads nothing, may be made again where it is used.
 pub fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
-    let (mut seen, mut ends) = (HashMap::new(), HashMap::new());
+    let mut seen = HashMap::with_capacity_and_hasher(graph.nodes.len(), Default::default());
+    let mut ends = HashMap::default();
     let simplified = rewrite(graph, |new, node| {
         if matches!(node.op, Op::Input { .. } | Op::Loop { .. }) {
             return new.keep(node);
@@ -32,15 +34,17 @@ pub fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
         let operands = new.operands(node);
         let mut simplifier =
             Simplifier { builder: &mut new.builder, seen: &mut seen, ends: &mut ends };
-        Ok(vec![simplifier.emit(node.op.clone(), operands)?])
+        one(simplifier.emit_as(node.op.clone(), operands, graph.info(node.result()).clone())?)
     })?;
     drop((seen, ends));
-    prune(&simplified)
+    let mut simplified = prune(simplified);
+    simplified.is_simplified.0 = true;
+    Ok(simplified)
 }
 
 struct Simplifier<'a> {
     builder: &'a mut Builder,
-    seen: &'a mut HashMap<(Op, Vec<Value>, Placement), Value>,
+    seen: &'a mut HashMap<(Op, Operands, Placement), Value>,
     /// Where each part ends, for the concatenations that have been sliced.
     ends: &'a mut HashMap<Value, Vec<usize>>,
 }
@@ -51,9 +55,18 @@ impl Simplifier<'_> {
     }
 
     /// Adds the simplest equivalent of a node whose operands are already simple.
-    fn emit(&mut self, op: Op, operands: Vec<Value>) -> Result<Value, GraphError> {
-        let infos: Vec<_> = operands.iter().map(|&x| self.graph().info(x)).collect();
-        let info = shape::infer(&op, &infos).map_err(|e| self.builder.origin().blame(e))?.remove(0);
+    fn emit(&mut self, op: Op, operands: &[Value]) -> Result<Value, GraphError> {
+        let info = self.builder.infer(&op, operands)?.remove(0);
+        self.emit_as(op, Operands::from_slice(operands), info)
+    }
+
+    /// The same, where its result is known to have the type `info`.
+    fn emit_as(
+        &mut self,
+        op: Op,
+        operands: Operands,
+        info: TensorInfo,
+    ) -> Result<Value, GraphError> {
         let rules =
             [Self::identity, Self::fold, Self::compose, Self::move_iota, Self::shrink, Self::power];
         for rule in rules {
@@ -61,13 +74,15 @@ impl Simplifier<'_> {
                 return Ok(simpler);
             }
         }
-        let key = (op, operands, self.builder.origin().placement);
-        if let Some(&earlier) = self.seen.get(&key) {
-            return Ok(earlier);
+        let origin = self.builder.origin();
+        match self.seen.entry((op, operands, origin.placement)) {
+            Entry::Occupied(earlier) => Ok(*earlier.get()),
+            Entry::Vacant(new) => {
+                let ((op, operands, _), origin) = (new.key(), origin.clone());
+                let value = self.builder.append(op.clone(), operands, [info], origin)?;
+                Ok(*new.insert(value))
+            }
         }
-        let value = self.builder.push(key.0.clone(), &key.1)?;
-        self.seen.insert(key, value);
-        Ok(value)
     }
 
     /// The node that makes `value`, if it has the placement of the node at hand.
@@ -105,9 +120,10 @@ impl Simplifier<'_> {
             Op::Constant(tensor) => Some((tensor.info(), tensor.bytes())),
             _ => None,
         };
-        let Some(operands) = x.iter().map(constant).collect::<Option<Vec<_>>>() else {
+        if x.is_empty() || !x.iter().all(|x| constant(x).is_some()) {
             return Ok(None);
-        };
+        }
+        let operands = Vec::from_iter(x.iter().filter_map(constant));
         let sizes = operands.iter().map(|(info, _)| info.elements());
         let limit = sizes.clone().fold(LARGEST_JOINED_CONSTANT, usize::max).min(sizes.sum());
         let costly = matches!(
@@ -117,8 +133,9 @@ impl Simplifier<'_> {
                 | Op::Conv { .. }
                 | Op::Attention { .. }
                 | Op::WindowReduce { .. }
-        ) || op.primitive().is_gradient() && !op.is_elementwise();
-        if x.is_empty() || info.elements() > limit || costly {
+        ) || op.primitive().is_loop()
+            || op.primitive().is_gradient() && !op.is_elementwise();
+        if info.elements() > limit || costly {
             return Ok(None);
         }
         let mut result = Tensor::zeros(info.clone())?;
@@ -126,7 +143,7 @@ impl Simplifier<'_> {
             // The run reports the fault, if it needs this node.
             return Ok(None);
         }
-        self.emit(Op::Constant(Arc::new(result)), Vec::new()).map(Some)
+        self.emit(Op::Constant(Arc::new(result)), &[]).map(Some)
     }
 
     /// A view of a view, or a slice within one part of a concatenation.
@@ -144,7 +161,7 @@ impl Simplifier<'_> {
             }
             (_, Op::Broadcast(_)) if graph.info(inner.inputs[0]).elements() == 1 => {
                 let source = inner.inputs[0];
-                let one = self.emit(Op::Reshape(vec![1; info.rank()]), vec![source])?;
+                let one = self.emit(Op::Reshape(vec![1; info.rank()]), &[source])?;
                 (Op::Broadcast(info.shape().to_vec()), one)
             }
             (Op::Slice(axes), Op::Concat { .. }) => {
@@ -160,7 +177,7 @@ impl Simplifier<'_> {
             }
             _ => return Ok(None),
         };
-        self.emit(op, vec![source]).map(Some)
+        self.emit(op, &[source]).map(Some)
     }
 
     /// The part of the concatenation `joined` that holds all of `axes`, which then address it.
@@ -198,7 +215,7 @@ impl Simplifier<'_> {
             Op::Cast(dtype) => (wide(old.dtype()) && wide(*dtype)).then_some(axis),
             _ => None,
         };
-        moved.map(|axis| self.emit(Op::Iota { info: info.clone(), axis }, Vec::new())).transpose()
+        moved.map(|axis| self.emit(Op::Iota { info: info.clone(), axis }, &[])).transpose()
     }
 
     /// Computes on broadcast operands before they are repeated, not after.
@@ -208,17 +225,17 @@ impl Simplifier<'_> {
             let node = self.local(value)?;
             matches!(node.op, Op::Broadcast(_)).then(|| node.inputs[0])
         };
-        let sources = x.iter().map(source).collect::<Option<Vec<_>>>();
+        let sources = x.iter().map(source).collect::<Option<Operands>>();
         // An empty result must not start to compute, and perhaps fault.
         let Some(sources) = sources.filter(|_| op.is_elementwise() && info.elements() > 0) else {
             return Ok(None);
         };
         let small = broadcast_shapes(sources.iter().map(|&source| graph.shape(source)));
         let Some(small) = small.filter(|small| small != info.shape()) else { return Ok(None) };
-        let operands = sources.iter().map(|&x| self.emit(Op::Broadcast(small.clone()), vec![x]));
-        let operands = operands.collect::<Result<_, _>>()?;
-        let computed = self.emit(op.clone(), operands)?;
-        self.emit(Op::Broadcast(info.shape().to_vec()), vec![computed]).map(Some)
+        let operands = sources.iter().map(|&x| self.emit(Op::Broadcast(small.clone()), &[x]));
+        let operands = operands.collect::<Result<Operands, _>>()?;
+        let computed = self.emit(op.clone(), &operands)?;
+        self.emit(Op::Broadcast(info.shape().to_vec()), &[computed]).map(Some)
     }
 
     fn power(&mut self, op: &Op, x: &[Value], _: &TensorInfo) -> Rewritten {
@@ -228,7 +245,7 @@ impl Simplifier<'_> {
         let Some(exponent) = [2, 3].into_iter().find(|&n| self.is_number(x[1], n.into())) else {
             return Ok(None);
         };
-        let multiply = |power, _| self.emit(Op::Binary(BinaryOp::Mul), vec![power, x[0]]);
+        let multiply = |power, _| self.emit(Op::Binary(BinaryOp::Mul), &[power, x[0]]);
         (1..exponent).try_fold(x[0], multiply).map(Some)
     }
 }

@@ -1,6 +1,6 @@
 //! Lets a layer keep the leading axes that an exporter flattened for it.
 
-use super::rewrite::rewrite;
+use super::rewrite::{one, rewrite};
 use crate::{BinaryOp, Graph, GraphError, Node, Op, Value};
 
 /// A product of matrices whose rows are then reshaped, and the row that is added to it first.
@@ -11,8 +11,12 @@ struct Layer<'a> {
 
 /// Moves such a reshape from a layer's result to its operand. No step is fused across a reshape,
 /// and this brings the activation or the residual sum next to the product.
-pub(super) fn unflatten(graph: &Graph) -> Result<Graph, GraphError> {
+pub(super) fn unflatten(graph: Graph) -> Result<Graph, GraphError> {
     let uses = graph.use_counts();
+    if graph.nodes.iter().all(|node| layer(&graph, node, &uses).is_none()) {
+        return Ok(graph);
+    }
+    let graph = &graph;
     rewrite(graph, |new, node| {
         let Some(Layer { product, bias }) = layer(graph, node, &uses) else {
             return new.keep(node);
@@ -24,10 +28,10 @@ pub(super) fn unflatten(graph: &Graph) -> Result<Graph, GraphError> {
         b.set_origin(product.origin.clone());
         let left = b.reshape(left, &[&shape[..shape.len() - 1], &[depth]].concat())?;
         let product = b.push(Op::MatMul, &[left, right])?;
-        let Some((sum, row)) = bias else { return Ok(vec![product]) };
+        let Some((sum, row)) = bias else { return one(product) };
         b.set_origin(sum.origin.clone());
         let row = b.reshape(row, &[columns])?;
-        Ok(vec![b.binary(BinaryOp::Add, product, row)?])
+        one(b.binary(BinaryOp::Add, product, row)?)
     })
 }
 

@@ -1,7 +1,7 @@
 //! Spells out softmax and normalisation in the forms that save a pass and lose range or digits.
 
 use super::expand;
-use super::rewrite::rewrite;
+use super::rewrite::{one, rewrite};
 use crate::{BinaryOp, Graph, GraphError, Op, Primitive, ReduceOp, UnaryOp};
 
 /// Makes each softmax, also that of an attention, exponentiate its scores as they are.
@@ -18,7 +18,7 @@ pub fn softmax_without_maximum(graph: &Graph) -> Result<Graph, GraphError> {
         } else {
             b.binary(BinaryOp::Div, powers, sum)?
         };
-        Ok(vec![b.cast_like(shares, x)?])
+        one(b.cast_like(shares, x)?)
     })
 }
 
@@ -40,6 +40,6 @@ pub fn variance_in_one_pass(graph: &Graph) -> Result<Graph, GraphError> {
         let root = b.unary(UnaryOp::Sqrt, padded)?;
         let deviation = b.binary(BinaryOp::Sub, wide, mean)?;
         let normalized = b.binary(BinaryOp::Div, deviation, root)?;
-        Ok(vec![b.cast_like(normalized, x)?])
+        one(b.cast_like(normalized, x)?)
     })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::rewrite::rewrite;
+use super::rewrite::{one, rewrite};
 use crate::ir::narrowing;
 use crate::{Graph, GraphError, Op, Value};
 
@@ -38,7 +38,7 @@ pub fn widen(graph: Graph) -> Result<Graph, GraphError> {
         let mut operands = new.operands(node);
         let follows_arithmetic = operands.iter().any(|x| unrounded.contains_key(x));
         let stays = match &node.op {
-            Op::Loop { .. } => true,
+            Op::Loop { .. } | Op::BitCast(_) => true,
             op if only_moves(op) || matches!(op, Op::Cast(_)) => !follows_arithmetic,
             _ => !node.inputs.iter().any(|&x| is_narrow(&graph, x)),
         };
@@ -53,6 +53,6 @@ pub fn widen(graph: Graph) -> Result<Graph, GraphError> {
         if result != wide {
             unrounded.insert(result, wide);
         }
-        Ok(vec![result])
+        one(result)
     })
 }

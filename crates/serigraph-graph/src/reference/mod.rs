@@ -16,6 +16,7 @@ use std::ops::Range;
 pub use arithmetic::{GOLDEN, identity, mix};
 pub use evaluate::evaluate;
 use serigraph_core::{Scalar, TensorError, TensorInfo};
+use smallvec::SmallVec;
 
 use crate::ir::shape;
 use crate::{Fault, Op, forms, index};
@@ -126,7 +127,7 @@ fn apply_with(
     result: &mut [u8],
     in_place: bool,
 ) -> Result<(), Fault> {
-    let infos: Vec<_> = operands.iter().map(|&(info, _)| info).collect();
+    let infos: SmallVec<[_; 4]> = operands.iter().map(|&(info, _)| info).collect();
     let info = &shape::infer(op, &infos)?[0];
     for &(info, bytes) in operands.iter().skip(in_place.into()).chain([&(info, &*result)]) {
         if info.bytes() != bytes.len() {
@@ -136,7 +137,8 @@ fn apply_with(
     if result.is_empty() {
         return Ok(());
     }
-    let x: Vec<_> = operands.iter().map(|&(info, bytes)| Source { info, bytes }).collect();
+    let x: SmallVec<[_; 4]> =
+        operands.iter().map(|&(info, bytes)| Source { info, bytes }).collect();
     let out = &mut Sink { info, bytes: result };
     match op {
         Op::Input { .. } | Op::Parameter { .. } | Op::Loop { .. } => {
@@ -162,7 +164,7 @@ fn apply_with(
         Op::Random { distribution, dtype, seed } => {
             out.fill(|i| arithmetic::draw(*distribution, *dtype, *seed, x[0].at(i)));
         }
-        Op::Reshape(_) => out.bytes.copy_from_slice(x[0].bytes),
+        Op::Reshape(_) | Op::BitCast(_) => out.bytes.copy_from_slice(x[0].bytes),
         Op::Transpose(order) => movement::transpose(x[0], order, out),
         Op::Broadcast(_) => movement::broadcast(x[0], out),
         Op::Slice(axes) => movement::slice(x[0], axes, out),
@@ -191,6 +193,8 @@ fn apply_with(
         Op::Attention { scale, guarded } => whole::attention(&x, scale.0, *guarded, out)?,
         Op::GeluSlope => out.fill(|i| Scalar::Float(arithmetic::gelu_slope(x[0].at(i).to_f64()))),
         Op::QuantizedMatMul(_)
+        | Op::Recurrent { .. }
+        | Op::TreeEnsemble { .. }
         | Op::AttentionGradient { .. }
         | Op::FilterGradient { .. }
         | Op::MaxPoolGradient { .. } => whole::expanded(op, &x, out)?,

@@ -8,7 +8,8 @@ use crate::{Fault, GraphError, Op, Weight, Weights, forms};
 
 /// Whether `op` is evaluated by [`expanded`].
 pub(super) fn runs_expanded(op: &Op) -> bool {
-    matches!(op, Op::QuantizedMatMul(_)) || op.primitive().is_gradient() && !op.is_elementwise()
+    matches!(op, Op::QuantizedMatMul(_) | Op::Recurrent { .. } | Op::TreeEnsemble { .. })
+        || op.primitive().is_gradient() && !op.is_elementwise()
 }
 
 pub(super) fn expanded(op: &Op, x: &[Source<'_>], out: &mut Sink<'_>) -> Result<(), Fault> {

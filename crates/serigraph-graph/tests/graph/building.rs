@@ -75,8 +75,9 @@ fn updates_survive_every_pass() {
     builder.push(Op::Parameter { name: "v".into(), info: info("[2]") }, &[]).unwrap();
     builder.update("z", next, "v").unwrap();
     let graph = builder.finish();
-    let folded = fold_parameters(&graph, &weights(), |_, _| true);
-    let passed = [prune(&graph), simplify(&graph), recognize(&graph), expand(&graph, &|_| false)];
+    let folded = fold_parameters(graph.clone(), &weights(), |_, _| true);
+    let passed =
+        [Ok(prune(graph.clone())), simplify(&graph), recognize(&graph), expand(&graph, &|_| false)];
     each(&[&passed[..], &[folded]].concat(), |result| same(result.as_ref(), Ok(&graph)));
     gives(run(&training_step().0.finish(), &tensors("1 2")), "8 10").unwrap();
 }
@@ -84,7 +85,7 @@ fn updates_survive_every_pass() {
 #[test]
 fn only_chosen_parameters_are_folded() {
     let graph = graph("[2]", |x| x[0].then_stage(2).parameter("w", "[2]") * x[0]);
-    let fold = |name: &str| fold_parameters(&graph, &weights(), |id, _| id.as_str() == name);
+    let fold = |name: &str| fold_parameters(graph.clone(), &weights(), |id, _| id.as_str() == name);
     assert_eq!(fold("other").unwrap(), graph);
     let folded = fold("w").unwrap();
     assert_eq!(
@@ -92,7 +93,8 @@ fn only_chosen_parameters_are_folded() {
         ("Constant Mul", &staged(2))
     );
     gives(run(&folded, &tensors("1 2")), "7 16").unwrap();
-    refused(fold_parameters(&graph, &Default::default(), |_, _| true), "no weight `w`").unwrap();
+    refused(fold_parameters(graph.clone(), &Default::default(), |_, _| true), "no weight `w`")
+        .unwrap();
 }
 
 #[test]

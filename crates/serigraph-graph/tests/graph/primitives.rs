@@ -235,6 +235,10 @@ fn others() -> Vec<Case> {
         (Op::FilterGradient { windows: vec![Window::of_size(1)], groups: 2 }, "[2,2,1]; [2,2,1] 1 1 10 10", "[2,1,1] 31 42"),
         (Op::MaxPoolGradient { windows: vec![window(2, 1, 1, [2, 0, 0])] }, "1 5 5; 1 2 4 8", "2 12 0"),
         (Op::GeluSlope, "0 1 40", "0.5 1.0833155 1"),
+        (Op::BitCast(DType::I32), "1 -2", "i32 1065353216 -1073741824"),
+        (Op::Recurrent { cell: serigraph_graph::Cell::Rnn, reversed: vec![true] }, "[2,1,1] -100 50; [1,1,1] 200; 0; [1,1,1] 0", "[3,1,1] 1 1 1"),
+        (Op::Recurrent { cell: serigraph_graph::Cell::Lstm, reversed: vec![false] }, "[2,1,4] 0 99 0 99 0 0 0 0; [4,1,1] 0 0 0 0; 0 0 0 0; [2,1,1] 0 79; i32 1", "[4,1,1] 1 0 1 40"),
+        (Op::TreeEnsemble { op: ReduceOp::Sum, targets: 2, depth: 1 }, "[3,1] 1 3 nan; i32[1,4] 0 9 -1 -2; 2; i32 0 -2; i32 0 1; [2,1] 5 7", "[3,2] 5 7 0 14 5 7"),
     ]
 }
 

@@ -82,12 +82,13 @@ fn folding_keeps_each_primitives_values_and_faults() {
         // Turns the inputs into parameters, and those into constants.
         let stored = serde_json::to_string(&single(op, operands).unwrap()).unwrap();
         let count = operands.split(';').count();
-        let graph = serde_json::from_str(&stored.replacen("Input", "Parameter", count)).unwrap();
+        let graph: serigraph_graph::Graph =
+            serde_json::from_str(&stored.replacen("Input", "Parameter", count)).unwrap();
         let mut weights = Weights::new();
         for (i, operand) in tensors(operands).into_iter().enumerate() {
             weights.insert(format!("x{i}"), operand);
         }
-        let constant = fold_parameters(&graph, &weights, |_, _| true).unwrap();
+        let constant = fold_parameters(graph.clone(), &weights, |_, _| true).unwrap();
         gives(run(&simplify(&constant).unwrap(), &[]), want)
     });
 }

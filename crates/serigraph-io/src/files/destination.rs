@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serigraph::core::TensorId;
 use serigraph::onnx::internal::AtomicFile;
-use serigraph::{Sink, TensorInfo};
+use serigraph::{Labels, Sink, TensorInfo};
 
 use super::{FileError, Region, has_extension, holds_named_tensors, npy, npz, safetensors};
 
@@ -39,22 +39,28 @@ enum Pending {
 struct OutputFile {
     data: Region,
     file: PathBuf,
+    /// Set if its elements are positions among strings, which are written in their place.
+    strings: Option<npy::Strings>,
 }
 
 impl Sink for OutputFile {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        Ok(self.data.write_at(offset, bytes).map_err(cannot_write(&self.file))?)
+        let written = match &self.strings {
+            None => self.data.write_at(offset, bytes),
+            Some(strings) => strings.write_at(&self.data, offset, bytes),
+        };
+        Ok(written.map_err(cannot_write(&self.file))?)
     }
 }
 
 impl Destination {
-    /// Refuses, before any time goes into a run, a path that cannot be written or is among the `sources`,
-    /// and outputs that its format cannot hold.
-    pub fn new(
+    /// Refuses, before any time goes into a run, a path that cannot be written or is among the
+    /// `sources`. It gives the files of the outputs with these `names`.
+    pub fn check(
         path: &Path,
-        outputs: &[Output<'_>],
+        names: &[TensorId],
         sources: &[PathBuf],
-    ) -> Result<Self, FileError> {
+    ) -> Result<Vec<PathBuf>, FileError> {
         let sources: Vec<_> = sources.iter().map(|source| AtomicFile::target(source)).collect();
         let check = |path: &Path, condition: io::Result<()>| {
             if sources.contains(&AtomicFile::target(path)) {
@@ -68,12 +74,33 @@ impl Destination {
             let is_file = !path.is_dir() && (path.exists() || has_extension(path, "npy"));
             let fix = "outputs go to an .npz or .safetensors file, or to a folder";
             check(path, if is_file { Err(io::Error::other(fix)) } else { Ok(()) })?;
-            file_names(outputs).iter().map(|name| path.join(name)).collect()
+            file_names(names).iter().map(|name| path.join(name)).collect()
         };
-        files.iter().try_for_each(|file| check(file, AtomicFile::new(file).map(drop)))?;
-        let (data, pending) = lay_out(path, &files, outputs).map_err(cannot_write(path))?;
-        let places = data.into_iter().zip(files.iter().cycle().cloned());
-        let places = places.map(|(data, file)| OutputFile { data, file }).collect();
+        files
+            .iter()
+            .try_for_each(|file| check(file, AtomicFile::new(file).map(drop)))
+            .and(Ok(files))
+    }
+
+    /// As [`check`](Self::check), and it refuses outputs that its format cannot hold. `labels` has
+    /// what the numbers of each output stand for.
+    pub fn new(
+        path: &Path,
+        outputs: &[Output<'_>],
+        labels: &[Option<&Labels>],
+        sources: &[PathBuf],
+    ) -> Result<Self, FileError> {
+        let files =
+            Self::check(path, &Vec::from_iter(outputs.iter().map(|it| it.0.clone())), sources)?;
+        let strings = Vec::from_iter(labels.iter().map(|labels| match labels {
+            Some(Labels::Strings(all)) => Some(npy::Strings::new(all)),
+            _ => None,
+        }));
+        let (data, pending) =
+            lay_out(path, &files, outputs, &strings).map_err(cannot_write(path))?;
+        let places = data.into_iter().zip(files.iter().cycle().cloned()).zip(strings);
+        let places =
+            places.map(|((data, file), strings)| OutputFile { data, file, strings }).collect();
         Ok(Self { files, places, pending })
     }
 
@@ -134,12 +161,20 @@ fn lay_out(
     path: &Path,
     files: &[PathBuf],
     outputs: &[Output<'_>],
+    strings: &[Option<npy::Strings>],
 ) -> io::Result<(Vec<Region>, Pending)> {
     let open = |path| {
         let staged = AtomicFile::new(path)?;
         io::Result::Ok((Region::of_own_file(staged.file().try_clone()?, i64::MAX as u64), staged))
     };
     if has_extension(path, "safetensors") {
+        if let Some(((name, _), _)) =
+            outputs.iter().zip(strings).find(|(_, strings)| strings.is_some())
+        {
+            return Err(io::Error::other(format!(
+                "it cannot hold the strings of `{name}`; write an .npz file"
+            )));
+        }
         let ((file, staged), (header, starts)) = (open(path)?, safetensors::layout(outputs)?);
         file.write_at(0, &header)?;
         let data = starts.into_iter().map(|start| file.part(start, u64::MAX)).collect();
@@ -157,9 +192,14 @@ fn lay_out(
                 file
             })?,
         };
-        let header = npy::header(info)?;
+        let (header, bytes) = match &strings[position] {
+            None => (npy::header(info)?, info.bytes()),
+            Some(strings) => {
+                (strings.header(info)?, info.elements().saturating_mul(strings.size()))
+            }
+        };
         file.write_at(0, &header)?;
-        let (start, end) = (header.len() as u64, (header.len() + info.bytes()) as u64);
+        let (start, end) = (header.len() as u64, header.len().saturating_add(bytes) as u64);
         data.push(file.part(start, u64::MAX));
         npys.push(file.part(0, end));
         spool = Some(file.part(end, u64::MAX));
@@ -178,17 +218,17 @@ fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> FileError {
 }
 
 /// Names that stay inside the folder, and differ even where case does not count.
-fn file_names(outputs: &[Output<'_>]) -> Vec<String> {
+fn file_names(outputs: &[TensorId]) -> Vec<String> {
     const MOST_BYTES: usize = 200;
     let stem = |name: &str| {
         let unfit = |c: char| c.is_control() || r#"/\:*?"<>|"#.contains(c);
         let stem = name[..name.floor_char_boundary(MOST_BYTES)].replace(unfit, "_");
         stem.strip_prefix('.').map_or(stem.clone(), |rest| format!("_{rest}"))
     };
-    let mut names: Vec<_> = outputs.iter().map(|(name, _)| stem(name.as_str())).collect();
+    let mut names: Vec<_> = outputs.iter().map(|name| stem(name.as_str())).collect();
     // An output whose name is fit as it stands has the first claim to it.
     let mut order: Vec<_> = (0..names.len()).collect();
-    order.sort_by_key(|&index| names[index] != outputs[index].0.as_str());
+    order.sort_by_key(|&index| names[index] != outputs[index].as_str());
     let mut taken = HashSet::new();
     for index in order {
         let stem = &names[index];

@@ -81,7 +81,10 @@ pub(super) fn header(info: &TensorInfo) -> io::Result<Vec<u8>> {
     let kind = kind(dtype).ok_or_else(|| {
         io::Error::other(format!("NumPy has no {dtype}; write a .safetensors file"))
     })?;
-    let descr = format!("{}{}{size}", if size == 1 { '|' } else { '<' }, kind.to_str());
+    header_of(&format!("{}{}{size}", if size == 1 { '|' } else { '<' }, kind.to_str()), info)
+}
+
+fn header_of(descr: &str, info: &TensorInfo) -> io::Result<Vec<u8>> {
     let shape: Vec<u64> = info.shape().iter().map(|&len| len as u64).collect();
     let dtype = npyz::DType::Plain(descr.parse().map_err(io::Error::other)?);
     WriteOptions::new_header_only()
@@ -89,4 +92,45 @@ pub(super) fn header(info: &TensorInfo) -> io::Result<Vec<u8>> {
         .shape(&shape)
         .writer(Vec::new())
         .write_header_only()
+}
+
+/// Labels as NumPy keeps strings: in UTF-32, each padded to the length of the longest.
+pub(super) struct Strings(Vec<Vec<u8>>);
+
+impl Strings {
+    pub(super) fn new(labels: &[String]) -> Self {
+        let longest = labels.iter().map(|label| label.chars().count()).fold(1, usize::max);
+        let padded = |label: &String| {
+            let characters = label.chars().chain(std::iter::repeat('\0')).take(longest);
+            characters.flat_map(|character| u32::from(character).to_le_bytes()).collect()
+        };
+        Self(labels.iter().map(padded).collect())
+    }
+
+    /// The bytes of each.
+    pub(super) fn size(&self) -> usize {
+        self.0.first().map_or(size_of::<char>(), Vec::len)
+    }
+
+    pub(super) fn header(&self, info: &TensorInfo) -> io::Result<Vec<u8>> {
+        header_of(&format!("<U{}", self.size() / size_of::<char>()), info)
+    }
+
+    /// Writes the strings at the `int64` `positions`, which start at byte `offset` of their tensor.
+    pub(super) fn write_at(&self, data: &Region, offset: u64, positions: &[u8]) -> io::Result<()> {
+        const AT_A_TIME: usize = 256;
+        let first = offset as usize / size_of::<i64>();
+        for (first, positions) in
+            (first..).step_by(AT_A_TIME).zip(positions.as_chunks().0.chunks(AT_A_TIME))
+        {
+            let each = positions
+                .iter()
+                .map(|&at| self.0.get(i64::from_ne_bytes(at) as usize).map(Vec::as_slice));
+            let strings: Vec<_> = each
+                .collect::<Option<_>>()
+                .ok_or_else(|| io::Error::other("a label is out of range"))?;
+            data.write_at((first * self.size()) as u64, &strings.concat())?;
+        }
+        Ok(())
+    }
 }

@@ -7,9 +7,10 @@ use serigraph_graph::{Weight, Weights};
 
 use crate::OnnxError;
 use crate::error::Refusal;
-use crate::file::nodes::{is_standard, subgraphs};
+use crate::file::nodes::{ML, blame, is_standard, subgraphs};
 use crate::file::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 use crate::file::tensor::Storage;
+use crate::file::{ParseMemory, tables};
 use crate::limits::LARGEST_INLINE_CONSTANT;
 
 pub(crate) fn constant(name: String, attribute: AttributeProto) -> NodeProto {
@@ -131,7 +132,38 @@ impl Hoister<'_> {
         Ok(Some(Constant { weight: list.into(), is_large: true }))
     }
 
+    /// Adds `weight` under a new name that starts with `stem`, and gives that.
+    fn add(&mut self, stem: &str, weight: Weight) -> String {
+        loop {
+            self.renamed += 1;
+            let name = format!("{stem}#{}", self.renamed);
+            if !self.taken.contains(&name) {
+                self.weights.insert(name.as_str(), weight);
+                return name;
+            }
+        }
+    }
+
+    /// Makes the tables of a classical model further inputs of its node.
+    fn tables(&mut self, node: &mut NodeProto) -> Result<(), OnnxError> {
+        let mut before = ParseMemory::default();
+        before.add_nodes(std::slice::from_ref(node));
+        for (name, table) in tables::take(node).map_err(|why| blame(node, why))? {
+            self.storage.memory.held += table.bytes().len();
+            let (i, s) = (node.input.len() as i64, tables::HOISTED.into());
+            node.input.push(self.add(&name, table.into()));
+            node.attribute.push(AttributeProto { i, s, ..AttributeProto::named(&name) });
+        }
+        // The lists that it was decoded to, and as much again for the work on them.
+        self.storage.memory.passing += 2 * before.held;
+        Ok(())
+    }
+
+    /// Hoists what a node other than a `Constant` holds.
     fn subgraphs(&mut self, node: &mut NodeProto) -> Result<(), OnnxError> {
+        if node.domain == ML {
+            self.tables(node)?;
+        }
         for graph in node.attribute.iter_mut().filter_map(|a| a.g.as_deref_mut()) {
             sparse_initializers_to_nodes(graph);
             let listed: HashSet<_> = graph.initializer.iter().map(|tensor| &tensor.name).collect();
@@ -150,14 +182,7 @@ impl Hoister<'_> {
         for node in nodes {
             self.subgraphs(node)?;
             let Some(weight) = self.constant(node)?.and_then(Constant::if_large) else { continue };
-            let name = loop {
-                self.renamed += 1;
-                let name = format!("{}#{}", node.output[0], self.renamed);
-                if !self.taken.contains(&name) {
-                    break name;
-                }
-            };
-            self.weights.insert(name.as_str(), weight);
+            let name = self.add(&node.output[0], weight);
             (node.op_type, node.input, node.attribute) = ("Identity".into(), vec![name], vec![]);
         }
         Ok(())

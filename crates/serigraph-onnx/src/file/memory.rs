@@ -1,5 +1,6 @@
 //! What a parsed model takes of the heap.
 
+use serigraph_graph::Origin;
 use serigraph_graph::overhead::{RETURNED, allocation};
 
 use crate::file::nodes::subgraphs;
@@ -45,7 +46,8 @@ impl ParseMemory {
             let names = node.input.iter().chain(&node.output).chain(names);
             self.held += names.map(|name| allocation(name.capacity())).sum::<usize>();
             self.held += block(&node.input) + block(&node.output) + block(&node.attribute);
-            self.held += size_of_val(node);
+            // With its origin, and its entry among the constants or the steps.
+            self.held += size_of_val(node) + size_of::<Origin>() + size_of::<[usize; 4]>();
         }
         for attribute in nodes.iter().flat_map(|node| &node.attribute) {
             let sparse = attribute.sparse_tensor.iter().flat_map(|s| [&s.values, &s.indices]);

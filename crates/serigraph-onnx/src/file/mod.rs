@@ -3,7 +3,9 @@
 pub(crate) mod atomic;
 mod declared;
 pub(crate) mod decode;
+mod forest;
 pub(crate) mod hoist;
+pub(crate) mod labels;
 pub(crate) mod mapped;
 pub(crate) mod memory;
 pub(crate) mod metadata;
@@ -14,6 +16,7 @@ mod privacy;
 pub mod proto;
 pub(crate) mod source;
 pub(crate) mod survey;
+pub(crate) mod tables;
 pub(crate) mod tensor;
 mod tensor_wire;
 pub(crate) mod wire;

@@ -2,7 +2,22 @@
 
 use serigraph_graph::Origin;
 
-use crate::file::proto::{GraphProto, NodeProto};
+use crate::OnnxError;
+use crate::error::Refusal;
+use crate::file::proto::{AttributeProto, GraphProto, NodeProto};
+
+/// The domain of classical machine learning.
+pub(crate) const ML: &str = "ai.onnx.ml";
+
+pub(crate) fn attribute<'a>(node: &'a NodeProto, name: &str) -> Option<&'a AttributeProto> {
+    node.attribute.iter().find(|attribute| attribute.name == name)
+}
+
+/// What is wrong with `node`, as an error.
+pub(crate) fn blame(node: &NodeProto, why: Refusal) -> OnnxError {
+    let name = origin(node, &Origin::default()).name.to_string();
+    OnnxError::Node { node: name, operator: node.op_type.clone(), reason: why.0 }
+}
 
 pub(crate) fn is_standard(domain: &str) -> bool {
     domain.is_empty() || domain == "ai.onnx"
@@ -24,8 +39,7 @@ pub(crate) fn subgraphs(node: &NodeProto) -> impl Iterator<Item = &GraphProto> {
 /// The node's name, or else its first output's, and the placement that PopART's builder wrote.
 /// Within a function or a subgraph, what it leaves unplaced goes with the `outer` node.
 pub(crate) fn origin(proto: &NodeProto, outer: &Origin) -> Origin {
-    let attribute = |name| proto.attribute.iter().find(|attribute| attribute.name == name);
-    let number = |name| attribute(name).and_then(|a| u32::try_from(a.i).ok());
+    let number = |name| attribute(proto, name).and_then(|a| u32::try_from(a.i).ok());
     let mut placement = outer.placement;
     placement.device = number("__ipu_number").or(placement.device);
     placement.stage = number("__pipeline_stage").or(placement.stage);

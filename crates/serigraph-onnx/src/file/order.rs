@@ -4,18 +4,21 @@ use std::collections::{HashMap, HashSet};
 
 use crate::OnnxError;
 use crate::file::nodes::{origin, subgraphs};
-use crate::file::proto::NodeProto;
+use crate::file::proto::{GraphProto, NodeProto};
 
 /// The names that `node` reads, with those that its subgraphs take from outside.
 pub(crate) fn reads(node: &NodeProto) -> Vec<&String> {
     let mut names = Vec::from_iter(&node.input);
-    for graph in subgraphs(node) {
-        let results = graph.node.iter().flat_map(|node| &node.output);
-        let own: HashSet<_> = graph.input.iter().map(|input| &input.name).chain(results).collect();
-        let outputs = graph.output.iter().map(|output| &output.name);
-        names.extend(graph.node.iter().flat_map(reads).chain(outputs).filter(|n| !own.contains(n)));
-    }
+    names.extend(subgraphs(node).flat_map(captures));
     names
+}
+
+/// The names that a subgraph takes from outside.
+pub(crate) fn captures(graph: &GraphProto) -> Vec<&String> {
+    let results = graph.node.iter().flat_map(|node| &node.output);
+    let own: HashSet<_> = graph.input.iter().map(|input| &input.name).chain(results).collect();
+    let outputs = graph.output.iter().map(|output| &output.name);
+    graph.node.iter().flat_map(reads).chain(outputs).filter(|name| !own.contains(name)).collect()
 }
 
 /// The nodes' positions in an order that can run: their own, wherever that can.

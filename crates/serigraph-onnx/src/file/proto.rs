@@ -129,6 +129,7 @@ pub struct TensorProto {
     pub data_type: i32,
     pub float_data: Vec<f32>,
     pub int32_data: Vec<i32>,
+    pub string_data: Vec<Vec<u8>>,
     pub int64_data: Vec<i64>,
     pub name: String,
     pub raw_data: Bytes,

@@ -49,7 +49,7 @@ impl Kind {
             (TensorType, 2) => (Shape, false),
             (Tensor, 1) | (Sparse, 3) => (Dims, true),
             (Model, 8 | 14) | (Function, 4 | 5 | 9) | (Node, 1 | 2) => (Leaf, true),
-            (Attribute, 9) | (Tensor, 13) | (Shape, 1) => (Leaf, true),
+            (Attribute, 9) | (Tensor, 6 | 13) | (Shape, 1) => (Leaf, true),
             _ => return None,
         })
     }

@@ -38,6 +38,7 @@ impl Message for TensorProto {
             2 => wire::int32::merge(kind, &mut self.data_type, buf, ctx),
             4 => wire::float::merge_repeated(kind, &mut self.float_data, buf, ctx),
             5 => wire::int32::merge_repeated(kind, &mut self.int32_data, buf, ctx),
+            6 => wire::bytes::merge_repeated(kind, &mut self.string_data, buf, ctx),
             7 => wire::int64::merge_repeated(kind, &mut self.int64_data, buf, ctx),
             8 => wire::string::merge(kind, &mut self.name, buf, ctx),
             9 => wire::bytes::merge(kind, &mut self.raw_data, buf, ctx),
@@ -56,6 +57,7 @@ impl Message for TensorProto {
         }
         wire::float::encode_packed(4, &self.float_data, buf);
         wire::int32::encode_packed(5, &self.int32_data, buf);
+        wire::bytes::encode_repeated(6, &self.string_data, buf);
         wire::int64::encode_packed(7, &self.int64_data, buf);
         if !self.name.is_empty() {
             wire::string::encode(8, &self.name, buf);

@@ -1,8 +1,9 @@
 //! Computes the values that decide shapes. Nothing else is evaluated at import, so ranges and
 //! broadcasts that grow with the rows stay lazy.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
+use foldhash::HashMap;
 use serigraph_core::{DType, Scalar, Tensor, TensorId, TensorInfo};
 use serigraph_graph::{Graph, GraphError, Node, Op, Value, Weight, Weights, reference};
 
@@ -10,11 +11,15 @@ use crate::Given;
 use crate::error::{Refusal, refuse};
 use crate::limits::{LARGEST_FOLD, LARGEST_SHAPE_INPUT};
 
-const DATA: &str = "and Serigraph needs every shape before it runs";
+const DATA: &str = "and every shape must be known before a run in training, over several ranks, and with `batchesPerStep`, `independentRows`, `syntheticDataMode` or stages";
 
 pub(crate) struct Folder<'a> {
     weights: &'a Weights,
     given: &'a [Given<'a>],
+    /// The position among those of each input of the graph.
+    pub(crate) positions: HashMap<Value, usize>,
+    /// Whether it is asked only for inputs that are worth a program for each of their values.
+    reads_any: bool,
     /// Kept, so that each trip of a loop adds only its own work.
     known: HashMap<Value, Weight>,
     spent: u64,
@@ -25,12 +30,19 @@ pub(crate) struct Folder<'a> {
 }
 
 impl<'a> Folder<'a> {
-    pub(crate) fn new(weights: &'a Weights, given: &'a [Given<'a>]) -> Self {
-        let (inputs_read, weights_read) = Default::default();
-        Self { weights, given, known: HashMap::new(), spent: 0, inputs_read, weights_read }
+    pub(crate) fn new(weights: &'a Weights, given: &'a [Given<'a>], reads_any: bool) -> Self {
+        let (positions, known, inputs_read, weights_read) = Default::default();
+        Self { weights, given, positions, reads_any, known, spent: 0, inputs_read, weights_read }
+    }
+
+    pub(crate) fn can_read(&self, input: Value) -> bool {
+        self.positions.get(&input).is_some_and(|&at| matches!(self.given[at], Given::Values(_)))
     }
 
     pub(crate) fn fold(&mut self, graph: &Graph, value: Value) -> Result<Tensor, Refusal> {
+        if let Op::Constant(tensor) = graph.producer(value).op() {
+            return Ok(Tensor::clone(tensor));
+        }
         let (mut needed, mut pending) = (BTreeSet::new(), vec![value]);
         while let Some(next) = pending.pop() {
             if !self.known.contains_key(&next) && needed.insert(next) {
@@ -51,7 +63,7 @@ impl<'a> Folder<'a> {
         }
         self.spent = self.spent.saturating_add(cost);
         if self.spent > LARGEST_FOLD {
-            refuse!("the model's shapes take over {LARGEST_FOLD} steps to compute, {DATA}");
+            refuse!("the model's shapes take over {LARGEST_FOLD} steps to compute");
         }
         for value in needed {
             let node = graph.producer(value);
@@ -70,6 +82,10 @@ impl<'a> Folder<'a> {
 
     /// As in a run, 16-bit floats are computed and held as `float32` until a cast rounds them.
     fn compute(&self, graph: &Graph, node: &Node) -> Result<Weight, Refusal> {
+        if let Op::BitCast(_) = node.op() {
+            let exact = cast(&self.known[&node.inputs()[0]], graph.info(node.inputs()[0]).dtype())?;
+            return apply(node.op(), &[exact], graph.info(node.result()).clone());
+        }
         if let Some(wide) = graph.unconverted(node.result()) {
             return Ok(self.known[&wide].clone());
         }
@@ -108,10 +124,13 @@ impl<'a> Folder<'a> {
         None
     }
 
-    /// The graph's inputs are its first values, in the order given.
     fn read_input(&mut self, graph: &Graph, value: Value) -> Result<(), Refusal> {
-        let (position, name) = (value.index(), &graph.inputs()[value.index()].0);
-        if graph.info(value).elements() > LARGEST_SHAPE_INPUT {
+        let (Op::Input { name, info }, Some(&position)) =
+            (graph.producer(value).op(), self.positions.get(&value))
+        else {
+            refuse!("its shape depends on the step of a loop");
+        };
+        if info.elements() > LARGEST_SHAPE_INPUT && !self.reads_any {
             refuse!("its shape depends on the data in input `{name}`, {DATA}");
         }
         let Given::Values(view) = &self.given[position] else {

@@ -11,7 +11,7 @@ use crate::file::hoist::{hoist, sparse_initializers_to_nodes};
 use crate::file::nodes::is_standard;
 use crate::file::proto::{GraphProto, ValueInfoProto};
 use crate::file::tensor::Storage;
-use crate::file::{ParseMemory, Privacy, Source, decode, order};
+use crate::file::{ParseMemory, Privacy, Source, decode, labels, order};
 use crate::limits::OPSETS;
 use crate::model::library::Library;
 use crate::{Metadata, Model, OnnxError, TensorSpec};
@@ -82,6 +82,7 @@ impl Model {
 
         sparse_initializers_to_nodes(&mut graph);
         let inputs = true_inputs(&graph)?;
+        let labels = labels::replace_strings(&mut graph)?;
         let mut storage = Storage::new(bytes.clone(), path);
         storage.external = source.data;
         let (mut weights, mut initializers) = (Weights::new(), Vec::new());
@@ -116,6 +117,8 @@ impl Model {
             opset,
             nodes,
             library,
+            resolved: Default::default(),
+            labels,
             inputs,
             optional_inputs,
             pruned,

@@ -38,6 +38,7 @@ impl Model {
         self.pruned.extend(pruned);
         self.pruned.retain(|name| !self.outputs.contains(name));
         self.nodes.retain(|_| live.pop() == Some(true));
+        self.resolved.take();
         Ok(self)
     }
 
@@ -65,6 +66,11 @@ impl Model {
     pub fn operator_of(&self, name: &str) -> Option<&str> {
         let mut nodes = self.library.reachable(&self.nodes).into_iter();
         nodes.find(|node| *origin(node, &Origin::default()).name == *name).map(|it| &*it.op_type)
+    }
+
+    /// Whether any of its nodes is of the operator `name`.
+    pub fn has_operator(&self, name: &str) -> bool {
+        self.library.reachable(&self.nodes).iter().any(|node| node.op_type == name)
     }
 
     fn check_names(&self, anchors: &[TensorId]) -> Result<(), OnnxError> {

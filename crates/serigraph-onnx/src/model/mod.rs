@@ -3,17 +3,20 @@
 mod anchors;
 pub(crate) mod contents;
 pub(crate) mod library;
+mod resolved;
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use serigraph_core::TensorId;
 use serigraph_graph::Weights;
 
 use self::library::Library;
+use self::resolved::Resolved;
 use crate::file::proto::NodeProto;
 use crate::file::{ParseMemory, Source};
-use crate::{Metadata, OnnxError, TensorSpec};
+use crate::{Labels, Metadata, OnnxError, TensorSpec};
 
 /// An ONNX model, parsed but not yet specialised for any input shape.
 pub struct Model {
@@ -21,6 +24,9 @@ pub struct Model {
     pub(crate) opset: i64,
     pub(crate) nodes: Vec<NodeProto>,
     pub(crate) library: Library,
+    /// Whatever changes the nodes must clear it.
+    pub(crate) resolved: OnceLock<Resolved>,
+    pub(crate) labels: Vec<(TensorId, Labels)>,
     pub(crate) inputs: Vec<TensorSpec>,
     pub(crate) optional_inputs: Vec<TensorSpec>,
     /// The inputs and outputs that the anchors left out.
@@ -60,6 +66,15 @@ impl Model {
         &self.outputs
     }
 
+    /// What the numbers of an output stand for, if the model declares it as strings or as maps.
+    pub fn labels(&self, output: &str) -> Option<&Labels> {
+        self.labels.iter().find(|(name, _)| name.as_str() == output).map(|(_, labels)| labels)
+    }
+
+    pub(crate) fn resolved(&self) -> &Resolved {
+        self.resolved.get_or_init(|| Resolved::new(&self.nodes, &self.library))
+    }
+
     /// The weights, which every imported graph refers to by name.
     pub fn weights(&self) -> &Weights {
         &self.weights
@@ -79,13 +94,9 @@ impl Model {
 
     /// Refuses a model with operators that cannot be imported, naming them all.
     pub fn check_operators(&self) -> Result<(), OnnxError> {
-        let census = self.library.census(&self.nodes).into_iter();
-        let operators: Vec<_> =
-            census.filter_map(|(name, usage)| (!usage.supported).then_some(name)).collect();
-        if operators.is_empty() {
-            Ok(())
-        } else {
-            Err(OnnxError::UnsupportedOperators { operators })
+        match &self.resolved().lacking[..] {
+            [] => Ok(()),
+            lacking => Err(OnnxError::UnsupportedOperators { operators: lacking.into() }),
         }
     }
 }

@@ -109,6 +109,19 @@ impl Node<'_, '_> {
         Ok(self.slice_axis(x, axis, SliceAxis::range(start, len))?)
     }
 
+    pub(crate) fn reverse_if(&mut self, reverses: bool, x: Value, axis: usize) -> Built {
+        let len = self.len(x, axis);
+        if !reverses || len < 2 {
+            return Ok(x);
+        }
+        Ok(self.slice_axis(x, axis, SliceAxis { start: len - 1, step: -1, len })?)
+    }
+
+    pub(crate) fn flatten(&mut self, x: Value) -> Built {
+        let elements = self.graph().info(x).elements();
+        Ok(self.reshape(x, &[elements])?)
+    }
+
     /// One position of `axis`, without that axis.
     pub(crate) fn at(&mut self, x: Value, axis: usize, position: usize) -> Built {
         let part = self.part(x, axis, position, 1)?;

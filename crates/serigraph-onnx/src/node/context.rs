@@ -1,13 +1,14 @@
 //! What an operator may ask of the import that it is a part of.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use serigraph_core::{Scalar, Tensor};
 use serigraph_graph::{Builder, Value};
+use std::sync::Arc;
 
 use super::item::{Item, Items};
 use crate::error::Refusal;
 use crate::file::proto::GraphProto;
+use crate::host::Call;
 
 /// Whether `Dropout` nodes drop.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,11 +30,69 @@ pub(crate) struct State {
     pub(crate) dropout: Dropout,
     /// The computed positions whose elements are known to lie from zero to below a bound.
     pub(crate) bounds: HashMap<Value, usize>,
+    /// The inputs that say where the draws start, without a `seed` and with one.
+    pub(crate) offsets: [Option<Value>; 2],
+    /// Set if a node may wait for the next segment.
+    pub(crate) waiting: Option<Waiting>,
+}
+
+/// What the nodes of a segment wait for.
+#[derive(Default)]
+pub(crate) struct Waiting {
+    /// Whether the refusal that is on its way up only means that the node at hand must wait.
+    pub(crate) is_blocked: bool,
+    /// The values that must be read, each with the node that needs it.
+    pub(crate) unknowns: Vec<(Value, Arc<str>)>,
+    /// What the node at hand has asked for.
+    pub(crate) request: Option<Request>,
+    pub(crate) has_recurrent_kernel: bool,
+    pub(crate) follows_a_segment: bool,
+}
+
+pub(crate) struct Request {
+    pub(crate) call: Call,
+    pub(crate) operands: Vec<Item>,
+    pub(crate) results: usize,
+    pub(crate) body: Option<Body>,
+}
+
+/// What a call runs.
+pub(crate) enum Body {
+    /// The graph in this attribute.
+    Attribute(&'static str),
+    /// The function that the node names.
+    Function,
+    /// The values from `inputs[0]` on, which the node has just built.
+    Built { inputs: Vec<Value>, results: Vec<Value> },
+}
+
+/// What a value is computed from, at most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Source {
+    /// Constants and shapes.
+    Constants,
+    Weights,
+    /// Inputs that are like shapes themselves, by a few steps that lose little of them.
+    SmallInputs,
+    Data,
+}
+
+impl Waiting {
+    pub(crate) fn block(&mut self) -> Refusal {
+        self.is_blocked = true;
+        Refusal("it depends on data in a way that Serigraph cannot follow here".into())
+    }
 }
 
 impl State {
     pub(crate) fn new(dropout: Dropout) -> Self {
-        Self { builder: Builder::new(), draws: 0, dropout, bounds: HashMap::new() }
+        let (builder, draws, bounds, offsets, waiting) = Default::default();
+        Self { builder, draws, dropout, bounds, offsets, waiting }
+    }
+
+    /// Tells whether a refusal was only a wait, which is then forgotten.
+    pub(crate) fn unblock(&mut self) -> bool {
+        self.waiting.as_mut().is_some_and(|waiting| std::mem::take(&mut waiting.is_blocked))
     }
 }
 
@@ -54,6 +113,8 @@ pub(crate) trait Context<'a> {
     /// A scalar that a few steps give from constants and shapes alone.
     fn fixed(&mut self, value: Value) -> Option<Scalar>;
 
-    /// Computes a value that decides a shape.
+    fn source(&mut self, value: Value) -> Source;
+
+    /// Computes a value that decides a shape, or makes the node wait for it.
     fn known(&mut self, value: Value) -> Result<Tensor, Refusal>;
 }

@@ -6,11 +6,13 @@ use serigraph_graph::Value;
 
 use crate::error::{Refusal, refuse};
 
-/// Sequences and optional values exist only at import. The graph sees the tensors within them.
+/// Sequences and optional values are no part of a graph, which sees the tensors within them.
 #[derive(Clone, Debug)]
 pub(crate) enum Item {
     Tensor(Value),
     Sequence(Rc<[Value]>),
+    /// A sequence that a run holds in this slot. Its length is no part of a segment.
+    Held(usize),
     /// An input that was left out, or an optional value with nothing in it.
     Absent,
 }
@@ -21,7 +23,9 @@ impl Item {
     pub(crate) fn tensor(&self) -> Result<Value, Refusal> {
         match self {
             Self::Tensor(value) => Ok(*value),
-            Self::Sequence(_) => refuse!("a sequence stands where Serigraph needs a tensor"),
+            Self::Sequence(_) | Self::Held(_) => {
+                refuse!("a sequence stands where Serigraph needs a tensor")
+            }
             Self::Absent => refuse!("an absent value stands where Serigraph needs a tensor"),
         }
     }

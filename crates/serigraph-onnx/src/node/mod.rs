@@ -1,9 +1,11 @@
 //! The view of one ONNX node that an operator's import works with.
 
 mod axes;
+mod calls;
 pub(crate) mod context;
 pub(crate) mod formula;
 pub(crate) mod item;
+pub(crate) mod steps;
 
 use std::ops::{Deref, DerefMut};
 
@@ -13,7 +15,7 @@ use serigraph_graph::{BinaryOp, Builder, GraphError, Value};
 use self::context::{Context, Dropout};
 use self::item::{Item, Items};
 use crate::error::{Refusal, refuse};
-use crate::file::proto::{AttributeProto, NodeProto};
+use crate::file::proto::{AttributeProto, GraphProto, NodeProto};
 use crate::limits::LARGEST_SETTING;
 
 /// A node's attributes by name. Within a function, references to the caller's are resolved.
@@ -83,6 +85,8 @@ pub(crate) struct Node<'i, 'a> {
     proto: &'a NodeProto,
     attributes: Attributes<'a>,
     inputs: Vec<Item>,
+    /// The results of the call that it waited for.
+    resumed: Option<Vec<Item>>,
 }
 
 impl<'i, 'a> Node<'i, 'a> {
@@ -91,12 +95,17 @@ impl<'i, 'a> Node<'i, 'a> {
         proto: &'a NodeProto,
         attributes: Attributes<'a>,
         inputs: Vec<Item>,
+        resumed: Option<Vec<Item>>,
     ) -> Self {
-        Self { importer, proto, attributes, inputs }
+        Self { importer, proto, attributes, inputs, resumed }
     }
 
     pub(crate) fn opset(&self) -> i64 {
         self.importer.opset()
+    }
+
+    pub(crate) fn operator(&self) -> &'a str {
+        &self.proto.op_type
     }
 
     pub(crate) fn output_count(&self) -> usize {
@@ -111,6 +120,16 @@ impl<'i, 'a> Node<'i, 'a> {
     /// The inputs from `first` on, of any kind.
     pub(crate) fn items(&self, first: usize) -> Vec<Item> {
         self.inputs.get(first..).unwrap_or_default().to_vec()
+    }
+
+    /// Gives it other inputs, so that it can be imported as another operator.
+    pub(crate) fn replace_inputs(&mut self, inputs: impl IntoIterator<Item = Value>) {
+        self.inputs = inputs.into_iter().map(Item::Tensor).collect();
+    }
+
+    pub(crate) fn replace_input(&mut self, position: usize, input: Value) {
+        self.inputs.resize(self.inputs.len().max(position + 1), Item::Absent);
+        self.inputs[position] = input.into();
     }
 
     pub(crate) fn item(&self, position: usize) -> Item {
@@ -205,8 +224,12 @@ impl<'i, 'a> Node<'i, 'a> {
 
     /// Imports the graph in the attribute `name`.
     pub(crate) fn subgraph(&mut self, name: &str, inputs: Vec<Item>) -> Items {
+        self.importer.subgraph(self.graph_in(name)?, inputs)
+    }
+
+    pub(crate) fn graph_in(&self, name: &str) -> Result<&'a GraphProto, Refusal> {
         let Some(graph) = &self.required(name)?.g else { refuse!("its `{name}` is not a graph") };
-        self.importer.subgraph(graph, inputs)
+        Ok(graph)
     }
 
     /// Counts `steps` of work, and checks the size of the graph. To be called within, or before,
@@ -226,6 +249,11 @@ impl<'i, 'a> Node<'i, 'a> {
 
     pub(crate) fn dropout(&self) -> Dropout {
         self.importer.state().dropout
+    }
+
+    /// Where its draws start, if an input says so.
+    pub(crate) fn offset(&self, is_seeded: bool) -> Option<Value> {
+        self.importer.state().offsets[usize::from(is_seeded)]
     }
 
     /// A seed that no other random tensor of this import has.

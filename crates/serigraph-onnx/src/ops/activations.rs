@@ -78,7 +78,8 @@ fn celu(n: &mut Node<'_, '_>) -> Results {
 }
 
 fn selu(n: &mut Node<'_, '_>) -> Results {
-    let (alpha, gamma) = (n.float("alpha", 1.673_263_2), n.float("gamma", 1.050_701));
+    let [alpha, gamma] = if n.opset() < 6 { [1.6732, 1.0507] } else { [1.673_263_2, 1.050_701] };
+    let (alpha, gamma) = (n.float("alpha", alpha), n.float("gamma", gamma));
     map(n, |x| elu(x, alpha) * gamma)
 }
 

@@ -214,33 +214,36 @@ fn linear_attention(n: &mut Node<'_, '_>) -> Results {
     };
     let state_type = n.dtype(state);
     state = n.cast(state, DType::F32)?;
-    let (mut outputs, mut states) = (Vec::new(), Vec::new());
-    for token in 0..tokens {
-        n.spend(1)?;
-        let mut of_token = |x: Value, axis| n.part(x, axis, token, 1);
-        let (query, key, value) = (of_token(q, 2)?, of_token(k, 3)?, of_token(v, 2)?);
-        let decay = decay.map(|decay| of_token(decay, 3)).transpose()?;
-        let rate = rate.map(|rate| of_token(rate, 2)).transpose()?;
-        let next = n.formula([state, key, value], |[state, key, value]| {
+    let mut scanned = Vec::new();
+    for (x, axis) in [(Some(q), 2), (Some(k), 3), (Some(v), 2), (decay, 3), (rate, 2)] {
+        let Some(x) = x else { continue };
+        let x = n.insert_axis(x, axis + 1)?;
+        scanned.push(n.move_axis(x, axis, 0)?);
+    }
+    let keeps_states = n.wants(2);
+    let results = n.steps(&[state], &scanned, |n, operands| {
+        let (decay, rate) = (decay.map(|_| operands[4]), rate.and(operands.last().copied()));
+        let next = n.formula([operands[0], operands[2], operands[3]], |[state, key, value]| {
             let kept = decay.map_or(state, |decay| state * decay);
             kept + key * rate.map_or(value, |rate| (value - (kept * key).sum(&[2])) * rate)
         })?;
-        state = n.expect("state", next, &shape)?;
-        let read = shared(n, state, out_heads)?;
-        outputs.push(n.push(Op::MatMul, &[query, read])?);
-        states.push(state);
-    }
+        let read = shared(n, n.expect("state", next, &shape)?, out_heads)?;
+        let output = n.push(Op::MatMul, &[operands[1], read])?;
+        Ok([next, n.remove_axis(output, 2)?]
+            .into_iter()
+            .chain(keeps_states.then_some(next))
+            .collect())
+    })?;
     let scale = Some(n.float("scale", 0.0)).filter(|&scale| scale != 0.0);
     let scale = scale.unwrap_or_else(|| (shape[2] as f64).sqrt().recip());
-    let (y, states) = match tokens {
-        0 => (
-            n.filled(DType::F32, 0.0, &[rows, out_heads, 0, shape[3]])?,
-            n.filled(DType::F32, 0.0, &[rows, 0, heads, shape[2], shape[3]])?,
-        ),
-        _ => (n.join(&outputs, 2)?, n.stack(&states, 1)?),
-    };
+    let y = n.move_axis(results[1], 0, 2)?;
     let y = n.formula([y], |[y]| (y * scale).like(packed))?;
-    Ok(vec![by_token(n, y, packed)?, n.cast(state, state_type)?, n.cast(states, state_type)?])
+    let mut outputs = vec![by_token(n, y, packed)?, n.cast(results[0], state_type)?];
+    if keeps_states {
+        let states = n.move_axis(results[2], 0, 1)?;
+        outputs.push(n.cast(states, state_type)?);
+    }
+    Ok(outputs)
 }
 
 fn rotary_embedding(n: &mut Node<'_, '_>) -> Results {

@@ -1,7 +1,7 @@
 //! Operators on the bits of integers.
 
 use serigraph_core::DType;
-use serigraph_graph::{BinaryOp, UnaryOp, Value};
+use serigraph_graph::{BinaryOp, Op, UnaryOp, Value};
 
 use super::elementwise::{binary, unary};
 use super::{Results, Table, apply, one};
@@ -27,7 +27,8 @@ fn bit_cast(n: &mut Node<'_, '_>) -> Results {
         refuse!("{from} and {to} differ in width");
     }
     if from != to && (from.is_float() || to.is_float()) {
-        refuse!("Serigraph reinterprets the bits of integers only, not {from} as {to}");
+        let x = n.input(0)?;
+        return one(n.push(Op::BitCast(to), &[x]));
     }
     apply(n, |[x]| x.cast(to))
 }

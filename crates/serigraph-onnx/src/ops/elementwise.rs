@@ -74,7 +74,7 @@ fn cast(n: &mut Node<'_, '_>) -> Results {
 }
 
 /// A float that 8 or 16 bits cannot hold wraps around, as in ONNX Runtime.
-fn cast_to(x: Term<'_>, dtype: DType) -> Term<'_> {
+pub(super) fn cast_to(x: Term<'_>, dtype: DType) -> Term<'_> {
     if !(x.dtype().is_float() && dtype.is_integer() && dtype.size() <= 2) {
         return x.rounded_to(dtype);
     }

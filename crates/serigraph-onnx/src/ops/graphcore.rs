@@ -3,8 +3,8 @@
 use serigraph_core::DType;
 use serigraph_graph::{BinaryOp, Op, Real, ReduceOp, SliceAxis, UnaryOp, Value};
 
+use super::as_standard;
 use super::elementwise::unary;
-use super::microsoft::as_standard;
 use super::normalization::per_channel;
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};

@@ -1,7 +1,6 @@
 //! Operators that pick, cut or join elements.
 
 use serigraph_core::DType;
-use serigraph_graph::index::strides;
 use serigraph_graph::{Op, SliceAxis, Value};
 
 use super::flattened::gather_by_rows;
@@ -11,45 +10,15 @@ use crate::file::tensor::sizes;
 use crate::node::{Node, distinct_axes, resolve_axis};
 
 pub(super) const TABLE: Table = &[
-    ("Compress", compress),
     ("Concat", concat),
     ("Gather", gather),
     ("GatherElements", gather_elements),
     ("GatherND", gather_nd),
-    ("NonZero", non_zero),
     ("OneHot", one_hot),
     ("Slice", slice),
     ("Split", split),
     ("TopK", top_k),
 ];
-
-/// The flat positions, below `end`, at which an input that decides a shape is not zero.
-fn true_positions(n: &mut Node<'_, '_>, position: usize, end: usize) -> Result<Value, Refusal> {
-    let flags = n.known(n.input(position)?)?;
-    let chosen = (0..).zip(flags.scalars().take(end)).filter(|(_, flag)| flag.is_true());
-    let positions: Vec<i64> = chosen.map(|(position, _)| position).collect();
-    n.int64s(&[positions.len()], positions)
-}
-
-fn compress(n: &mut Node<'_, '_>) -> Results {
-    let mut x = n.input(0)?;
-    if n.attribute("axis").is_none() {
-        let elements = n.graph().info(x).elements();
-        x = n.reshape(x, &[elements])?;
-    }
-    let axis = n.axis(0, x)?;
-    let kept = true_positions(n, 1, n.len(x, axis))?;
-    one(n.take(x, axis, &[kept]))
-}
-
-fn non_zero(n: &mut Node<'_, '_>) -> Results {
-    let (shape, flat) = (n.shape(n.input(0)?), true_positions(n, 0, usize::MAX)?);
-    let mut column = |sizes: &[usize]| {
-        n.int64s(&[sizes.len(), 1], sizes.iter().map(|&size| size as i64).collect())
-    };
-    let (strides, lens) = (column(&strides(&shape))?, column(&shape)?);
-    one(n.formula([flat], |[flat]| flat / strides % lens))
-}
 
 fn one_hot(n: &mut Node<'_, '_>) -> Results {
     let [indices, _, values] = n.inputs()?;
@@ -79,7 +48,8 @@ fn top_k(n: &mut Node<'_, '_>) -> Results {
 
 fn concat(n: &mut Node<'_, '_>) -> Results {
     let mut parts = n.variadic()?;
-    let axis = resolve_axis(n.required("axis")?.i, n.rank(parts[0]))?;
+    let axis = if n.opset() < 4 { n.int("axis", 1) } else { n.required("axis")?.i };
+    let axis = resolve_axis(axis, n.rank(parts[0]))?;
     // As in ONNX Runtime, a part that adds nothing to the axis may have any other sizes.
     let adds_nothing = |&part: &Value| n.graph().shape(part).get(axis) == Some(&0);
     if !parts.iter().all(adds_nothing) {
@@ -181,8 +151,32 @@ fn clamped(start: i64, end: i64, step: i64, len: usize) -> SliceAxis {
     SliceAxis { start: start as usize, step: step as isize, len: count as usize }
 }
 
+/// A slice whose place comes from data, so that only its size decides a shape.
+fn moving_slice(n: &mut Node<'_, '_>) -> Results {
+    let [mut x, starts, ends] = n.inputs()?;
+    let [count] = n.dims(starts)?;
+    let axes = n.list("axes", 3)?.unwrap_or_else(|| (0..count as i64).collect());
+    let (axes, ends) = (distinct_axes(&axes, n.rank(x))?, n.expect("ends", ends, &[count])?);
+    let lens = axes.iter().map(|&axis| n.len(x, axis) as i64).collect();
+    let lens = n.int64s(&[count], lens)?;
+    let [starts, counts] = n.formulas([starts, ends], |edges| {
+        let edges = edges.map(|edge| edge.cast(DType::I64).min(lens));
+        let [start, end] = edges.map(|edge| edge.unless(edge.lt(0), edge + lens).max(0));
+        [start, (end - start).max(0)]
+    })?;
+    for (position, (axis, len)) in axes.into_iter().zip(sizes(&n.measure(counts)?)?).enumerate() {
+        let start = n.at(starts, 0, position)?;
+        x = n.push(Op::DynamicSlice { axis, len }, &[x, start])?;
+    }
+    Ok(vec![x])
+}
+
 fn slice(n: &mut Node<'_, '_>) -> Results {
     let x = n.input(0)?;
+    let moves = n.is_resumed() || n.optional(1).is_some_and(|starts| n.is_data(starts));
+    if moves && n.list("steps", 4)?.iter().flatten().all(|&step| step == 1) {
+        return moving_slice(n);
+    }
     let (Some(starts), Some(ends)) = (n.list("starts", 1)?, n.list("ends", 2)?) else {
         refuse!("it needs both starts and ends");
     };

@@ -3,11 +3,13 @@
 mod attention;
 mod norms;
 mod products;
+mod quantized;
 
 use serigraph_graph::{BinaryOp, UnaryOp, Value};
 
-use super::{OPERATORS, Operator, Results, Table, map, one};
-use crate::error::{Refusal, refuse};
+pub(super) use self::quantized::TABLE as QUANTIZED;
+use super::{Results, Table, as_standard, map, one};
+use crate::error::Refusal;
 use crate::node::Node;
 
 pub(super) const TABLE: Table = &[
@@ -34,14 +36,6 @@ pub(super) const TABLE: Table = &[
 
 /// ONNX Runtime writes these into the standard domain, which does not define them.
 pub(super) const UNOFFICIAL: Table = &[("SimplifiedLayerNormalization", norms::simplified)];
-
-/// Imports the node as the standard operator `name`, whose inputs and attributes it extends.
-pub(super) fn as_standard(n: &mut Node<'_, '_>, name: &'static str) -> Results {
-    let Some(Operator::Tensors(import)) = OPERATORS.get(&("", name)) else {
-        refuse!("Serigraph lacks {name}")
-    };
-    import(n)
-}
 
 /// `x`, plus the input at `position` if there is one.
 fn plus_optional(n: &mut Node<'_, '_>, x: Value, position: usize) -> Result<Value, Refusal> {

@@ -9,10 +9,13 @@ mod elementwise;
 mod flattened;
 mod graphcore;
 mod indexing;
+mod legacy;
 mod linear;
 mod losses;
 mod microsoft;
+mod ml;
 mod normalization;
+mod packed;
 mod pooling;
 mod quantization;
 mod random;
@@ -22,20 +25,22 @@ mod reduction;
 mod resize;
 mod sampling;
 mod scatter;
+mod selections;
 mod sequences;
 mod shapes;
 mod signal;
 mod transcendental;
 mod windows;
 
-use std::collections::HashMap;
 use std::sync::LazyLock;
 
+use foldhash::HashMap;
 use serigraph_graph::Value;
 
-pub(crate) use self::random::random_inputs;
-use crate::error::Refusal;
-use crate::file::nodes::is_standard;
+pub(crate) use self::legacy::find_early;
+pub(crate) use self::random::{OFFSETS, random_inputs};
+use crate::error::{Refusal, refuse};
+use crate::file::nodes::{ML, is_standard};
 use crate::file::proto::NodeProto;
 use crate::node::Node;
 use crate::node::formula::Term;
@@ -62,8 +67,10 @@ const FAMILIES: &[(&str, &str, Table)] = &[
     ("", "Activations", activations::TABLE),
     ("", "Bits", bits::TABLE),
     ("", "Quantisation", quantization::TABLE),
+    ("", "Quantisation", packed::TABLE),
     ("", "Constants and shapes", shapes::TABLE),
     ("", "Picking, cutting and joining", indexing::TABLE),
+    ("", "Selecting by value", selections::TABLE),
     ("", "Scattering", scatter::TABLE),
     ("", "Padding and rearranging", rearranging::TABLE),
     ("", "Linear algebra", linear::TABLE),
@@ -78,8 +85,10 @@ const FAMILIES: &[(&str, &str, Table)] = &[
     ("", "Recurrent layers", recurrent::TABLE),
     ("", "Attention", attention::TABLE),
     ("", "Random numbers", random::TABLE),
+    (ML, "Classical models, in `ai.onnx.ml`", ml::TABLE),
     ("ai.onnx.preview", "`ai.onnx.preview`", attention::PREVIEW),
     ("com.microsoft", "ONNX Runtime's fusions, in `com.microsoft`", microsoft::TABLE),
+    ("com.microsoft", "ONNX Runtime's 8-bit operators, in `com.microsoft`", microsoft::QUANTIZED),
     ("", "ONNX Runtime's, in the standard domain", microsoft::UNOFFICIAL),
     ("ai.graphcore", "PopART's, in `ai.graphcore`", graphcore::TABLE),
 ];
@@ -104,6 +113,14 @@ static OPERATORS: LazyLock<HashMap<(&str, &str), Operator>> =
 pub(crate) fn find(node: &NodeProto) -> Option<Operator> {
     let domain = if is_standard(&node.domain) { "" } else { &node.domain };
     OPERATORS.get(&(domain, node.op_type.as_str())).copied()
+}
+
+/// Imports the node as the standard operator `name`, whose inputs and attributes it extends.
+fn as_standard(n: &mut Node<'_, '_>, name: &str) -> Results {
+    let Some(Operator::Tensors(import)) = OPERATORS.get(&("", name)).copied() else {
+        refuse!("Serigraph lacks {name}")
+    };
+    import(n)
 }
 
 /// An operator that is a formula over its first `N` inputs.

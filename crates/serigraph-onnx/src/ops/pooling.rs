@@ -32,7 +32,7 @@ fn global(n: &mut Node<'_, '_>, pool: for<'s> fn(Term<'s>, &[usize]) -> Term<'s>
 }
 
 fn norm_order(n: &Node<'_, '_>) -> Result<f64, Refusal> {
-    Ok(n.count("p", Some(2), 1)? as f64)
+    if n.opset() < 2 { Ok(n.float("p", 2.0)) } else { Ok(n.count("p", Some(2), 1)? as f64) }
 }
 
 fn global_lp_pool(n: &mut Node<'_, '_>) -> Results {
@@ -81,14 +81,9 @@ fn average_pool(n: &mut Node<'_, '_>) -> Results {
     let mut counted = [vec![1, 1], spatial(n, x)?].concat();
     if n.flag("count_include_pad", false) {
         for ((len, window), asked) in counted.iter_mut().zip(&mut windows).zip(asked) {
-            // ONNX's own evaluator counts the overhang, and ONNX Runtime does not. Only without
-            // dilation is there a third to settle it: PyTorch, whose models these are.
-            if window.dilation > 1 && window.padding != asked {
-                refuse!(
-                    "runtimes disagree on what a dilated window counts past its padding; unset \
-                     `ceil_mode` or `count_include_pad`"
-                );
-            }
+            // ONNX's own cases count a dilated window's overhang. Without dilation, PyTorch, whose
+            // models these are, and ONNX Runtime do not.
+            let asked = if window.dilation > 1 { window.padding } else { asked };
             *len += asked.before + asked.after;
             window.padding =
                 Padding { after: window.padding.after - asked.after, ..Padding::default() };

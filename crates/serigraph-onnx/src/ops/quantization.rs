@@ -15,7 +15,7 @@ use crate::node::formula::{Operand, Term};
 pub(super) const TABLE: Table = &[
     ("ConvInteger", |n| one(integer_conv(n, FIRST, SECOND))),
     ("DequantizeLinear", dequantize),
-    ("DynamicQuantizeLinear", dynamic_quantize),
+    ("DynamicQuantizeLinear", |n| dynamic_quantize(n, n.input(0)?)),
     ("MatMulInteger", |n| one(integer_matmul(n, FIRST, SECOND))),
     ("QLinearConv", quantized_conv),
     ("QLinearMatMul", quantized_matmul),
@@ -25,7 +25,7 @@ pub(super) const TABLE: Table = &[
 type Built = Result<Value, Refusal>;
 
 /// The nearest integer of `dtype` to `steps` above `zero`.
-fn nearest<'s>(steps: Term<'s>, zero: impl Operand<'s>, dtype: DType) -> Term<'s> {
+pub(super) fn nearest<'s>(steps: Term<'s>, zero: impl Operand<'s>, dtype: DType) -> Term<'s> {
     let count = 2f64.powi(8 * dtype.size() as i32);
     let lowest = if dtype.is_signed() { -count / 2.0 } else { 0.0 };
     let steps = steps.widened().round();
@@ -88,8 +88,8 @@ fn dequantize(n: &mut Node<'_, '_>) -> Results {
     }))
 }
 
-fn dynamic_quantize(n: &mut Node<'_, '_>) -> Results {
-    let x = n.input(0)?;
+/// The integers, the scale and the zero point that cover the range of `x`.
+fn dynamic_quantize(n: &mut Node<'_, '_>, x: Value) -> Results {
     let axes: Vec<_> = (0..n.rank(x)).collect();
     let results = n.formulas([x], |[x]| {
         let low = x.reduce(ReduceOp::Min, &axes).reshape(&[]).min(0);
@@ -175,6 +175,42 @@ impl Integers {
             };
             Ok(n.push(Op::QuantizedMatMul(dtype), &[a, b, a_zero, b_zero])?)
         })
+    }
+}
+
+/// Integers that stand for `(values - zero) · scale`. A matrix's may differ by column.
+#[derive(Clone, Copy)]
+pub(super) struct Quantized {
+    pub(super) integers: Integers,
+    pub(super) scale: Value,
+}
+
+impl Quantized {
+    /// `values`, with the scale and the optional zero point at these positions of the inputs.
+    pub(super) fn new(
+        n: &Node<'_, '_>,
+        values: Value,
+        scale: usize,
+        zero: usize,
+    ) -> Result<Self, Refusal> {
+        Ok(Self { integers: Integers { values, zero: n.optional(zero) }, scale: n.input(scale)? })
+    }
+
+    /// `x`, over its own range.
+    pub(super) fn dynamic(n: &mut Node<'_, '_>, x: Value) -> Result<Self, Refusal> {
+        let parts = dynamic_quantize(n, x)?;
+        Ok(Self { integers: Integers { values: parts[0], zero: Some(parts[2]) }, scale: parts[1] })
+    }
+
+    pub(super) fn floats(self, n: &mut Node<'_, '_>) -> Built {
+        let centered = self.integers.centered(n, DType::F32)?;
+        n.formula([centered, self.scale], |[x, scale]| x.like(scale) * scale)
+    }
+
+    /// The matrix product, scaled once it is summed.
+    pub(super) fn times(self, n: &mut Node<'_, '_>, by: Self) -> Built {
+        let sums = self.integers.times(n, by.integers, DType::F32)?;
+        n.precise([self.scale, by.scale, sums], |[a, b, sums]| sums * (a * b))
     }
 }
 

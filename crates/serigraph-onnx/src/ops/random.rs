@@ -23,8 +23,9 @@ pub(super) const TABLE: Table = &[
     ("RandomUniformLike", |n| uniform(n, like_input(n)?)),
 ];
 
-const OFFSET: &str = "serigraph::random_offset";
-const SEEDED_OFFSET: &str = "serigraph::seeded_random_offset";
+/// The inputs that say where the draws start: those of nodes without a `seed`, and the others'.
+pub(crate) const OFFSETS: [&str; 2] =
+    ["serigraph::random_offset", "serigraph::seeded_random_offset"];
 
 /// The inputs that say where the draws of `nodes` start, if any of them can draw.
 pub(crate) fn random_inputs(nodes: &[&NodeProto]) -> Vec<TensorSpec> {
@@ -33,7 +34,7 @@ pub(crate) fn random_inputs(nodes: &[&NodeProto]) -> Vec<TensorSpec> {
         TABLE.iter().any(|(operator, _)| node.op_type == *operator) && !never_drops
     });
     let spec = |name| TensorSpec::exactly(name, &TensorInfo::scalar(DType::F64));
-    if draws { [OFFSET, SEEDED_OFFSET].map(spec).into() } else { Vec::new() }
+    if draws { OFFSETS.map(spec).into() } else { Vec::new() }
 }
 
 fn declared(n: &Node<'_, '_>) -> Result<TensorInfo, Refusal> {
@@ -54,10 +55,8 @@ fn draw(
     // `Dropout` has an integer for a seed, and the others a float.
     let own_seed = n.attribute("seed").map(|seed| seed.i as u64);
     let seed = n.seed() ^ own_seed.unwrap_or(0).wrapping_mul(GOLDEN);
-    let offset = if own_seed.is_some() { SEEDED_OFFSET } else { OFFSET };
-    let offset = n.graph().inputs().iter().find(|(name, _)| name.as_str() == offset);
-    let first = match offset {
-        Some(&(_, offset)) => n.cast(offset, DType::I64)?,
+    let first = match n.offset(own_seed.is_some()) {
+        Some(offset) => n.cast(offset, DType::I64)?,
         None => n.scalar(DType::I64, Scalar::Int(0))?,
     };
     Ok(n.random_from(first, distribution, info, seed)?)

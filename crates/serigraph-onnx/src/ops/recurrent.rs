@@ -1,265 +1,263 @@
-//! Recurrent layers, unrolled. The inputs of all the steps go through one matrix product.
+//! Recurrent layers. The inputs of all the steps go through one matrix product, and the steps are
+//! one whole form unless the layer has settings that the form lacks.
+
+mod step;
 
 use serigraph_core::DType;
-use serigraph_graph::Value;
+use serigraph_graph::{BinaryOp, Cell, Op, Value};
 
-use super::activations::{Activation, OF_RECURRENT_LAYERS};
+use self::step::{Direction, Matrix, defaults, functions};
+use super::quantization::{Integers, Quantized};
 use super::{Results, Table};
-use crate::error::{Refusal, refuse};
+use crate::error::Refusal;
 use crate::node::Node;
-use crate::node::formula::Term;
 
-pub(super) const TABLE: Table =
-    &[("GRU", |n| layer(n, &GRU)), ("LSTM", |n| layer(n, &LSTM)), ("RNN", |n| layer(n, &RNN))];
+pub(super) const TABLE: Table = &[
+    ("GRU", |n| layer(n, Cell::Gru { resets_last: n.flag("linear_before_reset", false) }, false)),
+    ("LSTM", |n| layer(n, Cell::Lstm, false)),
+    ("RNN", |n| layer(n, Cell::Rnn, false)),
+];
 
-/// A kind of layer.
-struct Cell {
-    gates: usize,
-    activations: &'static [&'static str],
-    /// The names of its initial states, which are inputs 5 and on.
-    states: &'static [&'static str],
-    /// The next states, from each gate's share of the input and the old states.
-    step: fn(&mut Node<'_, '_>, &Direction, &[Value], &[Value]) -> Results,
+/// A backend that has no kernel for the form unrolls it, which is better than a loop up to here.
+const MOST_UNROLLED_STEPS: usize = 512;
+
+type Built = Result<Value, Refusal>;
+
+pub(super) fn quantized_lstm(n: &mut Node<'_, '_>) -> Results {
+    layer(n, Cell::Lstm, true)
 }
 
-const RNN: Cell =
-    Cell { gates: 1, activations: &["Tanh"], states: &["initial_h"], step: plain_step };
-const GRU: Cell =
-    Cell { gates: 3, activations: &["Sigmoid", "Tanh"], states: &["initial_h"], step: gru_step };
-const LSTM: Cell = Cell {
-    gates: 4,
-    activations: &["Sigmoid", "Tanh", "Tanh"],
-    states: &["initial_h", "initial_c"],
-    step: lstm_step,
-};
-
-/// An activation with its `alpha` and `beta`.
-type Function = (Activation, Vec<f64>);
-
-/// What the steps of one direction share. Each list of values has an entry for each gate.
-struct Direction {
-    /// Every step's input, through the input weights of all the gates.
-    inputs: Value,
-    matrices: Vec<Value>,
-    biases: Vec<Value>,
-    peepholes: Vec<Value>,
-    functions: Vec<Function>,
-    clip: Option<f64>,
-}
-
-impl Direction {
-    fn recur<'s>(&self, gate: usize, state: Term<'s>) -> Term<'s> {
-        let product = state.matmul(self.matrices[gate]);
-        self.biases.get(gate).map_or(product, |&bias| product + bias)
-    }
-
-    fn peep<'s>(&self, gate: usize, sum: Term<'s>, cell: Term<'s>) -> Term<'s> {
-        self.peepholes.get(gate).map_or(sum, |&peephole| sum + cell * peephole)
-    }
-
-    fn function<'s>(&self, position: usize, x: Term<'s>) -> Term<'s> {
-        let (activation, parameters) = &self.functions[position];
-        (activation.function)(x, parameters)
-    }
-
-    fn gate<'s>(&self, function: usize, x: Term<'s>) -> Term<'s> {
-        self.function(function, self.clip.map_or(x, |limit| x.clamp(-limit, limit)))
-    }
-}
-
-fn plain_step(n: &mut Node<'_, '_>, d: &Direction, x: &[Value], old: &[Value]) -> Results {
-    Ok(vec![n.formula([old[0]], |[h]| d.gate(0, d.recur(0, h) + x[0]))?])
-}
-
-fn gru_step(n: &mut Node<'_, '_>, d: &Direction, x: &[Value], old: &[Value]) -> Results {
-    let resets_last = n.flag("linear_before_reset", false);
-    Ok(vec![n.formula([old[0]], |[h]| {
-        let [update, reset] = [0, 1].map(|gate| d.gate(0, d.recur(gate, h) + x[gate]));
-        let recalled = if resets_last { reset * d.recur(2, h) } else { d.recur(2, reset * h) };
-        (1.0 - update) * d.gate(1, recalled + x[2]) + update * h
-    })?])
-}
-
-fn lstm_step(n: &mut Node<'_, '_>, d: &Direction, x: &[Value], old: &[Value]) -> Results {
-    let coupled = n.flag("input_forget", false);
-    let states = n.formulas([old[0], old[1]], |[h, c]| {
-        let sum = |gate: usize| d.recur(gate, h) + x[gate];
-        let gate = |gate: usize, cell| d.gate(0, d.peep(gate, sum(gate), cell));
-        let input = gate(0, c);
-        let forget = if coupled { 1.0 - input } else { gate(2, c) };
-        let cell = forget * c + input * d.gate(1, sum(3));
-        [gate(1, cell) * d.function(2, cell), cell]
-    })?;
-    Ok(states.to_vec())
-}
-
-/// The functions of each direction in turn. Those that take an `alpha` or a `beta` use them up in
-/// order.
-fn functions(n: &Node<'_, '_>, cell: &Cell, directions: usize) -> Result<Vec<Function>, Refusal> {
-    let count = cell.activations.len() * directions;
-    let names: Vec<&[u8]> = match n.attribute("activations") {
-        Some(given) => given.strings.iter().take(count).map(Vec::as_slice).collect(),
-        None => cell.activations.iter().cycle().take(count).map(|name| name.as_bytes()).collect(),
-    };
-    if names.len() != count {
-        refuse!("it needs {count} `activations`");
-    }
-    let mut parameters = ["activation_alpha", "activation_beta"]
-        .map(|name| n.attribute(name).map_or(&[][..], |given| &given.floats).iter());
-    let function = |name: &[u8]| {
-        let mut known = OF_RECURRENT_LAYERS.iter();
-        let Some(&(_, activation)) = known.find(|row| row.0.as_bytes().eq_ignore_ascii_case(name))
-        else {
-            refuse!("`{}` is not an activation of recurrent layers", String::from_utf8_lossy(name));
-        };
-        let given = activation.defaults.iter().zip(&mut parameters);
-        Ok((
-            activation,
-            given.map(|(default, all)| f64::from(*all.next().unwrap_or(default))).collect(),
-        ))
-    };
-    names.into_iter().map(function).collect()
-}
-
-/// `count` equal parts of the last axis.
-fn gates(n: &mut Node<'_, '_>, x: Value, count: usize) -> Results {
-    let last = n.rank(x) - 1;
-    let len = n.len(x, last) / count;
-    (0..count).map(|gate| n.part(x, last, gate * len, len)).collect()
-}
-
-/// A layer's sizes, and what all its directions read.
-struct Layer<'c> {
-    cell: &'c Cell,
-    /// The input, as at least float32.
-    x: Value,
-    /// Which of the input's first two axes counts the steps. The other counts the rows.
-    time_axis: usize,
-    rows: usize,
+/// A layer's sizes, and what its steps start from.
+struct Layer {
+    cell: Cell,
+    reversed: &'static [bool],
     hidden: usize,
-    directions: usize,
-    /// Each row's number of steps, as a column.
+    /// `[steps, rows, directions · gates · hidden]`: the input's share of each gate.
+    shares: Value,
+    /// `[directions, gates · hidden]`: what is added to the products of the state.
+    biases: Value,
+    /// Each is `[rows, directions · hidden]`.
+    states: Vec<Value>,
+    /// Each row's number of steps.
     lens: Option<Value>,
 }
 
-impl Layer<'_> {
-    /// One direction's part of an input, which has sizes `lens` besides its `axis` of directions.
-    fn part(
+/// One direction's `[depth, width]` part of the 8-bit matrices at `position`.
+fn integers(
+    n: &mut Node<'_, '_>,
+    position: usize,
+    direction: usize,
+    shape: [usize; 3],
+) -> Result<Matrix, Refusal> {
+    let values = n.expect(["W", "R"][position - 1], n.input(position)?, &shape)?;
+    let mut of_direction = |position: usize| {
+        let all = n.flatten(n.input(position)?)?;
+        let all = n.split_axis(all, 0, shape[0])?;
+        n.at(all, 0, direction)
+    };
+    let (scale, zero) = (of_direction(6 + 2 * position)?, Some(of_direction(7 + 2 * position)?));
+    let integers = Integers { values: n.at(values, 0, direction)?, zero };
+    Ok(Matrix::Integers(Quantized { integers, scale }))
+}
+
+/// The float matrices at `position`, as `[depth, directions · width]`.
+fn floats(n: &mut Node<'_, '_>, position: usize, [directions, depth, width]: [usize; 3]) -> Built {
+    let all =
+        n.expect(["W", "R"][position - 1], n.input(position)?, &[directions, width, depth])?;
+    let all = n.merge_axes(all, 0)?;
+    let all = n.widened(all)?;
+    n.permute(all, &[1, 0])
+}
+
+impl Layer {
+    /// The output of every step, and then the last states, each with the directions side by side.
+    fn whole(&self, n: &mut Node<'_, '_>) -> Results {
+        let Self { cell, hidden, shares, .. } = *self;
+        let (directions, steps) = (self.reversed.len(), n.len(shares, 0));
+        let r = n.expect("R", n.input(2)?, &[directions, cell.gates() * hidden, hidden])?;
+        let r = n.formula([r], |[r]| {
+            r.widened().reshape(&[directions * cell.gates(), hidden, hidden])
+        })?;
+        let mut operands = vec![
+            shares,
+            n.transpose_matrices(r)?,
+            n.flatten(self.biases)?,
+            n.stack(&self.states, 0)?,
+        ];
+        operands.extend(self.lens);
+        let all = n.push(Op::Recurrent { cell, reversed: self.reversed.into() }, &operands)?;
+        let outputs = n.part(all, 0, 0, steps);
+        [outputs]
+            .into_iter()
+            .chain((0..cell.states()).map(|state| n.at(all, 0, steps + state)))
+            .collect()
+    }
+
+    fn direction(
         &self,
         n: &mut Node<'_, '_>,
-        position: usize,
-        name: &str,
-        axis: usize,
-        direction: usize,
-        lens: &[usize],
-    ) -> Result<Option<Value>, Refusal> {
-        let Some(all) = n.optional(position) else { return Ok(None) };
-        let shape = [&lens[..axis], &[self.directions], &lens[axis..]].concat();
-        let part = n.at(n.expect(name, all, &shape)?, axis, direction)?;
-        Ok(Some(n.widened(part)?))
-    }
-
-    fn direction(&self, n: &mut Node<'_, '_>, index: usize) -> Result<Direction, Refusal> {
+        number: usize,
+        is_quantized: bool,
+    ) -> Result<Direction, Refusal> {
         let Self { cell, hidden, .. } = *self;
-        let width = hidden.saturating_mul(cell.gates);
-        let matrix = |n: &mut Node<'_, '_>, position, name: &str, depth| match self.part(
-            n,
-            position,
-            name,
-            0,
-            index,
-            &[width, depth],
-        )? {
-            Some(matrix) => n.permute(matrix, &[1, 0]),
-            None => refuse!("its `{name}` is missing"),
+        let (directions, width) = (self.reversed.len(), cell.gates() * hidden);
+        let matrix = match is_quantized {
+            true => integers(n, 2, number, [directions, hidden, width])?,
+            false => {
+                let all = floats(n, 2, [directions, hidden, width])?;
+                Matrix::Floats(n.part(all, 1, number * width, width)?)
+            }
         };
-        let (w, r) = (matrix(n, 1, "W", n.len(self.x, 2))?, matrix(n, 2, "R", hidden)?);
-        let mut direction = Direction {
-            inputs: n.formula([self.x], |[x]| x.matmul(w))?,
-            matrices: gates(n, r, cell.gates)?,
-            biases: Vec::new(),
-            peepholes: Vec::new(),
-            functions: functions(n, cell, self.directions)?
-                .split_off(index * cell.activations.len()),
+        let mut peepholes = Vec::new();
+        if let Some(all) = n.optional(7) {
+            let own = n.at(n.expect("P", all, &[directions, 3 * hidden])?, 0, number)?;
+            let own = n.widened(own)?;
+            peepholes = step::parts(n, own, 3)?;
+        }
+        Ok(Direction {
+            cell,
+            matrix,
+            bias: n.at(self.biases, 0, number)?,
+            peepholes,
+            functions: functions(n, cell, directions)?.split_off(number * defaults(cell).len()),
             clip: n.attribute("clip").map(|clip| clip.f.into()),
-        };
-        if let Some(biases) = self.part(n, 3, "B", 0, index, &[width.saturating_mul(2)])? {
-            let halves = gates(n, biases, 2)?;
-            direction.inputs = n.formula([direction.inputs], |[x]| x + halves[0])?;
-            direction.biases = gates(n, halves[1], cell.gates)?;
-        }
-        if let Some(all) = self.part(n, 7, "P", 0, index, &[hidden.saturating_mul(3)])? {
-            direction.peepholes = gates(n, all, 3)?;
-        }
-        Ok(direction)
+            is_coupled: n.flag("input_forget", false),
+        })
     }
 
-    /// One direction's output at every step, and then its last states.
-    fn unroll(&self, n: &mut Node<'_, '_>, index: usize, reverse: bool) -> Results {
-        let Self { cell, x, time_axis, rows, hidden, .. } = *self;
-        let (direction, steps) = (self.direction(n, index)?, n.len(x, time_axis));
-        let zeros = n.filled(n.dtype(x), 0.0, &[rows, hidden])?;
-        let (mut states, mut outputs) = (Vec::new(), Vec::new());
-        for (position, name) in (5..).zip(cell.states.iter().copied()) {
-            states.push(
-                self.part(n, position, name, time_axis, index, &[rows, hidden])?.unwrap_or(zeros),
-            );
-        }
-        for step in (0..steps).map(|step| if reverse { steps - 1 - step } else { step }) {
-            n.spend(1)?;
-            let input = n.at(direction.inputs, time_axis, step)?;
-            let input = gates(n, input, cell.gates)?;
-            let mut new = (cell.step)(n, &direction, &input, &states)?;
-            let mut output = new[0];
-            // A row past its end keeps its states, and gives zeros.
-            if let Some(lens) = self.lens {
-                let ended = n.formula([lens], |[lens]| lens.cast(DType::I64).le(step as i64))?;
-                for (new, &old) in new.iter_mut().zip(&states).chain([(&mut output, &zeros)]) {
-                    *new = n.formula([*new, ended], |[new, ended]| new.unless(ended, old))?;
-                }
+    /// As [`whole`](Self::whole), by a step that is written out.
+    fn stepwise(&self, n: &mut Node<'_, '_>, is_quantized: bool) -> Results {
+        let (count, each) = (self.reversed.len(), self.cell.states());
+        let (mut directions, mut states, mut scanned) = (Vec::new(), Vec::new(), Vec::new());
+        let now = n.positions(DType::I32, n.len(self.shares, 0), 0, 3)?;
+        let ended = self.lens.map(|lens| {
+            let lens = n.along(lens, 1, 3)?;
+            n.formula([lens], |[lens]| lens.le(now))
+        });
+        let (ended, shares) = (ended.transpose()?, step::parts(n, self.shares, count)?);
+        for (number, &reverses) in self.reversed.iter().enumerate() {
+            directions.push(self.direction(n, number, is_quantized)?);
+            for &state in &self.states {
+                states.push(n.part(state, 1, number * self.hidden, self.hidden)?);
             }
-            outputs.push(output);
-            states = new;
+            for x in [shares[number]].into_iter().chain(ended) {
+                scanned.push(n.reverse_if(reverses, x, 0)?);
+            }
         }
-        // As in ONNX Runtime, a row of no steps ends in zeros, and not in its initial states.
-        for state in &mut states {
-            *state = match self.lens {
-                _ if steps == 0 => zeros,
-                Some(lens) => {
-                    n.formula([*state, lens], |[state, lens]| state.unless(lens.le(0), 0))?
+        let results = n.steps(&states, &scanned, |n, operands| {
+            let (old, now) = operands.split_at(count * each);
+            let (mut states, mut outputs) = (Vec::new(), Vec::new());
+            for ((direction, old), now) in
+                directions.iter().zip(old.chunks(each)).zip(now.chunks(now.len() / count))
+            {
+                let mut new = direction.step(n, now[0], old)?;
+                let mut output = new[0];
+                // A row past its end keeps its states, and gives zeros.
+                if let Some(&ended) = now.get(1) {
+                    output =
+                        n.formula([output, ended], |[output, ended]| output.unless(ended, 0))?;
+                    for (new, &old) in new.iter_mut().zip(old) {
+                        *new = n.formula([*new, ended], |[new, ended]| new.unless(ended, old))?;
+                    }
                 }
-                None => *state,
-            };
+                states.extend(new);
+                outputs.push(output);
+            }
+            Ok([states, outputs].concat())
+        })?;
+        let (states, outputs) = results.split_at(count * each);
+        let outputs =
+            outputs.iter().zip(self.reversed).map(|(&y, &reverses)| n.reverse_if(reverses, y, 0));
+        let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+        let mut results = vec![n.join(&outputs, 2)?];
+        for state in 0..each {
+            results
+                .push(n.join(&Vec::from_iter(states[state..].iter().copied().step_by(each)), 1)?);
         }
-        if reverse {
-            outputs.reverse();
-        }
-        let all = match steps {
-            0 => n.filled(n.dtype(x), 0.0, &[n.len(x, 0), n.len(x, 1), hidden])?,
-            _ => n.stack(&outputs, time_axis)?,
-        };
-        Ok([vec![all], states].concat())
+        Ok(results)
     }
 }
 
-fn layer(n: &mut Node<'_, '_>, cell: &Cell) -> Results {
-    let [x, _, r] = n.inputs()?;
-    let time_axis = usize::from(n.flag("layout", false));
-    let (rows, [_, _, hidden]) = (n.dims::<3>(x)?[1 - time_axis], n.dims(r)?);
+fn layer(n: &mut Node<'_, '_>, cell: Cell, is_quantized: bool) -> Results {
+    let [given, _, r] = n.inputs()?;
+    let by_row = n.flag("layout", false);
+    let (hidden, depth) =
+        (n.dims::<3>(r)?[if is_quantized { 1 } else { 2 }], n.dims::<3>(given)?[2]);
     let reversed: &[bool] = match n.choice("direction", &["forward", "reverse", "bidirectional"])? {
         "forward" => &[false],
         "reverse" => &[true],
         _ => &[false, true],
     };
-    let lens = n.optional(4).map(|lens| n.along(n.expect("sequence_lens", lens, &[rows])?, 0, 2));
-    let (lens, directions) = (lens.transpose()?, reversed.len());
-    let layer = Layer { cell, x: n.widened(x)?, time_axis, rows, hidden, directions, lens };
-    let results = (0..directions).map(|index| layer.unroll(n, index, reversed[index]));
-    let results = results.collect::<Result<Vec<_>, _>>()?;
-    let join = |output: usize| {
-        let parts: Vec<_> = results.iter().map(|results| results[output]).collect();
-        let joined = n.stack(&parts, time_axis + usize::from(output == 0))?;
-        Ok(n.cast_like(joined, x)?)
+    let (directions, width, x) =
+        (reversed.len(), hidden.saturating_mul(cell.gates()), n.widened(given)?);
+    let (dtype, shape) = (n.dtype(x), [directions, depth, width]);
+    let mut shares = match is_quantized {
+        true => {
+            let each = (0..directions).map(|number| integers(n, 1, number, shape)?.times(n, x));
+            let each = each.collect::<Result<Vec<_>, _>>()?;
+            n.join(&each, 2)?
+        }
+        false => Matrix::Floats(floats(n, 1, shape)?).times(n, x)?,
     };
-    (0..=cell.states.len()).map(join).collect()
+    let mut biases = n.filled(dtype, 0.0, &[directions, width])?;
+    if let Some(all) = n.optional(3) {
+        let all = n.expect("B", all, &[directions, width.saturating_mul(2)])?;
+        let all = n.widened(all)?;
+        let halves = step::parts(n, all, 2)?;
+        let own = n.flatten(halves[0])?;
+        (shares, biases) = (n.binary(BinaryOp::Add, shares, own)?, halves[1]);
+    }
+    let shares = n.move_axis(shares, usize::from(by_row), 0)?;
+    let (steps, rows, mut states) = (n.len(shares, 0), n.len(shares, 1), Vec::new());
+    // Where a state has its axis of directions.
+    let axis = usize::from(by_row);
+    for (position, name) in (5..).zip(["initial_h", "initial_c"]).take(cell.states()) {
+        let shape = if by_row { [rows, directions, hidden] } else { [directions, rows, hidden] };
+        let state = n.optional(position).map_or_else(|| n.filled(dtype, 0.0, &shape), Ok)?;
+        let state = n.move_axis(n.expect(name, state, &shape)?, axis, 1)?;
+        states.push(
+            n.formula([state], |[state]| state.widened().reshape(&[rows, directions * hidden]))?,
+        );
+    }
+    let lens = n.optional(4).map(|lens| n.expect("sequence_lens", lens, &[rows])).transpose()?;
+    let lens = lens.map(|lens| n.cast(lens, DType::I32)).transpose()?;
+    let layer = Layer { cell, reversed, hidden, shares, biases, states, lens };
+
+    let names =
+        n.attribute("activations").iter().flat_map(|given| &given.strings).collect::<Vec<_>>();
+    let usual = defaults(cell).iter().cycle().take(defaults(cell).len() * directions);
+    let has_defaults = names.is_empty()
+        || names.len() >= usual.clone().count()
+            && usual.zip(names).all(|(usual, name)| usual.as_bytes().eq_ignore_ascii_case(name));
+    let is_plain = has_defaults
+        && n.optional(7).is_none()
+        && n.attribute("clip").is_none()
+        && !n.flag("input_forget", false);
+    let is_whole = is_plain
+        && !is_quantized
+        && dtype == DType::F32
+        && steps > 0
+        && hidden > 0
+        && (n.keeps_recurrent_layers() || steps <= MOST_UNROLLED_STEPS);
+    let mut results = if is_whole { layer.whole(n) } else { layer.stepwise(n, is_quantized) }?;
+
+    for (position, result) in results.iter_mut().enumerate() {
+        // As in ONNX Runtime, a row of no steps ends in zeros, and not in its initial states.
+        if position > 0 && steps == 0 {
+            *result = n.filled(dtype, 0.0, &n.shape(*result))?;
+        } else if let Some(lens) = lens.filter(|_| position > 0) {
+            *result = n.formula([*result, lens], |[state, lens]| {
+                state.unless(lens.reshape(&[rows, 1]).le(0), 0)
+            })?;
+        }
+        let last = n.rank(*result) - 1;
+        let apart = n.regroup(*result, last..last + 1, &[directions, hidden])?;
+        let arranged = match (position, by_row) {
+            (0, false) => n.move_axis(apart, 2, 1),
+            (0, true) => n.move_axis(apart, 0, 1),
+            _ => n.move_axis(apart, 1, axis),
+        }?;
+        *result = n.cast_like(arranged, given)?;
+    }
+    Ok(results)
 }

@@ -63,6 +63,9 @@ fn numbers(n: &mut Node<'_, '_>, position: usize) -> Result<Option<Vec<f64>>, Re
 fn stretches(n: &mut Node<'_, '_>, x: Value, crops: bool) -> Result<Vec<Stretch>, Refusal> {
     let scales = match n.attribute("scales") {
         Some(scales) => Some(scales.floats.iter().copied().map(f64::from).collect()),
+        None if n.opset() < 7 => {
+            Some(vec![1.0, 1.0, n.float("height_scale", 1.0), n.float("width_scale", 1.0)])
+        }
         None => numbers(n, if n.opset() < 11 { 1 } else { 2 })?,
     };
     let (factors, by_size) = match (scales, numbers(n, 3)?) {

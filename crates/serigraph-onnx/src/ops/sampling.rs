@@ -1,5 +1,6 @@
 //! Operators that read images at places that are computed at run time.
 
+use crate::host::{HostOp, Regions};
 use serigraph_core::DType;
 use serigraph_graph::{BinaryOp, Op, ReduceOp, Value, Window};
 
@@ -239,13 +240,25 @@ fn roi_align(n: &mut Node<'_, '_>) -> Results {
     let ([_, channels, height, width], [count]) = (n.dims(x)?, n.dims(rows)?);
     let (boxes, samples) =
         (n.expect("rois", boxes, &[count, 4])?, n.count("sampling_ratio", Some(0), 0)?);
-    if samples == 0 {
-        refuse!("its number of samples depends on its boxes; export it with a `sampling_ratio`");
-    }
     let choices = ["half_pixel", "output_half_pixel"];
     let shifted =
         n.opset() >= 16 && n.choice("coordinate_transformation_mode", &choices)? == "half_pixel";
     let bins = [n.count("output_height", Some(1), 1)?, n.count("output_width", Some(1), 1)?];
+    let averages = n.choice("mode", &["avg", "max"])? == "avg";
+    // A count of boxes that a segment has just found is not worth a program of its own.
+    if samples == 0 || n.follows_a_segment() && n.dtype(x) != DType::F64 {
+        if height == 0 || width == 0 {
+            refuse!("its images of shape {:?} are empty", n.shape(x));
+        }
+        let scale = n.float("spatial_scale", 1.0) as f32;
+        let op = HostOp::Align(Regions { bins, samples, scale, is_shifted: shifted, averages });
+        let images = n.move_axis(x, 1, 3)?;
+        let operands =
+            [n.cast(images, DType::F32)?, n.cast(boxes, DType::F32)?, n.cast(rows, DType::I64)?];
+        let pooled = n.on_host(op, &operands, None)?[0];
+        let pooled = n.cast_like(pooled, x)?;
+        return one(n.move_axis(pooled, 3, 1));
+    }
     let mut taps = Vec::new();
     for (axis, len) in [height, width].into_iter().enumerate() {
         let [start, end] = box_sides(n, boxes, 1 - axis, 3)?;
@@ -263,7 +276,7 @@ fn roi_align(n: &mut Node<'_, '_>) -> Results {
         }
         taps.push(own);
     }
-    let (row, averages) = (n.along(rows, 0, 3)?, n.choice("mode", &["avg", "max"])? == "avg");
+    let row = n.along(rows, 0, 3)?;
     let read = sample(
         n,
         x,

@@ -1,32 +1,57 @@
-//! Sequences and optional values, which exist only at import.
+//! Sequences and optional values. They exist only at import, unless a loop or the data decides
+//! what a sequence holds.
 
 use serigraph_core::{DType, Scalar};
 use serigraph_graph::Value;
 
+use super::control::in_segments;
 use super::indexing::cut;
-use super::{ItemTable, Items};
+use super::{ImportItems, ItemTable, Items};
 use crate::error::{Refusal, refuse};
 use crate::file::tensor::sizes;
+use crate::host::{Call, Loop, Role, SequenceOp};
+use crate::limits::MOST_UNROLLED_TRIPS;
 use crate::node::item::Item;
 use crate::node::{Node, resolve_axis};
 
 pub(super) const TABLE: ItemTable = &[
-    ("ConcatFromSequence", concat),
+    ("ConcatFromSequence", |n| held_or(n, None, concatenation(n)?, concat)),
     ("Optional", |n| give(n.item(0))),
     ("OptionalGetElement", element),
     ("OptionalHasElement", has_element),
-    ("SequenceAt", at),
+    ("SequenceAt", |n| held_or(n, Some(1), SequenceOp::At, at)),
     ("SequenceConstruct", |n| give(n.variadic()?)),
     ("SequenceEmpty", |_| give(Vec::new())),
-    ("SequenceErase", erase),
-    ("SequenceInsert", insert),
-    ("SequenceLength", length),
+    ("SequenceErase", |n| held_or(n, Some(1), SequenceOp::Erase, erase)),
+    ("SequenceInsert", |n| held_or(n, Some(2), SequenceOp::Insert, insert)),
+    ("SequenceLength", |n| held_or(n, None, SequenceOp::Length, length)),
     ("SequenceMap", map),
     ("SplitToSequence", split),
 ];
 
 fn give(item: impl Into<Item>) -> Items {
     Ok(vec![item.into()])
+}
+
+/// Leaves `op` to the run if that holds the sequence, or if the input at `position` is data.
+fn held_or(
+    n: &mut Node<'_, '_>,
+    position: Option<usize>,
+    op: SequenceOp,
+    at_import: ImportItems,
+) -> Items {
+    let position = position.and_then(|position| n.optional(position));
+    if !(n.is_resumed()
+        || matches!(n.item(0), Item::Held(_))
+        || position.is_some_and(|it| n.is_data(it)))
+    {
+        return at_import(n);
+    }
+    n.call(Call::Sequence(op), None, n.items(0), 1)
+}
+
+fn concatenation(n: &Node<'_, '_>) -> Result<SequenceOp, Refusal> {
+    Ok(SequenceOp::Concat { axis: n.required("axis")?.i, stacks: n.flag("new_axis", false) })
 }
 
 fn element(n: &mut Node<'_, '_>) -> Items {
@@ -120,6 +145,27 @@ fn split(n: &mut Node<'_, '_>) -> Items {
 }
 
 fn map(n: &mut Node<'_, '_>) -> Items {
+    let inputs = n.items(0);
+    let is_long = |item: &Item| match item {
+        Item::Sequence(values) => values.len() > MOST_UNROLLED_TRIPS && n.can_wait(),
+        other => matches!(other, Item::Held(_)),
+    };
+    if !inputs.iter().any(is_long)
+        && let Some(results) = n.attempt(map_each)?
+    {
+        return Ok(results);
+    }
+    let role = |item: &Item| {
+        if matches!(item, Item::Sequence(_) | Item::Held(_)) { Role::Scanned } else { Role::Whole }
+    };
+    let roles = Vec::from_iter(inputs.iter().map(role));
+    if roles.first() != Some(&Role::Scanned) {
+        refuse!("it needs a sequence");
+    }
+    in_segments(n, Loop { roles, has_condition: false, gives_sequences: true }, inputs)
+}
+
+fn map_each(n: &mut Node<'_, '_>) -> Items {
     let (inputs, len) = (n.items(0), n.item(0).sequence()?.len());
     if inputs.iter().any(|item| matches!(item, Item::Sequence(values) if values.len() != len)) {
         refuse!("its sequences differ in length");

@@ -2,7 +2,7 @@
 
 use serigraph_core::{DType, Scalar, Tensor};
 use serigraph_graph::index::broadcast_shapes;
-use serigraph_graph::{BinaryOp, Op, Value};
+use serigraph_graph::{BinaryOp, Op, UnaryOp, Value};
 
 use super::indexing::coordinates;
 use super::scatter::{scatter, scatter_flat};
@@ -107,8 +107,29 @@ fn flatten(n: &mut Node<'_, '_>) -> Results {
     one(as_matrix(n, x, axis))
 }
 
+/// A range whose values come from data, so that only their count decides a shape.
+fn moving_range(n: &mut Node<'_, '_>) -> Results {
+    let [start, limit, delta] = n.inputs()?;
+    let count = n.formula([start, limit, delta], |terms| {
+        let wide = if terms[0].dtype().is_float() { DType::F64 } else { DType::I64 };
+        let [start, limit, delta] = terms.map(|term| term.reshape(&[]).cast(wide));
+        match wide {
+            DType::I64 => ((limit - start + delta - delta.sign()) / delta).max(0),
+            _ => ((limit - start) / delta).unary(UnaryOp::Ceil).cast(DType::I64).max(0),
+        }
+    })?;
+    let (count, wide) = (sizes(&n.measure(count)?)?, n.widened(start)?);
+    let dtype = n.dtype(wide);
+    let steps = n.iota(dtype, &count, 0)?;
+    one(n.precise([start, delta], |[start, delta]| delta.reshape(&[]) * steps + start.reshape(&[])))
+}
+
 fn range(n: &mut Node<'_, '_>) -> Results {
-    let like = n.input(0)?;
+    let [like, limit, delta] = n.inputs()?;
+    let is_float = n.dtype(limit).is_float();
+    if n.is_resumed() || n.is_data(like) || n.is_data(delta) || is_float && n.is_data(limit) {
+        return moving_range(n);
+    }
     let [start, limit, delta] = [n.known_scalar(0)?, n.known_scalar(1)?, n.known_scalar(2)?];
     let count = match (start, limit, delta) {
         _ if !delta.is_true() => refuse!("its step is zero"),

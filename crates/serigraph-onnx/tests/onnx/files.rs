@@ -209,12 +209,13 @@ fn a_file_that_is_no_model_is_refused_by_name() {
 
 #[test]
 fn a_model_of_another_domain_alone_is_refused_by_its_operators() {
-    let mut proto = ModelProto::decode(&writer(1, "y = Scaler a", "1").finish(&["y"])[..]).unwrap();
+    let mut proto =
+        ModelProto::decode(&writer(1, "y = DictVectorizer a", "1").finish(&["y"])[..]).unwrap();
     proto.opset_import[0].domain = "ai.onnx.ml".into();
     refused(Model::from_bytes(proto.encode_to_vec()), "no standard opset").unwrap();
     proto.graph.as_mut().unwrap().node[0].domain = "ai.onnx.ml".into();
     let model = Model::from_bytes(proto.encode_to_vec()).unwrap();
-    refused(model.check_operators(), "ai.onnx.ml.Scaler").unwrap();
+    refused(model.check_operators(), "ai.onnx.ml.DictVectorizer").unwrap();
 }
 
 #[test]

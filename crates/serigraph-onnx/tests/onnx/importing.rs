@@ -47,7 +47,7 @@ fn a_faulty_model_is_refused_by_name() {
         writer.graph.node[0].domain = "com.example".into();
     }
     let rows: [(i64, &str, Edit, &str); 10] = [
-        (6, "y = Neg a", |_| (), "opset 6, but Serigraph reads opsets 7 to 29"),
+        (30, "y = Neg a", |_| (), "opset 30, but Serigraph reads opsets 1 to 29"),
         (30, "y = Neg a", |_| (), "opset 30"),
         (13, "x = Zig a; z = Zag x; y = Zig z", |_| (), "lacks: Zag, Zig;"),
         (13, "y = Neg a", foreign, "lacks: com.example.Neg"),

@@ -54,7 +54,8 @@ fn run(model: &Model, inputs: &str) -> Outcome<Vec<Tensor>> {
     let (graph, inputs) = (import(model, inputs)?.graph, table::tensors(inputs));
     let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
     let outputs = evaluate(&graph, model.weights(), &views)?;
-    let rewritten = recognize(&simplify(&fold_parameters(&graph, model.weights(), |_, _| true)?)?)?;
+    let rewritten =
+        recognize(&simplify(&fold_parameters(graph.clone(), model.weights(), |_, _| true)?)?)?;
     table::close(&evaluate(&rewritten, model.weights(), &views)?, &outputs, 4.0)?;
     Ok(outputs)
 }

@@ -169,7 +169,7 @@ fn unrolling_stops_at_the_limit() {
         holding(writer(13, "y = Loop _ a a body=", "bool[] 1"), [body("i go x", "", "go x")]);
     refused(run(&model(endless).unwrap(), "bool[] 1"), TOO_LARGE).unwrap();
     let rows = [
-        ("y = RNN a b b", "[1000000000,1,1]; [1,1,1]"),
+        ("y = RNN a b b clip=1.0", "[1000000000,1,1]; [1,1,1]"),
         ("y = Det a", "[100000,100000]"),
         ("y = ConvInteger a a", "u8[1,1000000000000,1]"),
         ("s = SplitToSequence a; y = SequenceLength s", "[1000000000]"),

@@ -224,7 +224,7 @@ const COMPOSED: &[Case] = &[
     (13, "y = Mod a b", "u8 250; u8 200", "u8 50"),
     (28, "y = BitShift a b direction=RIGHT", "i8 -128 -1 127 -5; i8 7 9 7 1", "i8 -1 -1 0 -3"),
     (11, "y = BitShift a b direction=LEFT", "u64 3 1; u64 63 64", "u64 9223372036854775808 0"),
-    (26, "y = BitCast a to=6", "1", "!integers only"),
+    (26, "y = BitCast a to=6", "1", "i32 1065353216"),
     (29, "p = Pack a radix=3 group_size=39; y = Unpack p b radix=3 group_size=39", "u8 2 1 0 2; i64[] 4", "u8 2 1 0 2"),
     (29, "y = Unpack a b bits=4", "u8 1; i64[] 3", "!do not fill"),
     (13, "y = Mean a a", "f16 60000", "f16 60000"),
@@ -252,8 +252,10 @@ const COMPOSED: &[Case] = &[
     (13, "y = Resize a _ b", "[10]; 0.7", "1 3 4 5 7 8 10"),
     (13, "y = Resize a _ b mode=linear", "u8 0 255; 2", "u8 0 63 191 255"),
     (13, "y = Resize a", "[2]", "!either scales or sizes"),
-    (19, "y = AveragePool a kernel_shape=2, dilations=2, strides=2, ceil_mode=1 count_include_pad=1", "[1,1,4]", "!runtimes disagree"),
-    (16, "y = RoiAlign a b c", "[1,1,2,2]; [1,4]; i64 0", "!`sampling_ratio`"),
+    (19, "y = AveragePool a kernel_shape=2, dilations=2, strides=2, ceil_mode=1 count_include_pad=1", "[1,1,4]", "[1,1,2] 2 1.5"),
+    (16, "y = RoiAlign a b c", "[1,1,2,2]; [1,4] 0 0 2 2; i64 0", "[1,1,1,1] 2.5"),
+    (16, "y = RoiAlign a b c", "[1,1,2,2]; [1,4]; i64 1", "!in image 1 of 1"),
+    (11, "y = NonMaxSuppression a b c d", "[1,1,4]; [1,1,1]; i64 1; 2", "!not from 0 to 1"),
     (14, "y h = RNN a b b _ _ c", "[0,1,1]; [1,1,1]; [1,1,1] 7", "[0,1,1,1]; [1,1,1] 0"),
     (14, "y = RNN a a a activations=Gelu,", "[1,1,1]", "!`Gelu` is not an activation"),
     (14, "y = LSTM a a a", "[1,1,1]", "!`W` has shape [1, 1, 1], but needs [1, 4, 1]"),
@@ -290,8 +292,25 @@ const UNSPECIFIED: &[Case] = &[
     (13, "y = Compress a b", "[2]; bool 0 1 1", "2"),
 ];
 
+#[rustfmt::skip]
+const EARLY: &[Case] = &[
+    (6, "y = Add a b broadcast=1 axis=0", "[2,2]; 10 20", "[2,2] 11 12 23 24"),
+    (1, "y = Less a b broadcast=1", "[2,2]; 2 4", "bool[2,2] 1 1 0 0"),
+    (6, "y = PRelu a b", "[1,2,2] -1 1 -1 -2; 2 3", "[1,2,2] -2 1 -3 -6"),
+    (1, "y = Cast a to=INT32", "1.5", "i32 1"),
+    (1, "y = Cast a to=STRING", "1.5", "!no type of number"),
+    (1, "y = Reshape a shape=2,-1", "[4]", "[2,2] 1 2 3 4"),
+    (1, "y = Concat a a", "[2,1]", "[2,2] 1 1 2 2"),
+    (1, "y = Pad a paddings=1,0", "[2]", "0 1 2"),
+    (1, "y = Tile a b c", "[2,1]; [] 2; [] 1", "[2,2] 1 1 2 2"),
+    (1, "y = Upsample a height_scale=1.0 width_scale=2.0", "[1,1,1,2]", "[1,1,1,4] 1 1 2 2"),
+    (1, "y = GlobalLpPool a p=0.5", "[1,1,2] 4 9", "[1,1,1] 25"),
+    (1, "y = Selu a", "1", "1.0507"),
+];
+
 fn cases() -> Vec<Case> {
-    [ELEMENTWISE, INDEXING, LINEAR, REDUCTION, SHAPES, WINDOWS, COMPOSED, UNSPECIFIED].concat()
+    [ELEMENTWISE, INDEXING, LINEAR, REDUCTION, SHAPES, WINDOWS, COMPOSED, UNSPECIFIED, EARLY]
+        .concat()
 }
 
 #[test]

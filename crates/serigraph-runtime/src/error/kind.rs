@@ -94,7 +94,7 @@ impl Error {
                 ErrorKind::Cluster
             }
             Checkpoint { .. } | Executable { .. } => ErrorKind::Model,
-            HostMemory { .. } => ErrorKind::Memory,
+            HostMemory { .. } | DataTooLarge { .. } => ErrorKind::Memory,
             Thread(_) | NoBackend(_) | NotBuilt(_) | CannotTrain(_) | Device(_) => {
                 ErrorKind::Device
             }

@@ -5,6 +5,7 @@ mod cluster;
 mod defect;
 mod kind;
 
+use serigraph_graph::{Graph, Op};
 use std::io;
 use std::path::PathBuf;
 
@@ -90,6 +91,12 @@ pub enum Error {
     )]
     HostMemory { needed: u64, available: u64 },
     #[error(
+        "node `{node}` needs {bytes} bytes ({}){}, but {reason}",
+        ByteSize::new(*bytes),
+        decided_by.as_ref().map_or(String::new(), |node| format!(" for a size that `{node}` found in the data"))
+    )]
+    DataTooLarge { node: String, bytes: u64, decided_by: Option<String>, reason: String },
+    #[error(
         "`tensorLocationSettingsOverride` names `{0}`, which is no weight and no node's result; correct it"
     )]
     UnknownWeight(TensorId),
@@ -98,7 +105,10 @@ pub enum Error {
         quoted(streams)
     )]
     UnknownStream { name: TensorId, streams: Vec<TensorId> },
-    #[error("no input has an axis called `{name}`; the named axes are: {}", quoted(named))]
+    #[error(
+        "no input has an axis called `{name}`, and no node has that name; the named axes are: {}",
+        quoted(named)
+    )]
     UnknownAxis { name: String, named: Vec<TensorId> },
     #[error("cannot use the cache at `{}`: {error}", path.display())]
     Cache { path: PathBuf, error: io::Error },
@@ -229,6 +239,27 @@ fn quoted(names: &[TensorId]) -> String {
 }
 
 impl Error {
+    /// Where a segment's `graph` does not fit, this names the node with the largest result.
+    pub(crate) fn blaming(self, graph: &Graph) -> Self {
+        let made = graph
+            .nodes()
+            .iter()
+            .filter(|node| !matches!(node.op(), Op::Input { .. } | Op::Parameter { .. }));
+        let largest = made
+            .map(|node| (graph.info(node.result()).bytes() as u64, node))
+            .rev()
+            .max_by_key(|it| it.0);
+        match largest.filter(|_| self.kind() == ErrorKind::Memory) {
+            Some((bytes, node)) => Self::DataTooLarge {
+                node: node.origin().name.to_string(),
+                bytes,
+                decided_by: None,
+                reason: self.to_string(),
+            },
+            None => self,
+        }
+    }
+
     /// Where rows mix, this names the `model`'s own operator, and not a primitive that it became.
     #[doc(hidden)]
     pub fn in_terms_of(mut self, model: &serigraph_onnx::Model) -> Self {

@@ -45,7 +45,7 @@ struct State {
     /// What each session holds whatever runs.
     standing: HashMap<u64, u64>,
     started: HashMap<u64, Started>,
-    /// What the compilations hold, and how many of them are at work.
+    /// What the compilations and the runs of segments hold, and how many of them are at work.
     compiling: u64,
     compilers: usize,
     /// Whether one waits for more while it holds some. A second must not, or neither could go on.
@@ -60,12 +60,14 @@ impl State {
         others.fold(0, |sum, (_, bytes)| sum.saturating_add(*bytes))
     }
 
+    /// What is left of `limit` for runs and compilations.
+    fn unreserved(&self, limit: u64) -> u64 {
+        self.standing.values().fold(limit, |room, bytes| room.saturating_sub(*bytes))
+    }
+
     /// What is left of `limit` for runs.
     fn room(&self, limit: u64) -> u64 {
-        self.standing
-            .values()
-            .fold(limit, |room, bytes| room.saturating_sub(*bytes))
-            .saturating_sub(self.compiling)
+        self.unreserved(limit).saturating_sub(self.compiling)
     }
 
     /// The tickets of other sessions' runs that could need, to go on, the memory that a compilation
@@ -131,9 +133,13 @@ impl Admission {
         lock(&self.state).others(member)
     }
 
-    /// Whether a plan of `member` still fits beside the other sessions.
-    pub(super) fn fits(&self, member: u64, claim: &Claim) -> bool {
-        claim.peak.saturating_add(self.others(member)) <= self.limit
+    /// What is left beside a plan of `member` and the other sessions, if it still fits.
+    pub(super) fn slack(&self, member: u64, claim: &Claim) -> Option<u64> {
+        self.limit.checked_sub(claim.peak.saturating_add(self.others(member)))
+    }
+
+    pub(super) fn unreserved(&self) -> u64 {
+        lock(&self.state).unreserved(self.limit)
     }
 
     /// Joins the line, at its front if it `has_memory` already, and returns once it is next and `may_go`.
@@ -170,10 +176,14 @@ impl Admission {
     }
 
     fn admit(&self, claim: &Arc<Claim>, state: &mut State) -> bool {
-        let (lanes, room) = (state.busy + claim.lanes, state.room(self.limit));
-        let is_alone = state.busy == 0 && state.compilers == 0;
+        let (room, is_alone) = (state.room(self.limit), state.busy == 0 && state.compilers == 0);
+        self.admit_in(room, is_alone, claim, state)
+    }
+
+    fn admit_in(&self, room: u64, is_alone: bool, claim: &Arc<Claim>, state: &mut State) -> bool {
+        let lanes = state.busy + claim.lanes;
         let admitted = state.held.admit(claim, lanes, room, is_alone)
-            || state.busy == 0 && {
+            || state.busy == 0 && (room > 0 || is_alone) && {
                 self.let_go(state);
                 state.held.admit(claim, lanes, room, is_alone)
             };
@@ -195,7 +205,13 @@ impl Admission {
                 .extend(admitted.then_some((ticket, Started { member, peak: claim.peak })));
             admitted
         })?;
-        Ok(RunPermit { admission: self, ticket, claim: claim.clone(), since: Some(Instant::now()) })
+        Ok(RunPermit {
+            admission: self,
+            ticket,
+            claim: claim.clone(),
+            since: Some(Instant::now()),
+            can_make_way: true,
+        })
     }
 
     pub(super) fn compile(
@@ -217,12 +233,15 @@ pub(super) struct RunPermit<'a> {
     claim: Arc<Claim>,
     /// When it was last admitted, unless it is making way.
     since: Option<Instant>,
+    /// A segment cannot, since its run would keep the tensors that it holds.
+    can_make_way: bool,
 }
 
 impl RunPermit<'_> {
     pub(super) fn should_make_way(&self) -> bool {
         let Admission { waiting, state, limit, .. } = self.admission;
-        waiting.load(Relaxed) > 0
+        self.can_make_way
+            && waiting.load(Relaxed) > 0
             && self.since.is_some_and(|since| since.elapsed() > TIME_SLICE)
             && lock(state).next(*limit).is_some()
     }
@@ -249,7 +268,7 @@ impl Drop for RunPermit<'_> {
     }
 }
 
-/// A compilation's part of the budget, which dropping gives back.
+/// The part of the budget that a compilation or a run of segments has, which dropping gives back.
 pub(super) struct CompilePermit<'a> {
     admission: &'a Admission,
     member: u64,
@@ -258,7 +277,49 @@ pub(super) struct CompilePermit<'a> {
     wanted: AtomicU64,
 }
 
-impl CompilePermit<'_> {
+impl<'a> CompilePermit<'a> {
+    /// Admits a segment, whose run holds `held` of this permit's bytes. It does not wait in line,
+    /// since those ahead may be waiting for that memory.
+    pub(super) fn start(
+        &self,
+        claim: &Arc<Claim>,
+        held: u64,
+        cancel: &Cancel,
+    ) -> Result<RunPermit<'a>, Error> {
+        let admission = self.admission;
+        loop {
+            let (mut state, own) = (lock(&admission.state), self.bytes.load(Relaxed));
+            let room =
+                state.unreserved(admission.limit).saturating_sub(state.compiling - own + held);
+            if admission.admit_in(
+                room,
+                state.busy == 0 && state.compiling == own,
+                claim,
+                &mut state,
+            ) {
+                let (ticket, since) = (admission.ticket(), Some(Instant::now()));
+                return Ok(RunPermit {
+                    admission,
+                    ticket,
+                    claim: claim.clone(),
+                    since,
+                    can_make_way: false,
+                });
+            }
+            drop(state);
+            self.raise(u64::MAX, cancel)?;
+        }
+    }
+
+    /// Gives back what it has over `bytes`.
+    pub(super) fn lower(&self, bytes: u64) {
+        let over = self.bytes.load(Relaxed).saturating_sub(bytes.max(1));
+        if over > 0 {
+            self.bytes.fetch_sub(over, Relaxed);
+            self.admission.change(|state| state.compiling -= over);
+        }
+    }
+
     /// Waits until it has `bytes`, or else all that there is. Where it must not wait with the
     /// memory that it has, it fails, and is to start again with what it [`wanted`](Self::wanted).
     pub(super) fn raise(&self, bytes: u64, cancel: &Cancel) -> Result<(), Error> {

@@ -168,9 +168,16 @@ impl Member {
         self.admission().iter().for_each(|admission| admission.set_standing(self.id, Some(bytes)));
     }
 
-    /// Whether a plan still fits beside the other sessions, which may have grown since it was made.
-    pub(crate) fn fits(&self, claim: Option<&Arc<Claim>>) -> bool {
-        self.admission().zip(claim).is_none_or(|(admission, claim)| admission.fits(self.id, claim))
+    /// What a plan leaves of the budget, unless the other sessions have grown so that it no longer fits.
+    pub(crate) fn slack(&self, claim: Option<&Claim>) -> Option<u64> {
+        self.admission()
+            .zip(claim)
+            .map_or(Some(u64::MAX), |(admission, claim)| admission.slack(self.id, claim))
+    }
+
+    /// What the sessions leave of the budget for all their work, if there is one.
+    pub(crate) fn unreserved(&self) -> Option<u64> {
+        self.admission().map(Admission::unreserved)
     }
 
     fn address(&self) -> Option<usize> {
@@ -210,7 +217,7 @@ impl Member {
     /// Waits until the budget has room for a compilation that takes `bytes`.
     pub(crate) fn compile(&self, bytes: u64, cancel: &Cancel) -> Result<Compiling<'_>, Error> {
         let permit = self.waitable()?.map(|it| it.compile(self.id, bytes, cancel)).transpose()?;
-        Ok(Compiling { permit, cancel: cancel.clone() })
+        Ok(Compiling { permit: permit.map(Arc::new), held: 0, cancel: cancel.clone() })
     }
 }
 
@@ -247,16 +254,35 @@ impl Running<'_> {
     }
 }
 
-/// A compilation that has been admitted.
+/// A compilation that has been admitted, or a run of segments, which compiles and runs within it.
+#[derive(Clone)]
 pub struct Compiling<'a> {
-    permit: Option<CompilePermit<'a>>,
+    permit: Option<Arc<CompilePermit<'a>>>,
+    /// What the tensors of such a run take of it. All that is asked for comes on top.
+    pub(crate) held: u64,
     cancel: Cancel,
 }
 
-impl Compiling<'_> {
+impl<'a> Compiling<'a> {
     /// Waits until it has `bytes`, or else all that there is.
     pub fn raise(&self, bytes: u64) -> Result<(), Error> {
-        self.permit.as_ref().map_or(Ok(()), |permit| permit.raise(bytes, &self.cancel))
+        let all = self.held.saturating_add(bytes);
+        self.permit.as_ref().map_or(Ok(()), |permit| permit.raise(all, &self.cancel))
+    }
+
+    /// Gives back all but what is held.
+    pub(crate) fn lower(&self) {
+        self.permit.iter().for_each(|permit| permit.lower(self.held));
+    }
+
+    /// Admits a segment.
+    pub(crate) fn start(&self, claim: Option<&Arc<Claim>>) -> Result<Running<'a>, Error> {
+        let admitted = self
+            .permit
+            .as_ref()
+            .zip(claim)
+            .map(|(it, claim)| it.start(claim, self.held, &self.cancel));
+        Ok(Running(admitted.transpose()?))
     }
 
     /// What it must start again with, if [`raise`](Self::raise) failed for that.
@@ -266,6 +292,9 @@ impl Compiling<'_> {
 
     /// Takes what is free, up to `bytes` in all, and tells how much it then has.
     pub(crate) fn take_up_to(&self, bytes: u64) -> u64 {
-        self.permit.as_ref().map_or(bytes, |permit| permit.take_up_to(bytes))
+        let take = |permit: &Arc<CompilePermit<'_>>| {
+            permit.take_up_to(self.held.saturating_add(bytes)).saturating_sub(self.held)
+        };
+        self.permit.as_ref().map_or(bytes, take)
     }
 }

@@ -1,10 +1,11 @@
 //! How a session runs inputs of given shapes.
 
 mod ranks;
+mod segments;
 
-use std::collections::HashMap;
 use std::fmt;
 
+use foldhash::HashMap;
 use serigraph_compiler::{
     RunSchedule, SplitReason, arena_lower_bound, loaded_bytes, spilled_bytes,
 };
@@ -13,6 +14,7 @@ use serigraph_options::ByteSize;
 use serigraph_sharding::RowsMix;
 
 pub use self::ranks::{Exchange, RankPlan, of_training, ranks_in_words, ranks_to_json};
+pub use self::segments::{Segments, UnknownSize, segments_in_words, segments_to_json};
 use crate::config::Config;
 use crate::lanes::Lanes;
 use crate::words::{counted, flops, printable};
@@ -81,6 +83,8 @@ pub struct Plan {
     pub cached: Option<bool>,
     /// Each rank's part, where there are several.
     pub ranks: Vec<RankPlan>,
+    /// Set if the model runs in segments. All else is then said of the one that takes the most memory.
+    pub segments: Option<Segments>,
 }
 
 /// A part of a model, on one device.
@@ -103,7 +107,7 @@ impl Plan {
         let most =
             |measure: fn(&Program) -> usize| programs().map(|p| measure(p)).max().unwrap_or(0);
         // Each weight, and whether it is on any device.
-        let mut weights: HashMap<&WeightSpec, bool> = HashMap::new();
+        let mut weights: HashMap<&WeightSpec, bool> = HashMap::default();
         for program in programs() {
             for buffer in program.buffers() {
                 if let Place::Weight(at) | Place::Remote(at) = buffer.place {
@@ -169,6 +173,7 @@ impl Plan {
                 .fold(0, |sum, p| sum.saturating_add(spilled_bytes(p))),
             rebuilt: None,
             cached: None,
+            segments: None,
             ranks: ranks::of_inference(schedule, config),
             peak_bytes: schedule.peak_bytes(),
         }
@@ -272,6 +277,9 @@ impl fmt::Display for Plan {
         writeln!(f, "device   {}, backend {}", self.device, self.backend)?;
         for line in ranks_in_words(&self.ranks) {
             writeln!(f, "ranks    {line}")?;
+        }
+        for line in self.segments.iter().flat_map(segments_in_words) {
+            writeln!(f, "segments {line}")?;
         }
         let reason = printable(&self.reason_in_words());
         writeln!(f, "batch    {}: {reason}", self.batch_in_words())?;

@@ -1,15 +1,16 @@
 //! A run's schedule, with its programs on their devices.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use serigraph_compiler::{Earlier, RunSchedule};
 use serigraph_core::{TensorId, TensorInfo};
 use serigraph_device::{LoadedProgram, Place, Program};
-use serigraph_graph::{Graph, SharedBytes, Weights};
-use serigraph_onnx::{OnnxError, TensorSpec};
+use serigraph_graph::{Graph, SharedBytes, Weights, overhead};
+use serigraph_onnx::OnnxError;
+use serigraph_onnx::internal::{Rest, Segment};
 
-use super::Remembered;
+use super::{Remembered, Variant};
 use crate::config::Config;
 use crate::executor::Claim;
 use crate::flow::Flow;
@@ -25,18 +26,59 @@ pub struct Planned {
     pub plan: Plan,
 }
 
+/// What is held of the host's budget beside a plan.
+#[derive(Clone, Copy, Default)]
+pub struct Beside {
+    /// By the other sessions.
+    pub others: u64,
+    /// By its own run, if it is a segment's: the tensors that are alive, its results among them.
+    pub run: Option<u64>,
+}
+
+impl Beside {
+    /// For `segment`, as it was `wanted`.
+    pub fn new(others: u64, wanted: &super::Wanted<'_>, segment: &Segment) -> Self {
+        let graph = &segment.imported.graph;
+        let results = graph.outputs().iter().filter(|_| segment.rest.is_some());
+        let run = results.fold(wanted.live, |sum, output| {
+            sum.saturating_add(tensor_bytes(graph.info(output.value)))
+        });
+        Self {
+            others,
+            run: (segment.rest.is_some() || !wanted.is_first())
+                .then_some(run.saturating_add(overhead::FREED)),
+        }
+    }
+
+    /// What is not the plan's own.
+    fn bytes(self) -> u64 {
+        self.others.saturating_add(self.run.unwrap_or(0))
+    }
+}
+
+/// What a tensor between two segments takes, with its record.
+pub(crate) fn tensor_bytes(info: &TensorInfo) -> u64 {
+    overhead::buffer(info.bytes()) + overhead::NODE
+}
+
 impl Planned {
-    /// `others` is what other sessions hold of the budget.
     pub fn new(
         imported: &Graph,
         weights: &Weights,
         config: &Config,
-        others: u64,
+        beside: Beside,
         earlier: &dyn Earlier,
     ) -> Result<Self, Error> {
         let outputs = imported.outputs().iter().map(|it| (&it.name, imported.info(it.value)));
-        let held = others.saturating_add(Flow(&config.options).total_bytes(outputs));
-        let mut compiler = config.compiler(imported.nodes().len(), held);
+        let (nodes, held) = (
+            imported.nodes().len(),
+            beside.bytes().saturating_add(Flow(&config.options).total_bytes(outputs)),
+        );
+        let mut compiler = match beside.run {
+            None => config.compiler(nodes, held),
+            Some(_) => config
+                .segment_compiler(nodes, held.saturating_add(config.budget.beside_a_segment())),
+        };
         compiler.earlier = earlier;
         let graph = compiler.optimize(imported, weights)?;
         tracing::debug!(
@@ -49,7 +91,9 @@ impl Planned {
         drawing::draw_schedule(&schedule, &config.options)?;
         let lanes = Lanes::new(&schedule, config);
         let plan = Plan::new(&schedule, lanes, config);
-        plan.warn_of_idle_devices(&schedule, config);
+        if beside.run.is_none() {
+            plan.warn_of_idle_devices(&schedule, config);
+        }
         Ok(Self { graph, schedule, lanes, plan })
     }
 }
@@ -70,14 +114,21 @@ pub struct Compiled {
     pub schedule: RunSchedule,
     pub lanes: Lanes,
     pub output_infos: Vec<TensorInfo>,
+    /// The node that makes each.
+    pub(crate) makers: Vec<Arc<str>>,
     pub plan: Plan,
     /// The inputs whose values decided a shape, by position.
     pub shape_inputs: Vec<usize>,
     /// The weights whose values did.
     pub(super) shape_weights: Vec<TensorId>,
-    /// The nodes of the imported graph, and what other sessions held when it was planned.
+    /// The slot of each input of its graph, and what follows it unless that ends the model.
+    pub(crate) reads: Vec<usize>,
+    pub rest: Option<Arc<Rest>>,
+    /// The nodes of the imported graph, and what else was held when it was planned.
     pub(super) nodes: usize,
-    pub(super) others: u64,
+    pub(super) beside: Beside,
+    /// What it takes of the heap.
+    pub(super) bytes: u64,
     /// For each of the schedule's routes and each replica that has work, the stages.
     pub(crate) programs: Vec<Vec<Vec<Arc<DeviceProgram>>>>,
     pub(super) claim: Option<Arc<Claim>>,
@@ -86,8 +137,7 @@ pub struct Compiled {
 }
 
 impl Remembered for Compiled {
-    /// The inputs beside those that its model requires.
-    type Variant = Vec<TensorSpec>;
+    type Variant = Variant;
 
     fn shape_inputs(&self) -> &[usize] {
         &self.shape_inputs
@@ -96,13 +146,41 @@ impl Remembered for Compiled {
     fn claim(&self) -> Option<&Arc<Claim>> {
         self.claim.as_ref()
     }
+
+    fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+/// What a plan with this `schedule` and `rest` takes of the heap. A tight budget also counts what it
+/// keeps from going back to the system.
+pub(super) fn heap_bytes(schedule: &RunSchedule, rest: Option<&Rest>, config: &Config) -> u64 {
+    use overhead::{LOADED_STEP, NODE, PINNED_BY_ANOTHER, STEP, WEIGHT};
+    let each = schedule.programs().map(|(graph, program)| {
+        let [nodes, steps, weights] =
+            [graph.nodes().len(), program.steps().len(), program.weights().len()]
+                .map(|len| len as u64);
+        nodes * NODE + steps * (STEP + LOADED_STEP) + weights * WEIGHT + program.code().len() as u64
+    });
+    let cursors = rest
+        .into_iter()
+        .flat_map(|rest| rest.calls.iter().flat_map(|call| &call.body).chain(&rest.next));
+    let pinned = schedule
+        .host
+        .filter(|_| config.budget.is_tight())
+        .map(|host| host.compiling / PINNED_BY_ANOTHER);
+    each.chain(cursors.map(|cursor| cursor.bytes())).chain(pinned).sum()
 }
 
 impl Compiled {
     /// What it takes of the host's budget, but for the list of its weights.
     pub(super) fn bare_claim(&self, config: &Config) -> Option<Claim> {
         let mut claim =
-            config.budget.limit.and(Claim::new(&self.schedule, self.others, self.nodes))?;
+            config.budget.limit.and(Claim::new(&self.schedule, self.beside.bytes(), self.nodes))?;
+        claim.spare = match self.beside.run {
+            None => config.budget.other_plans() as u64 * self.bytes,
+            Some(_) => config.budget.segment_plans(),
+        };
         // Each run has totals of its own, and at least one lane.
         let outputs = self.schedule.routes[0].split.outputs.iter().zip(&self.output_infos);
         claim.needs.lane =
@@ -111,6 +189,23 @@ impl Compiled {
             claim.standing = claim.standing.saturating_sub(self.schedule.footprints[0].weights);
         }
         Some(claim)
+    }
+
+    /// The most that a device holds if it is a segment's, and the `others` keep their weights there.
+    pub(super) fn device_bytes_beside(&self, others: &[Arc<Self>]) -> u64 {
+        let all = || others.iter().map(|other| &**other).chain([self]);
+        let programs = all().flat_map(|plan| plan.schedule.programs());
+        let resident = programs.flat_map(|(_, program)| {
+            program.buffers().iter().filter_map(|buffer| match buffer.place {
+                Place::Weight(at) => Some((&program.weights()[at], buffer.bytes as u64)),
+                _ => None,
+            })
+        });
+        let rest = all()
+            .flat_map(|plan| &plan.schedule.footprints)
+            .map(|own| own.total() - own.weights)
+            .max();
+        HashMap::from_iter(resident).into_values().chain(rest).sum()
     }
 
     /// Takes the weights that `packed` gives now.
@@ -136,7 +231,7 @@ impl Compiled {
     ) -> Result<(), Error> {
         let (schedule, mut claim) = (&self.schedule, self.bare_claim(config));
         if let Some(claim) = claim.as_mut().filter(|_| config.budget.keeps_weights_in_files()) {
-            let (host, mut weights) = (config.budget.share(0, 0), HashMap::new());
+            let (host, mut weights) = (config.budget.share(0, 0), HashMap::default());
             for (_, program) in schedule.programs() {
                 let all = &bound[&Arc::as_ptr(program)];
                 for buffer in program.buffers() {
@@ -186,6 +281,14 @@ impl Compiled {
     }
 }
 
-pub(super) fn output_infos(graph: &Graph) -> Vec<TensorInfo> {
+pub(crate) fn output_infos(graph: &Graph) -> Vec<TensorInfo> {
     graph.outputs().iter().map(|output| graph.info(output.value).clone()).collect()
+}
+
+pub(crate) fn makers(graph: &Graph) -> Vec<Arc<str>> {
+    graph
+        .outputs()
+        .iter()
+        .map(|output| graph.producer(output.value).origin().name.clone())
+        .collect()
 }

@@ -1,5 +1,6 @@
 //! Finds the programs that a session has made or stored before.
 
+use serigraph_core::DeviceType;
 use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 
@@ -9,18 +10,18 @@ use serigraph_graph::Graph;
 
 use super::{Compiled, Making};
 use crate::config::Config;
-use crate::executor::Compiling;
 use crate::store::Stores;
 use crate::store::container::SectionMap;
 use crate::store::executable::{Precompiled, key};
 
 /// What a session need not compile again.
 pub(super) struct Known<'a> {
-    earlier: &'a [Arc<Compiled>],
+    making: &'a Making<'a, Compiled>,
     config: &'a Config,
     stores: &'a Stores,
-    permit: &'a Compiling<'a>,
     imported: &'a Graph,
+    /// Whether it is the start of the model. What follows a size from data cannot have been foreseen.
+    is_first: bool,
     /// The name of its entry in the cache, and what that holds. It is looked for when first needed.
     entry: OnceCell<Option<(String, SectionMap)>>,
     /// Whether some program was not in its executable, and whether it was not in the cache either.
@@ -30,7 +31,7 @@ pub(super) struct Known<'a> {
 
 impl Earlier for Known<'_> {
     fn programs(&self, graph: &Graph) -> Vec<&Arc<Program>> {
-        let all = self.earlier.iter().flat_map(|known| known.schedule.programs());
+        let all = self.making.earlier.iter().flat_map(|known| known.schedule.programs());
         all.filter(|known| known.0 == graph).map(|known| known.1).collect()
     }
 
@@ -45,6 +46,12 @@ impl Earlier for Known<'_> {
             return Some(code.to_vec());
         }
         self.rebuilt.set(true);
+        // Where programs have no machine code, an entry would cost a new shape more than compiling it.
+        if !self.making.earlier.is_empty()
+            && self.config.device.target().device_type() == DeviceType::Cpu
+        {
+            return None;
+        }
         let entry = self.entry.get_or_init(|| {
             let name = cache.as_ref()?.programs_entry(self.imported, self.config)?;
             let contents = cache.as_ref()?.programs(&name).unwrap_or_default();
@@ -56,7 +63,7 @@ impl Earlier for Known<'_> {
     }
 
     fn make_room(&self) -> bool {
-        self.permit.raise(u64::MAX).is_ok()
+        self.making.raise(u64::MAX).is_ok()
     }
 }
 
@@ -66,27 +73,20 @@ impl<'a> Known<'a> {
         making: &'a Making<'a, Compiled>,
         config: &'a Config,
         stores: &'a Stores,
+        is_first: bool,
     ) -> Self {
         let (entry, rebuilt, missed) = Default::default();
-        Self {
-            earlier: &making.earlier,
-            config,
-            stores,
-            permit: making.permit,
-            imported,
-            entry,
-            rebuilt,
-            missed,
-        }
+        Self { making, is_first, config, stores, imported, entry, rebuilt, missed }
     }
 
     /// Why some program of `schedule` is not the executable's.
     pub(super) fn rebuilt(&self, schedule: &RunSchedule) -> Option<String> {
-        let precompiled = self.stores.precompiled.as_ref()?;
+        let precompiled = self.stores.precompiled.as_ref().filter(|_| self.is_first)?;
         let is_shared = |(_, old): (_, &Arc<Program>)| {
             schedule.programs().any(|(_, new)| Arc::ptr_eq(old, new))
         };
-        let shared = self.earlier.iter().filter(|known| known.schedule.programs().any(is_shared));
+        let shared =
+            self.making.earlier.iter().filter(|known| known.schedule.programs().any(is_shared));
         let inherited = || shared.clone().find_map(|known| known.plan.rebuilt.clone());
         self.rebuilt.get().then(|| Precompiled::report_rebuild(precompiled)).or_else(inherited)
     }

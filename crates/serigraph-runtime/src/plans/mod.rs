@@ -1,21 +1,23 @@
 //! Compiles a model for each set of input shapes, and remembers the recent ones.
 
 mod compiled;
-mod independent;
+mod import;
 mod known;
 mod recent;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
-use serigraph_core::{TensorId, TensorView};
+use serigraph_core::{TensorId, TensorInfo, TensorView};
 use serigraph_device::threads::lock;
 use serigraph_graph::{Graph, Weights};
+use serigraph_onnx::internal::Segment;
 use serigraph_onnx::{Given, Model};
 
-use self::compiled::output_infos;
-pub use self::compiled::{Compiled, DeviceProgram, Planned};
-pub use self::independent::import;
+use self::compiled::heap_bytes;
+pub use self::compiled::{Beside, Compiled, DeviceProgram, Planned};
+pub(crate) use self::compiled::{makers, output_infos, tensor_bytes};
+pub use self::import::{Variant, Wanted};
 use self::known::Known;
 pub use self::recent::{Admitted, Making, Plans, Query, Remembered};
 use crate::Error;
@@ -35,6 +37,8 @@ pub struct Compilations {
     stores: Stores,
     packed: Mutex<PackedWeights>,
     progress: CompileProgress,
+    /// Each run of segments reads it, so that all of them have the same weights.
+    weights_in_use: RwLock<()>,
 }
 
 /// A session's model, and what it runs with.
@@ -46,15 +50,30 @@ pub struct Binding<'a> {
 }
 
 impl<'e> Binding<'e> {
-    fn ask<T>(
-        self,
-        inputs: &Inputs<'_>,
-        cancel: &Cancel,
-        ask: impl FnOnce(&Query<'_, 'e, Vec<serigraph_onnx::TensorSpec>>) -> T,
-    ) -> T {
+    fn query<'q>(self, wanted: &Wanted<'q>, cancel: &'q Cancel) -> Query<'q, 'e, Variant>
+    where
+        'e: 'q,
+    {
         let (budget, executor) = (&self.config.budget, self.executor);
-        ask(&Query { inputs: &inputs.given(), variant: &inputs.further, budget, executor, cancel })
+        Query {
+            inputs: wanted.slots,
+            variant: wanted.variant,
+            budget,
+            executor,
+            cancel,
+            within: None,
+        }
     }
+}
+
+/// A graph that is to be compiled, and where it stands in its model.
+struct Subject<'a> {
+    graph: &'a Graph,
+    weights: &'a Weights,
+    shape_weights: &'a [TensorId],
+    rest: Option<serigraph_onnx::internal::Rest>,
+    beside: Beside,
+    is_first: bool,
 }
 
 impl Compilations {
@@ -71,26 +90,36 @@ impl Compilations {
             stores,
             packed: Mutex::default(),
             progress,
+            weights_in_use: RwLock::default(),
         }
     }
 
-    /// The model as it runs one batch of `inputs`.
-    pub fn get(&self, inputs: &Inputs<'_>, binding: Binding<'_>) -> Result<Arc<Compiled>, Error> {
-        binding.ask(inputs, &Cancel::default(), |query| {
-            self.plans.get(query, |making| self.compile(inputs, making, binding))
+    /// The plan of a segment, or of the whole model as it runs one batch. `within` is the part of the
+    /// budget that a run of segments has, and what that holds beside this plan.
+    pub fn get<'e>(
+        &self,
+        wanted: &Wanted<'_>,
+        binding: Binding<'e>,
+        within: Option<(&Compiling<'e>, u64)>,
+        cancel: &Cancel,
+    ) -> Result<Arc<Compiled>, Error> {
+        let within = within.filter(|_| binding.executor.is_budgeted());
+        self.plans.get(&Query { within, ..binding.query(wanted, cancel) }, |making| {
+            self.compile(wanted, making, binding)
         })
     }
 
-    /// The same, once the budget has room for the run.
+    /// The first plan of a run, once the budget has room for that.
     pub fn start<'e>(
         &self,
         inputs: &Inputs<'_>,
         binding: Binding<'e>,
         cancel: &Cancel,
     ) -> Result<Admitted<'e, Compiled>, Error> {
-        binding.ask(inputs, cancel, |query| {
-            self.plans.start(query, |making| self.compile(inputs, making, binding))
-        })
+        let variant = &Variant { further: inputs.further.clone(), ..Variant::default() };
+        let wanted = &Wanted { variant, slots: &inputs.given(), live: 0 };
+        self.plans
+            .start(&binding.query(wanted, cancel), |making| self.compile(wanted, making, binding))
     }
 
     /// As [`start`](Self::start), for a graph that has no model.
@@ -103,14 +132,27 @@ impl Compilations {
     ) -> Result<Admitted<'e, Compiled>, Error> {
         let inputs =
             &Vec::from_iter(graph.inputs().iter().map(|it| Given::Shape(graph.info(it.1).clone())));
-        let query = Query {
-            inputs,
-            variant: &Vec::new(),
-            budget: &config.budget,
-            executor,
-            cancel: &Cancel::default(),
-        };
-        self.plans.start(&query, |making| self.compile_graph(graph, weights, &[], making, config))
+        let (variant, cancel) = (&Variant::default(), &Cancel::default());
+        let query =
+            Query { inputs, variant, budget: &config.budget, executor, cancel, within: None };
+        self.plans.start(&query, |making| {
+            let beside = Beside { others: making.others, run: None };
+            self.compile_graph(
+                Subject { graph, weights, shape_weights: &[], rest: None, beside, is_first: true },
+                making,
+                config,
+            )
+        })
+    }
+
+    /// Keeps the weights from being replaced.
+    pub(crate) fn hold_weights(&self) -> RwLockReadGuard<'_, ()> {
+        self.weights_in_use.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Forgets the plans that the budget was not sure to have room for.
+    pub(crate) fn shed(&self, executor: &Member) {
+        self.plans.shed(executor);
     }
 
     /// The model is imported for the whole batch, whatever was compiled before, and a program is
@@ -118,22 +160,22 @@ impl Compilations {
     /// arises, can give a stale program.
     fn compile(
         &self,
-        inputs: &Inputs<'_>,
+        wanted: &Wanted<'_>,
         making: Making<'_, Compiled>,
         binding: Binding<'_>,
     ) -> Result<Compiled, Error> {
         let Binding { model, config, .. } = binding;
         let compile = || {
-            let imported = import(model, config, inputs)?;
-            let compiled = self.compile_graph(
-                &imported.graph,
-                model.weights(),
-                &imported.shape_weights,
-                making,
-                config,
-            );
-            let compiled = compiled.map_err(|error| error.in_terms_of(model))?;
-            Ok(Compiled { shape_inputs: imported.shape_inputs, ..compiled })
+            let segment = wanted.import(model, config)?;
+            let (beside, is_first) =
+                (Beside::new(making.others, wanted, &segment), wanted.is_first());
+            let Segment { imported, reads, rest } = segment;
+            let (graph, shape_weights) = (&imported.graph, &imported.shape_weights);
+            let subject =
+                Subject { graph, weights: model.weights(), shape_weights, rest, beside, is_first };
+            let compiled = self.compile_graph(subject, making, config);
+            let compiled = compiled.map_err(|error| wanted.explain(error, model, graph))?;
+            Ok(Compiled { shape_inputs: imported.shape_inputs, reads, ..compiled })
         };
         // An executable may never need its cache, and a tight budget has no room for both at once.
         let Stores { precompiled, cache } = &self.stores;
@@ -149,20 +191,19 @@ impl Compilations {
 
     fn compile_graph(
         &self,
-        imported: &Graph,
-        weights: &Weights,
-        shape_weights: &[TensorId],
-        making: Making<'_, Compiled>,
+        subject: Subject<'_>,
+        mut making: Making<'_, Compiled>,
         config: &Config,
     ) -> Result<Compiled, Error> {
+        let Subject { graph: imported, weights, shape_weights, rest, beside, is_first } = subject;
         if !config.options.compile_engine() {
             return Err(Error::NotCompiled);
         }
-        let (nodes, others) = (imported.nodes().len(), making.others);
+        let nodes = imported.nodes().len();
         making.before_planning(nodes)?;
-        let known = Known::new(imported, &making, config, &self.stores);
+        let known = Known::new(imported, &making, config, &self.stores, is_first);
         let Planned { graph, schedule, lanes, mut plan } =
-            Planned::new(imported, weights, config, others, &known)?;
+            Planned::new(imported, weights, config, beside, &known)?;
         let output_infos = output_infos(&graph);
         drop(graph);
         config.budget.tidy();
@@ -171,9 +212,13 @@ impl Compilations {
         plan.check_host(0, lanes, config)?;
         self.progress.packed(0, 1);
 
-        let (shape_inputs, programs, claim, files) = Default::default();
+        let (shape_inputs, reads, programs, claim, files) = Default::default();
         let shape_weights = shape_weights.to_vec();
         let mut compiled = Compiled {
+            bytes: heap_bytes(&schedule, rest.as_ref(), config),
+            makers: makers(imported),
+            reads,
+            rest: rest.map(Arc::new),
             schedule,
             lanes,
             output_infos,
@@ -181,7 +226,7 @@ impl Compilations {
             shape_inputs,
             shape_weights,
             nodes,
-            others,
+            beside,
             programs,
             claim,
             files,
@@ -189,10 +234,18 @@ impl Compilations {
         compiled.bare_claim(config).iter().try_for_each(|claim| making.before_loading(claim))?;
         let mut packed = lock(&self.packed);
         let packed_any = self.provide(&compiled, weights, &mut packed, making.permit, config)?;
-        packed.forget_unused();
+        packed.forget_unused(packed_any);
         let bound = compiled.bind(&mut packed, config)?;
         drop(packed);
         compiled.plan.cached = known.update_cache(&compiled.schedule, packed_any);
+        if let Some(limit) = config
+            .context()
+            .memory_limit
+            .or(config.device.target().memory_bytes())
+            .filter(|_| beside.run.is_some() && compiled.schedule.host.is_none())
+        {
+            making.forget_unless(|others| compiled.device_bytes_beside(others) <= limit);
+        }
         compiled.load(&making.earlier, &bound, config).and(Ok(compiled))
     }
 
@@ -228,6 +281,7 @@ impl Compilations {
         binding: Binding<'_>,
     ) -> Result<(), Error> {
         let Binding { model, config, executor } = binding;
+        let _alone = self.weights_in_use.write().unwrap_or_else(PoisonError::into_inner);
         self.plans.revise(|plans| {
             // The old weights and the new are not resident together.
             let bytes = if config.budget.is_tight() { u64::MAX } else { 0 };
@@ -250,18 +304,15 @@ impl Compilations {
         })
     }
 
-    /// Compiles for `inputs`, unless the options forbid it, and hands all that is remembered to `write`.
+    /// Hands all that is remembered to `write`, with the types of `inputs` and their outputs.
     pub fn export(
         &self,
         inputs: &Inputs<'_>,
+        output_infos: &[TensorInfo],
         binding: Binding<'_>,
         write: impl FnOnce(&Export<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let Binding { model, config, .. } = binding;
-        let output_infos = match config.options.compile_engine() {
-            true => self.get(inputs, binding)?.output_infos.clone(),
-            false => output_infos(&model.import_further(&inputs.given(), &inputs.further)?.graph),
-        };
         let (all, packed) = (self.plans.all(), lock(&self.packed));
         if packed.has_replaced() {
             return Err(Error::ExportReplaced);
@@ -276,7 +327,7 @@ impl Compilations {
         let random = model.random_inputs();
         let inputs = inputs.iter(model).filter(|(spec, _)| !random.contains(spec));
         let inputs = inputs.map(|(spec, input)| (spec.name(), input.info())).collect();
-        let outputs = model.outputs().iter().zip(&output_infos).collect();
+        let outputs = model.outputs().iter().zip(output_infos).collect();
         model.reading(|| write(&Export { model, config, inputs, outputs, programs, weights }))
     }
 }

@@ -9,9 +9,15 @@ use serigraph_graph::overhead;
 use serigraph_onnx::Given;
 
 use crate::Error;
-use crate::budget::Budget;
+use crate::budget::{Budget, RESERVED_PLANS, remembered_bytes};
 use crate::cancel::Cancel;
 use crate::executor::{Claim, Compiling, Member, Running};
+
+/// How many of the latest plans a new one may share programs with.
+const MOST_EARLIER: usize = 64;
+
+/// A plan counts as no less, which bounds the length of a search through them.
+const LEAST_BYTES: u64 = 16 << 10;
 
 /// A plan, as [`Plans`] sees it.
 pub trait Remembered: Send + Sync {
@@ -23,6 +29,15 @@ pub trait Remembered: Send + Sync {
 
     /// What it takes of the host's budget, if there is one.
     fn claim(&self) -> Option<&Arc<Claim>>;
+
+    fn own_claim(&self) -> Option<&Claim> {
+        self.claim().map(|claim| &**claim)
+    }
+
+    /// What it takes of the heap, unless such plans are remembered by their count.
+    fn bytes(&self) -> u64 {
+        0
+    }
 }
 
 /// What a plan is wanted for, and with what it would be made.
@@ -32,6 +47,15 @@ pub struct Query<'a, 'e, V> {
     pub budget: &'a Budget,
     pub executor: &'e Member,
     pub cancel: &'a Cancel,
+    /// Under a budget, the part that a run of segments has, and what it holds beside the plan.
+    pub within: Option<(&'a Compiling<'e>, u64)>,
+}
+
+impl<V> Query<'_, '_, V> {
+    /// What a plan with `claim` leaves of the budget, if it fits.
+    fn slack(&self, claim: Option<&Claim>) -> Option<u64> {
+        self.executor.slack(claim)?.checked_sub(self.within.map_or(0, |within| within.1))
+    }
 }
 
 /// The inputs that a plan serves.
@@ -67,11 +91,31 @@ impl<V: Clone + PartialEq> Signature<V> {
 struct State<T: Remembered> {
     /// The most recently used comes first.
     recent: VecDeque<(Signature<T::Variant>, Arc<T>)>,
+    /// What they take together, and the most that any one has taken.
+    bytes: u64,
+    largest: u64,
     /// What is being compiled.
     pending: Vec<Signature<T::Variant>>,
     /// How many wait to have all the plans to themselves, and whether one has.
     revisers: usize,
     is_revised: bool,
+}
+
+fn counted(plan: &impl Remembered) -> u64 {
+    plan.bytes().max(LEAST_BYTES)
+}
+
+impl<T: Remembered> State<T> {
+    fn count(&mut self) {
+        self.bytes = self.recent.iter().map(|known| counted(&*known.1)).sum();
+    }
+
+    /// What the plans may take beside one that has `claim` and leaves `slack` of a budget: the
+    /// room that was kept for them, and half of what nothing else needs.
+    fn allowance(&self, claim: Option<&Claim>, slack: u64) -> u64 {
+        let (spare, compiling) = claim.map_or((0, 0), |claim| (claim.spare, claim.compiling));
+        spare + remembered_bytes(self.largest).min(slack.saturating_sub(compiling) / 2)
+    }
 }
 
 /// A plan whose run the budget has room for.
@@ -81,24 +125,48 @@ pub struct Admitted<'e, T> {
 }
 
 /// A plan in the making.
-pub struct Making<'a, T> {
-    /// The plans that are remembered.
+pub struct Making<'a, T: Remembered> {
+    /// The latest plans.
     pub earlier: Vec<Arc<T>>,
     pub permit: &'a Compiling<'a>,
     /// What other sessions hold of the budget.
     pub others: u64,
+    plans: &'a Plans<T>,
+    executor: &'a Member,
 }
 
 impl<T: Remembered> Making<'_, T> {
     /// Waits until the budget has room to plan a graph of `nodes`.
     pub fn before_planning(&self, nodes: usize) -> Result<(), Error> {
-        self.permit.raise(planning_bytes(&self.earlier, Some(nodes), 0))
+        self.raise(planning_bytes(&self.earlier, Some(nodes), 0))
+    }
+
+    /// Waits until the budget has `bytes` for it, or all that there is. Older plans go first.
+    pub fn raise(&self, bytes: u64) -> Result<(), Error> {
+        if self
+            .executor
+            .unreserved()
+            .is_some_and(|room| room < self.permit.held.saturating_add(bytes))
+        {
+            self.plans.shed(self.executor);
+        }
+        self.permit.raise(bytes)
+    }
+
+    /// Forgets the other plans unless they are to be `kept`.
+    pub fn forget_unless(&mut self, kept: impl FnOnce(&[Arc<T>]) -> bool) {
+        if !kept(&self.plans.all()) {
+            self.earlier.clear();
+            self.plans.retain(|_| false);
+        }
     }
 
     /// Waits until it has room for the rest of a plan that has this `claim`.
     pub fn before_loading(&self, claim: &Claim) -> Result<(), Error> {
         let standing = self.earlier.iter().filter_map(|it| Some(it.claim()?.standing)).max();
-        self.permit.raise(claim.compiling.max(claim.standing.saturating_sub(standing.unwrap_or(0))))
+        let slack = self.executor.slack(Some(claim)).unwrap_or(0).saturating_sub(self.permit.held);
+        self.plans.keep(Some(claim), slack, self.executor);
+        self.raise(claim.compiling.max(claim.standing.saturating_sub(standing.unwrap_or(0))))
     }
 }
 
@@ -134,8 +202,14 @@ impl<T: Remembered, F: FnMut(&mut State<T>)> Drop for Finally<'_, T, F> {
 
 impl<T: Remembered> Plans<T> {
     pub fn new(is_serial: bool) -> Self {
-        let state =
-            State { recent: VecDeque::new(), pending: Vec::new(), revisers: 0, is_revised: false };
+        let state = State {
+            recent: VecDeque::new(),
+            bytes: 0,
+            largest: 0,
+            pending: Vec::new(),
+            revisers: 0,
+            is_revised: false,
+        };
         Self { state: Mutex::new(state), changed: Condvar::new(), is_serial }
     }
 
@@ -144,8 +218,14 @@ impl<T: Remembered> Plans<T> {
         lock(&self.state).recent.iter().map(|known| known.1.clone()).collect()
     }
 
+    fn latest(&self, count: usize) -> Vec<Arc<T>> {
+        lock(&self.state).recent.iter().take(count).map(|known| known.1.clone()).collect()
+    }
+
     pub fn retain(&self, keep: impl Fn(&T) -> bool) {
-        lock(&self.state).recent.retain(|known| keep(&known.1));
+        let mut state = lock(&self.state);
+        state.recent.retain(|known| keep(&known.1));
+        state.count();
     }
 
     /// The plan for `query`, once the budget has room for its run.
@@ -158,7 +238,7 @@ impl<T: Remembered> Plans<T> {
             let plan = self.get(query, &make)?;
             let running = query.executor.start(plan.claim(), query.cancel)?;
             // Another session may have grown meanwhile.
-            if query.executor.fits(plan.claim()) {
+            if query.slack(plan.own_claim()).is_some() {
                 return Ok(Admitted { plan, running });
             }
         }
@@ -174,13 +254,23 @@ impl<T: Remembered> Plans<T> {
         loop {
             let position = state.recent.iter().position(|known| known.0.serves(query));
             let found = position.and_then(|position| state.recent.remove(position));
-            if let Some((signature, plan)) = found.filter(|it| query.executor.fits(it.1.claim())) {
+            if let Some((signature, plan)) = found {
+                let (Some(slack), claim) = (query.slack(plan.own_claim()), plan.own_claim()) else {
+                    state.count();
+                    continue;
+                };
                 state.recent.push_front((signature, plan.clone()));
+                if claim.is_some() && state.bytes - counted(&*plan) > state.allowance(claim, slack)
+                {
+                    drop(state);
+                    self.keep(claim, slack, query.executor);
+                }
                 return Ok(plan);
             }
-            if state.revisers == 0
-                && !state.pending.iter().any(|it| self.is_serial || it.serves(query))
-            {
+            // One who holds memory must not wait for a compilation that may be waiting for it.
+            let must_wait = state.revisers > 0
+                || state.pending.iter().any(|it| self.is_serial || it.serves(query));
+            if !must_wait || query.within.is_some() {
                 break;
             }
             state = query.cancel.wait(&self.changed, state)?;
@@ -188,7 +278,10 @@ impl<T: Remembered> Plans<T> {
         let wanted = Signature::new(query, &[]);
         state.pending.push(wanted.clone());
         drop(state);
-        let _pending = Finally(self, |state| state.pending.retain(|it| *it != wanted));
+        let _pending = Finally(self, |state| {
+            let own = state.pending.iter().position(|it| *it == wanted);
+            own.into_iter().for_each(|own| _ = state.pending.swap_remove(own));
+        });
         self.make(query, make, true)
     }
 
@@ -209,30 +302,97 @@ impl<T: Remembered> Plans<T> {
     ) -> Result<Arc<T>, Error> {
         let Query { budget, executor, cancel, .. } = *query;
         // The latest stays until there is another, since a new one may share its programs.
-        self.keep(budget.remembered().saturating_sub(1).max(1));
-        let mut bytes = planning_bytes(&self.all(), None, budget.nodes);
+        if let Some(count) = budget.plans {
+            self.forget(executor, None, |state| state.recent.len() >= count);
+        } else if let Some(latest) =
+            self.latest(1).first().filter(|latest| latest.claim().is_some())
+        {
+            let (claim, slack) = (latest.own_claim(), query.slack(latest.own_claim()).unwrap_or(0));
+            self.forget(executor, claim, |state| state.bytes > state.allowance(claim, slack));
+        }
+        let mut bytes = planning_bytes(&self.latest(1), None, budget.nodes);
         let (plan, _permit) = loop {
-            let permit = executor.compile(bytes, cancel)?;
-            let making = Making { earlier: self.all(), permit: &permit, others: executor.others() };
+            let permit = match query.within {
+                // Only so can it be sure that no other compilation is at work.
+                Some((own, _)) if self.is_serial && lock(&self.state).pending.len() > 1 => {
+                    own.raise(u64::MAX).map(|()| own.clone())?
+                }
+                Some((own, _)) => own.raise(bytes).map(|()| own.clone())?,
+                None => executor.compile(bytes, cancel)?,
+            };
+            let earlier =
+                self.latest(if budget.is_tight() { RESERVED_PLANS } else { MOST_EARLIER });
+            let making = Making {
+                earlier,
+                permit: &permit,
+                others: executor.others(),
+                plans: self,
+                executor,
+            };
             match (budget.compile(|| make(making)), permit.wanted()) {
+                (_, Some(_)) if query.within.is_some() => return Err(Error::Cancelled),
                 (_, Some(wanted)) => bytes = cancel.check().map(|()| wanted)?,
                 (plan, None) => break (Arc::new(plan?), permit),
             }
         };
         if remembers {
-            let signature = Signature::new(query, plan.shape_inputs());
-            lock(&self.state).recent.push_front((signature, plan.clone()));
-            self.keep(budget.remembered());
-            let standing = self.all().into_iter().filter_map(|it| Some(it.claim()?.standing));
-            executor.set_standing(standing.max().unwrap_or(0));
+            let (signature, mut state) =
+                (Signature::new(query, plan.shape_inputs()), lock(&self.state));
+            state.recent.push_front((signature, plan.clone()));
+            (state.bytes, state.largest) =
+                (state.bytes + counted(&*plan), state.largest.max(plan.bytes()));
+            drop(state);
+            match budget.plans {
+                Some(count) => self.forget(executor, None, |state| state.recent.len() > count),
+                None => self.keep(
+                    plan.own_claim(),
+                    query.slack(plan.own_claim()).unwrap_or(0),
+                    executor,
+                ),
+            }
         }
         Ok(plan)
     }
 
-    fn keep(&self, most: usize) {
-        let mut state = lock(&self.state);
-        let kept = state.recent.len().min(most);
-        let forgotten = state.recent.split_off(kept);
+    /// Keeps the latest plan, and as many others as are allowed beside one that has `claim`.
+    fn keep(&self, claim: Option<&Claim>, slack: u64, executor: &Member) {
+        self.forget(executor, claim, |state| {
+            state.largest > 0
+                && state.bytes - counted(&*state.recent[0].1) > state.allowance(claim, slack)
+        });
+    }
+
+    /// Keeps only the plans that the budget was sure to have room for.
+    pub(crate) fn shed(&self, executor: &Member) {
+        self.latest(1).iter().for_each(|latest| self.keep(latest.own_claim(), 0, executor));
+    }
+
+    /// Forgets the oldest plans while there are `too_many`, but not the latest, and tells the budget
+    /// what is left. Room for some was kept by the `claim`.
+    fn forget(
+        &self,
+        executor: &Member,
+        claim: Option<&Claim>,
+        too_many: impl Fn(&State<T>) -> bool,
+    ) {
+        let (mut state, mut forgotten) = (lock(&self.state), Vec::new());
+        while state.recent.len() > 1
+            && too_many(&state)
+            && let Some((_, oldest)) = state.recent.pop_back()
+        {
+            state.bytes -= counted(&*oldest);
+            forgotten.push(oldest);
+        }
+        if executor.is_budgeted()
+            && let Some((_, latest)) = state.recent.front()
+        {
+            let standing =
+                state.recent.iter().filter_map(|known| Some(known.1.claim()?.standing)).max();
+            let excess = claim
+                .filter(|_| state.largest > 0)
+                .map(|claim| (state.bytes - counted(&**latest)).saturating_sub(claim.spare));
+            executor.set_standing(standing.unwrap_or(0).saturating_add(excess.unwrap_or(0)));
+        }
         drop((state, forgotten));
     }
 
@@ -253,7 +413,10 @@ impl<T: Remembered> Plans<T> {
         let _revised =
             Finally(self, |state| (state.revisers, state.is_revised) = (state.revisers - 1, false));
         let revised = signatures.into_iter().zip(revise(&plans)?).collect();
-        lock(&self.state).recent = revised;
+        let mut state = lock(&self.state);
+        state.recent = revised;
+        state.count();
+        drop(state);
         Ok(())
     }
 }

@@ -28,13 +28,15 @@ pub(crate) struct Recorder<'a> {
     profile: Mutex<&'a mut Profile>,
     backend: &'a dyn Backend,
     start: Instant,
+    /// Whether it ends the run, as only its last segment does.
+    is_last: bool,
 }
 
 impl<'a> Recorder<'a> {
-    pub(crate) fn new(profile: &'a mut Profile, backend: &'a dyn Backend) -> Self {
+    pub(crate) fn new(profile: &'a mut Profile, backend: &'a dyn Backend, is_last: bool) -> Self {
         let start = Instant::now();
         profile.epoch.get_or_insert(start);
-        Self { profile: Mutex::new(profile), backend, start }
+        Self { profile: Mutex::new(profile), backend, start, is_last }
     }
 
     /// Times `run`, and the steps that it tells the worker's clock of.
@@ -71,7 +73,7 @@ impl Drop for Recorder<'_> {
     fn drop(&mut self) {
         let (profile, end) = (&mut **lock(&self.profile), Instant::now());
         profile.span(Subject::Run(profile.runs as u32), 0, self.start..end);
-        profile.runs += 1;
+        profile.runs += usize::from(self.is_last);
         profile.elapsed += end - self.start;
     }
 }

@@ -13,6 +13,7 @@ pub use self::batches::WholeOutput;
 use self::batches::{Anchor, Batches, WholeInput};
 use self::semaphore::Semaphore;
 use self::total::Total;
+use crate::callback::guarded;
 use crate::cancel::Cancel;
 use crate::config::Config;
 use crate::executor::{Member, Running};
@@ -22,7 +23,7 @@ use crate::outputs::{Destination, Spares};
 use crate::plans::{Admitted, Compiled};
 use crate::profile::Recorder;
 use crate::runner::{Cut, Runner, Sequence};
-use crate::{Error, Input, Outputs, Profile, progress};
+use crate::{CallbackError, Error, Input, Outputs, Profile, progress};
 
 /// What a caller asks of a run, beside its inputs.
 #[derive(Default)]
@@ -32,7 +33,11 @@ pub struct RunOptions<'a> {
     pub cancel: Cancel,
     pub progress: Option<Box<dyn FnMut(usize, usize) + Send + 'a>>,
     pub profile: Option<&'a mut Profile>,
+    /// Is told the types of the outputs before any is written.
+    pub announce: Option<Announce<'a>>,
 }
+
+pub type Announce<'a> = Box<dyn FnOnce(&[TensorInfo]) -> Result<(), CallbackError> + Send + 'a>;
 
 /// The inputs of a run.
 #[derive(Clone, Copy)]
@@ -65,6 +70,16 @@ impl<'a> Run<'a> {
             spares,
             running: Mutex::new(admitted.running),
         }
+    }
+
+    /// Tells the caller the types of the outputs, if it asked.
+    pub fn announce(&self, options: &mut RunOptions<'_>) -> Result<(), Error> {
+        let Some(announce) = options.announce.take() else { return Ok(()) };
+        let names = &self.compiled.schedule.routes[0].split.outputs;
+        let infos = Flow(&self.config.options).output_infos(names, &self.compiled.output_infos)?;
+        self.executor.within(|| {
+            guarded(|| "the callback for the outputs' types".into(), || announce(&infos))
+        })
     }
 
     /// Runs `inputs`, and gives each output that had no destination.
@@ -103,7 +118,8 @@ impl<'a> Run<'a> {
     ) -> Result<(), Error> {
         let (compiled, flow) = (&*self.compiled, Flow(&self.config.options));
         let RunOptions { cancel, progress, profile, .. } = options;
-        let recorder = profile.map(|profile| Recorder::new(profile, &*self.config.backend));
+        let recorder = profile
+            .map(|profile| Recorder::new(profile, &*self.config.backend, compiled.rest.is_none()));
         let (cuts, ends) = (&compiled.schedule.batch, &compiled.schedule.routes[0].split);
         let mut outputs = Vec::new();
         for ((name, info), whole) in ends.outputs.iter().zip(infos).zip(places) {

@@ -30,7 +30,7 @@ pub(super) fn unrolled<'g>(
     graph: &'g Graph,
     values: &[Value],
 ) -> Built<(Cow<'g, Graph>, Vec<Value>)> {
-    let has_rule = |primitive: Primitive| primitive != Primitive::Loop && !primitive.is_gradient();
+    let has_rule = |primitive: Primitive| !primitive.is_loop() && !primitive.is_gradient();
     if graph.nodes().iter().all(|node| has_rule(node.op().primitive())) {
         return Ok((Cow::Borrowed(graph), values.to_vec()));
     }
@@ -51,7 +51,7 @@ pub(super) fn unrolled<'g>(
 /// The positions of the operands that a gradient passes on to.
 pub(super) fn carriers(graph: &Graph, node: &Node) -> impl DoubleEndedIterator<Item = usize> {
     use UnaryOp::{Ceil, Floor, Round, Sign};
-    let steps = matches!(node.op(), Op::Unary(Sign | Floor | Ceil | Round));
+    let steps = matches!(node.op(), Op::Unary(Sign | Floor | Ceil | Round) | Op::BitCast(_));
     (0..node.inputs().len()).filter(move |&at| !steps && is_float(graph, node.inputs()[at]))
 }
 

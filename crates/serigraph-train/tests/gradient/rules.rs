@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serigraph_core::{DType, TensorInfo};
 use serigraph_graph::BinaryOp::{self, Add, Div, Less, Max, Min, Mul, Pow, Rem, Sub};
 use serigraph_graph::{
-    Builder, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis, UnaryOp,
+    Builder, Cell, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp, SliceAxis, UnaryOp,
     Value, Window,
 };
 use serigraph_options::AutodiffStitchStrategy as Stitch;
@@ -222,6 +222,12 @@ fn whole_forms(t: &mut Table) {
         t.op(op.clone(), &[&[2, 2, 3], &[2, 4, 3], &[2, 4, 2]]);
         t.op(op, &[&[2, 3], &[3, 3], &[3, 2], &[2, 3]]);
     }
+    for cell in
+        [Cell::Rnn, Cell::Gru { resets_last: false }, Cell::Gru { resets_last: true }, Cell::Lstm]
+    {
+        let (op, gates) = (Op::Recurrent { cell, reversed: vec![false, true] }, cell.gates());
+        t.op(op, &[&[2, 1, 4 * gates], &[2 * gates, 2, 2], &[4 * gates], &[cell.states(), 1, 4]]);
+    }
     t.add("attention with a query that sees no key", |d| {
         let hidden = f64::NEG_INFINITY;
         let mask = d.input_of(DType::F64, &[2, 3], &[hidden, hidden, hidden, 0.0, hidden, 0.0]);
@@ -270,8 +276,9 @@ fn the_table_has_every_primitive_and_every_function_of_floats() {
         primitives.extend(case.graph.nodes().iter().map(|node| node.op().primitive()));
         labels.extend(case.graph.nodes().iter().map(|node| node.op().label()));
     }
-    // A gradient is differentiated through its expansion, and a quantised product takes no floats.
-    let has_rule = |kind: &Primitive| !kind.is_gradient() && *kind != Primitive::QuantizedMatMul;
+    // A gradient is differentiated through its expansion, and these are flat or take no floats.
+    let flat = [Primitive::QuantizedMatMul, Primitive::BitCast, Primitive::TreeEnsemble];
+    let has_rule = |kind: &Primitive| !kind.is_gradient() && !flat.contains(kind);
     primitives.retain(has_rule);
     assert_eq!(primitives, Primitive::ALL.iter().copied().filter(has_rule).collect());
     let functions = every::<UnaryOp>().into_iter().map(Op::Unary);

@@ -64,6 +64,8 @@ impl SessionBuilder {
 
     /// Declares the most that the axis called `name` will be. If inputs of those sizes would not fit
     /// the memory, the session is refused when it is built. Other open axes count as 1.
+    ///
+    /// For a size that comes from data, `name` is that of its node or its operator, as a plan lists them.
     pub fn largest(mut self, name: impl Into<String>, size: usize) -> Self {
         self.largest.push((name.into(), size));
         self
@@ -124,9 +126,9 @@ impl SessionBuilder {
         ranks.confirm_config(&model, &config)?;
         let stores = Stores::new(&model, origin, self.default_cache, &config);
         let compilations = Compilations::new(stores, self.progress, &config, &executor);
-        let session = Session::new(model, config, executor, compilations, ranks)?;
+        let mut session = Session::new(model, config, executor, compilations, ranks)?;
         if !self.largest.is_empty() {
-            session.check_fit(&self.largest)?;
+            session.check_fit(self.largest)?;
         }
         Ok(session)
     }

@@ -2,6 +2,7 @@
 
 mod builder;
 mod largest;
+mod planning;
 mod random;
 mod request;
 mod stream;
@@ -9,22 +10,20 @@ mod synthetic;
 
 use std::convert::Infallible;
 use std::fmt;
-use std::io::Write;
 use std::path::Path;
 
 use serigraph_cluster::Ranks;
-use serigraph_core::{TensorId, TensorInfo, TensorView};
-use serigraph_onnx::{Metadata, Model, TensorSpec};
+use serigraph_core::{TensorId, TensorView};
+use serigraph_onnx::{Labels, Metadata, Model, TensorSpec};
 use serigraph_options::SessionOptions;
-use serigraph_report::Report;
 use serigraph_runtime::config::Config;
 use serigraph_runtime::executor::Member;
 use serigraph_runtime::flow::Flow;
 use serigraph_runtime::input::{Inputs, ReadInput, arrange, missing};
 use serigraph_runtime::outputs::Spares;
-use serigraph_runtime::plans::{self, Binding, Compilations, Planned};
+use serigraph_runtime::plans::{Binding, Compilations};
 use serigraph_runtime::run::{Run, RunInputs, RunOptions};
-use serigraph_runtime::{CallbackError, Error, Input, Outputs, Plan};
+use serigraph_runtime::{CallbackError, Error, Input, Outputs, segments};
 
 pub use self::builder::SessionBuilder;
 use self::random::Random;
@@ -45,6 +44,8 @@ pub struct Session {
     compilations: Compilations,
     spares: Spares,
     random: Random,
+    /// The bounds that were declared for sizes that come from data.
+    bounds: Vec<(String, usize)>,
 }
 
 impl Session {
@@ -69,7 +70,18 @@ impl Session {
         let depths = Depths::new(model.inputs(), model.outputs(), &config)?;
         model.check_operators()?;
         let (spares, random) = (Spares::default(), Random::new(&model, &config, &ranks)?);
-        Ok(Self { model, config, executor, ranks, depths, synthetic, compilations, spares, random })
+        Ok(Self {
+            model,
+            config,
+            executor,
+            ranks,
+            depths,
+            synthetic,
+            compilations,
+            spares,
+            random,
+            bounds: Vec::new(),
+        })
     }
 
     fn binding(&self) -> Binding<'_> {
@@ -81,22 +93,6 @@ impl Session {
     #[doc(hidden)]
     pub fn count_beside(&mut self, bytes: u64) {
         self.config.budget.beside = Some(bytes);
-    }
-
-    /// Plans for inputs whose named axes have the sizes in `largest`, and loads nothing.
-    fn check_fit(&self, largest: &[(String, usize)]) -> Result<(), Error> {
-        let shapes = largest::shapes(self.inputs(), largest)?;
-        let values = shapes.into_iter().map(Input::from).collect();
-        let shapes = self.with_random(Inputs { values, further: Vec::new() })?;
-        let imported = plans::import(&self.model, &self.config, &shapes)?;
-        Planned::new(
-            &imported.graph,
-            self.model.weights(),
-            &self.config,
-            self.executor.others(),
-            &(),
-        )
-        .map(drop)
     }
 
     /// The inputs that a run must be given, as each of its batches has them.
@@ -114,6 +110,11 @@ impl Session {
         self.model.outputs()
     }
 
+    /// What the numbers of an output stand for, if the model declares it as strings or as maps.
+    pub fn labels(&self, output: &str) -> Option<&Labels> {
+        self.model.labels(output)
+    }
+
     /// What the model says about itself.
     pub fn metadata(&self) -> &Metadata {
         self.model.metadata()
@@ -128,73 +129,6 @@ impl Session {
     #[doc(hidden)]
     pub fn data_files(&self) -> impl Iterator<Item = &str> {
         self.model.source().data.keys().map(String::as_str)
-    }
-
-    /// Compiles for `inputs` without running, and tells how they would run. A [`TensorInfo`] will
-    /// do for an input, unless its values decide a shape.
-    pub fn prepare<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
-        &self,
-        inputs: impl IntoIterator<Item = (Name, Data)>,
-    ) -> Result<Plan, Error> {
-        Ok(self.compilations.get(&self.to_compile(inputs)?, self.binding())?.plan.clone())
-    }
-
-    /// Compiles as [`prepare`](Self::prepare) does, and gives the type and shape of each of the
-    /// [`outputs`](Self::outputs).
-    pub fn output_infos<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
-        &self,
-        inputs: impl IntoIterator<Item = (Name, Data)>,
-    ) -> Result<Vec<TensorInfo>, Error> {
-        let batch = self.compilations.get(&self.to_compile(inputs)?, self.binding())?;
-        Flow(self.options()).output_infos(self.outputs(), &batch.output_infos)
-    }
-
-    /// Tells in detail how `inputs` would run, and why. It packs no weight and loads no program.
-    pub fn explain<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
-        &self,
-        inputs: impl IntoIterator<Item = (Name, Data)>,
-    ) -> Result<Report, Error> {
-        let inputs = self.to_compile(inputs)?;
-        let imported = plans::import(&self.model, &self.config, &inputs)?;
-        self.model
-            .reading(|| {
-                serigraph_report::explain(
-                    &imported.graph,
-                    self.model.weights(),
-                    &self.config,
-                    self.executor.others(),
-                )
-            })
-            .map_err(|error| error.in_terms_of(&self.model))
-    }
-
-    /// Compiles for `inputs`, and writes an [`Executable`](crate::Executable) with their programs and
-    /// those of any other shapes that the session remembers.
-    pub fn export<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
-        &self,
-        inputs: impl IntoIterator<Item = (Name, Data)>,
-        writer: impl Write,
-    ) -> Result<(), Error> {
-        let inputs = self.to_compile(inputs)?;
-        self.compilations.export(&inputs, self.binding(), |export| {
-            export.write(writer).map_err(|error| Error::Export { path: None, error })
-        })
-    }
-
-    /// As [`export`](Self::export), to a file that appears whole or not at all. Missing folders are
-    /// made.
-    pub fn export_file<'a, Name: AsRef<str>, Data: Into<Input<'a>>>(
-        &self,
-        inputs: impl IntoIterator<Item = (Name, Data)>,
-        path: impl AsRef<Path>,
-    ) -> Result<(), Error> {
-        let path = path.as_ref();
-        let inputs = self.to_compile(inputs)?;
-        self.compilations.export(&inputs, self.binding(), |export| {
-            export
-                .write_file(path)
-                .map_err(|error| Error::Export { path: Some(path.into()), error })
-        })
     }
 
     /// Runs the model on named [inputs](Input), which it does not copy. It compiles first if their
@@ -274,7 +208,7 @@ impl Session {
     fn compile_and_run(
         &self,
         given: &Inputs<'_>,
-        request: RunOptions<'_>,
+        mut request: RunOptions<'_>,
     ) -> Result<Outputs, Error> {
         if self.config.is_offline() {
             return Err(Error::Offline);
@@ -296,7 +230,18 @@ impl Session {
         }
         let of_batch = of_batch.as_ref().unwrap_or(&inputs);
         let admitted = self.compilations.start(of_batch, self.binding(), &request.cancel)?;
+        if admitted.plan.rest.is_some() {
+            drop(admitted);
+            return segments::execute(
+                &self.compilations,
+                self.binding(),
+                &self.spares,
+                of_batch,
+                request,
+            );
+        }
         let run = Run::new(admitted, &self.config, &self.executor, &self.spares);
+        run.announce(&mut request)?;
         let (whole, of_batch) = (&inputs.values[..], &of_batch.values[..]);
         let made_up = self
             .synthetic

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use bytemuck::Pod;
-use serigraph_core::{Element, Tensor, TensorId};
+use serigraph_core::{Element, Tensor, TensorId, TensorInfo};
 use serigraph_runtime::cancel::Cancel;
 use serigraph_runtime::input::Inputs;
 use serigraph_runtime::outputs::Destination;
 use serigraph_runtime::run::RunOptions;
-use serigraph_runtime::{Error, Outputs, Profile, Sink};
+use serigraph_runtime::{CallbackError, Error, Outputs, Profile, Sink};
 
 use super::Session;
 
@@ -61,6 +61,16 @@ impl<'a> Request<'a> {
     /// threads at a time.
     pub fn progress(mut self, report: impl FnMut(usize, usize) + Send + 'a) -> Self {
         self.options.progress = Some(Box::new(report));
+        self
+    }
+
+    /// Calls `tell` with the type and shape of each output, once those are known and before any
+    /// output is written. A sink for a size that comes from data can be made ready there.
+    pub fn on_output_infos(
+        mut self,
+        tell: impl FnOnce(&[TensorInfo]) -> Result<(), CallbackError> + Send + 'a,
+    ) -> Self {
+        self.options.announce = Some(Box::new(tell));
         self
     }
 

@@ -180,7 +180,7 @@ impl<'g> Rows<'g> {
     /// The sizes of piece to try in turn, if rows that mix do not fit all at once. Each comes with
     /// the number of pieces.
     pub(super) fn piece_sizes(&self) -> Vec<(usize, usize)> {
-        if self.config.rows.is_fixed() {
+        if self.config.rows.is_fixed() && !self.config.rows.is_segment {
             return Vec::new();
         }
         let most = (MOST_PLANNED_NODES / self.graph.nodes().len().max(1)).max(2);
@@ -201,6 +201,12 @@ impl<'g> Rows<'g> {
         let (config, rows) = (self.config, self.count);
         let demands_replicas = topology.replicas > 1 && config.placement.replicas.is_some();
         let batches = config.rows.batches;
+        if config.rows.is_segment
+            && (demands_replicas || config.rows.is_fixed())
+            && let Some(mix) = self.mix()
+        {
+            return self.whole(SplitReason::RowsMix(mix.clone()));
+        }
         if demands_replicas
             && batches == 1
             && let Some(mix) = self.mix()
@@ -212,7 +218,7 @@ impl<'g> Rows<'g> {
             return self.by_size(size, SplitReason::Option("microBatchSize"));
         }
         if let Some(factor) = config.rows.factor {
-            if factor > self.all.max(1) {
+            if factor > self.all.max(1) && !config.rows.is_segment {
                 return Err(CompileError::TooFewRows {
                     option: FACTOR,
                     parts: factor,
@@ -336,8 +342,9 @@ pub fn count_rows<'a>(
     config: &Config,
 ) -> Result<usize, CompileError> {
     let inputs = || inputs.clone();
+    let is_unknown = |key: &&TensorId| inputs().all(|(name, _)| name != key.as_str());
     if let Some(input) =
-        config.rows.axes.keys().find(|key| inputs().all(|(name, _)| name != key.as_str()))
+        config.rows.axes.keys().find(is_unknown).filter(|_| !config.rows.is_segment)
     {
         let inputs = inputs().map(|(name, _)| format!("`{name}`")).collect();
         return Err(CompileError::UnknownInput { input: input.to_string(), inputs });

@@ -1,8 +1,8 @@
 //! The order in which a run's weights leave a memory.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 
+use foldhash::HashMap;
 use serigraph_device::internal::Portion;
 use serigraph_device::{Backend, WeightSpec};
 use serigraph_graph::reference::GOLDEN;
@@ -41,7 +41,7 @@ pub(super) fn residency(
 ) -> Result<(Residency, f64), CompileError> {
     let (config, host, is_host) =
         (&compiler.config.storage, compiler.host, compiler.shares_memory());
-    let (mut weights, mut known, mut numbers) = (Vec::new(), HashMap::new(), Vec::new());
+    let (mut weights, mut known, mut numbers) = (Vec::new(), HashMap::default(), Vec::new());
     for StageSteps { lowered, .. } in sizes.iter().flatten() {
         let mut own = Vec::with_capacity(lowered.weights.len());
         for spec in &lowered.weights {

@@ -54,7 +54,7 @@ impl Step<'_> {
     ) -> Result<Gradients, CompileError> {
         if !self.task.learns {
             return Ok(Gradients {
-                graph: prune(&totals.graph)?,
+                graph: prune(totals.graph.clone()),
                 parts: Vec::new(),
                 watched: None,
             });

@@ -143,14 +143,16 @@ impl<'a> TapOffsets<'a> {
                 if known_line.replace(line) != Some(line) {
                     find_starts(line, starts);
                 }
-                for output in outputs {
+                let own = &mut listed[at..][..outputs.len() * taps];
+                at += own.len();
+                for (output, places) in outputs.zip(own.chunks_exact_mut(taps)) {
                     for tap in 0..size {
-                        let distance = last.place(output, tap);
-                        for (row, start) in starts.iter().enumerate() {
-                            listed[at + row * size + tap] = start.saturating_add(distance);
+                        let (distance, mut entry) = (last.place(output, tap), tap);
+                        for start in &*starts {
+                            places[entry] = start.saturating_add(distance);
+                            entry += size;
                         }
                     }
-                    at += taps;
                 }
             }
         }

@@ -4,11 +4,11 @@ use serigraph_core::DType;
 use serigraph_graph::{BinaryOp, Op, Real, SliceAxis, Value};
 
 use super::plus_optional;
-use super::products::Quantized;
 use crate::error::{Refusal, refuse};
 use crate::node::Node;
 use crate::ops::Results;
 use crate::ops::linear::product;
+use crate::ops::quantization::Quantized;
 
 /// `[rows, tokens, width]` as `[rows, heads, tokens, width / heads]`.
 fn by_head(n: &mut Node<'_, '_>, x: Value) -> Result<Value, Refusal> {
@@ -151,7 +151,8 @@ pub(super) fn projected(n: &mut Node<'_, '_>) -> Results {
 pub(super) fn quantized(n: &mut Node<'_, '_>) -> Results {
     let [x, weights] = n.inputs()?;
     let (x, weights) = (Quantized::new(n, x, 3, 6)?, Quantized::new(n, weights, 4, 7)?);
-    let qkv = x.times(n, weights, 2)?;
+    let qkv = x.times(n, weights)?;
+    let qkv = super::plus_optional(n, qkv, 2)?;
     from_joined(n, qkv, 5, 8, None)
 }
 

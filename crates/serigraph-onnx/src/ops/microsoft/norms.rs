@@ -4,9 +4,9 @@ use serigraph_core::DType;
 use serigraph_graph::{BinaryOp, Op, Real, Value};
 
 use super::plus_optional;
-use super::products::Quantized;
 use crate::error::Refusal;
 use crate::node::Node;
+use crate::ops::quantization::Quantized;
 use crate::ops::{Results, one};
 
 /// `x` normalised over the axes from `axis` on, times `gain`.

@@ -8,7 +8,7 @@ use crate::error::{Refusal, refuse};
 use crate::node::Node;
 use crate::ops::activations::OF_RECURRENT_LAYERS;
 use crate::ops::linear::product;
-use crate::ops::quantization::Integers;
+use crate::ops::quantization::Quantized;
 use crate::ops::{Results, one};
 
 fn activated(n: &mut Node<'_, '_>, x: Value, parameters: &[f64]) -> Results {
@@ -64,55 +64,17 @@ pub(super) fn fused_matmul(n: &mut Node<'_, '_>) -> Results {
     one(n.with_scalar(BinaryOp::Mul, product, alpha))
 }
 
-/// Integers that stand for `(values - zero) · scale`. A matrix's may differ by column.
-#[derive(Clone, Copy)]
-pub(super) struct Quantized {
-    integers: Integers,
-    scale: Value,
-}
-
-impl Quantized {
-    /// `values`, with the scale and the optional zero point at these positions of the inputs.
-    pub(super) fn new(
-        n: &Node<'_, '_>,
-        values: Value,
-        scale: usize,
-        zero: usize,
-    ) -> Result<Self, Refusal> {
-        Ok(Self { integers: Integers { values, zero: n.optional(zero) }, scale: n.input(scale)? })
-    }
-
-    pub(super) fn floats(self, n: &mut Node<'_, '_>) -> Result<Value, Refusal> {
-        let centered = self.integers.centered(n, DType::F32)?;
-        n.formula([centered, self.scale], |[x, scale]| x.like(scale) * scale)
-    }
-
-    /// The matrix product, scaled once it is summed, plus the optional input `bias`.
-    pub(super) fn times(
-        self,
-        n: &mut Node<'_, '_>,
-        by: Self,
-        bias: usize,
-    ) -> Result<Value, Refusal> {
-        let sums = self.integers.times(n, by.integers, DType::F32)?;
-        let scaled = n.precise([self.scale, by.scale, sums], |[a, b, sums]| sums * (a * b))?;
-        plus_optional(n, scaled, bias)
-    }
-}
-
 pub(super) fn matmul_integer_to_float(n: &mut Node<'_, '_>) -> Results {
     let [a, b] = n.inputs()?;
     let (a, b) = (Quantized::new(n, a, 2, 4)?, Quantized::new(n, b, 3, 5)?);
-    one(a.times(n, b, 6))
+    let product = a.times(n, b)?;
+    one(plus_optional(n, product, 6))
 }
 
 pub(super) fn dynamic_quantize_matmul(n: &mut Node<'_, '_>) -> Results {
-    let parts = as_standard(n, "DynamicQuantizeLinear")?;
-    let a = Quantized {
-        integers: Integers { values: parts[0], zero: Some(parts[2]) },
-        scale: parts[1],
-    };
-    one(a.times(n, Quantized::new(n, n.input(1)?, 2, 3)?, 4))
+    let [a, b] = n.inputs()?;
+    let product = Quantized::dynamic(n, a)?.times(n, Quantized::new(n, b, 2, 3)?)?;
+    one(plus_optional(n, product, 4))
 }
 
 /// The first `len` numbers of `bits` bits in each of the `rows` of `bytes`, low bits first.

@@ -7,13 +7,13 @@
 mod folder;
 mod private;
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::thread;
 
+use foldhash::HashSet;
 use serde::Serialize;
 use serigraph_device::threads::{current_core, leave_core};
 use serigraph_device::{Backend, Environment, Program, WeightSpec};

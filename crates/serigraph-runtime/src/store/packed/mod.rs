@@ -2,10 +2,10 @@
 
 mod packer;
 
-use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use foldhash::{HashMap, HashSet};
 use serigraph_core::TensorId;
 use serigraph_device::{BackendError, Place, Program, WeightSpec};
 use serigraph_graph::{SharedBytes, Weights};
@@ -28,6 +28,8 @@ pub(crate) struct PackedWeights {
     replaced: Option<Replaced>,
     /// The programs that they were provided for.
     users: Vec<Weak<Program>>,
+    /// How many were known when the unused were last forgotten.
+    kept: usize,
 }
 
 impl PackedWeights {
@@ -40,8 +42,12 @@ impl PackedWeights {
         packer: &Packer<'_>,
     ) -> Result<bool, Error> {
         let weights = &packer.weights;
-        self.users.extend(programs.clone().map(Arc::downgrade));
-        let mut seen = HashSet::new();
+        for user in programs.clone().map(Arc::downgrade) {
+            if !self.users.iter().any(|known| known.ptr_eq(&user)) {
+                self.users.push(user);
+            }
+        }
+        let mut seen = HashSet::default();
         let specs = programs.flat_map(|program| program.weights());
         let missing = specs.filter(|&spec| !self.known.contains_key(spec) && seen.insert(spec));
         let (in_place, mut missing): (Vec<_>, Vec<_>) =
@@ -133,13 +139,23 @@ impl PackedWeights {
         Self { replaced: Some(new.over(self.replaced.as_ref())), ..next }
     }
 
-    /// Forgets the weights whose programs are gone.
-    pub(crate) fn forget_unused(&mut self) {
-        let mut seen = HashSet::new();
-        self.users.retain(|user| user.strong_count() > 0 && seen.insert(user.as_ptr()));
+    /// Forgets the weights whose programs are gone, where others of the same parameters are in use. A
+    /// segment that comes back then packs nothing again. It looks only if `any_is_new`, or many are.
+    pub(crate) fn forget_unused(&mut self, any_is_new: bool) {
+        self.users.retain(|user| user.strong_count() > 0);
+        if !any_is_new && self.known.len() <= 2 * self.kept {
+            return;
+        }
         let programs = Vec::from_iter(self.users.iter().filter_map(Weak::upgrade));
         let in_use = HashSet::<_>::from_iter(programs.iter().flat_map(|program| program.weights()));
-        self.known.retain(|spec, _| in_use.contains(spec));
-        self.apart.retain(|spec, _| in_use.contains(spec));
+        let parameters = HashSet::<_>::from_iter(in_use.iter().flat_map(|spec| spec.parameters()));
+        let is_kept = |spec: &WeightSpec| {
+            let mut own = spec.parameters().peekable();
+            in_use.contains(spec)
+                || own.peek().is_some() && own.all(|name| !parameters.contains(&name))
+        };
+        self.known.retain(|spec, _| is_kept(spec));
+        self.apart.retain(|spec, _| is_kept(spec));
+        self.kept = self.known.len();
     }
 }
