@@ -48,7 +48,7 @@ def features() -> Iterator[Variant]:
 def linear_models() -> Iterator[Variant]:
     x = Fed(floats(20, 30))
     for transform, targets in product(TRANSFORMS, [1, 3]):
-        line = {
+        line: dict[str, Any] = {
             "coefficients": listed(targets, 30),
             "intercepts": listed(targets),
             "post_transform": transform,
@@ -177,7 +177,8 @@ def eight_bits() -> Iterator[Variant]:
             return [array(scale, "float32"), between(low + 100, low + 150, dtype=dtype)]
 
         x, y = (Fed(between(low, low + 256, ROWS, 4, 5, 6, dtype=dtype)) for _ in range(2))
-        a, b = [x, *scaled(0.0213)], [y, *scaled(0.0171)]
+        a: list[Fed | Array] = [x, *scaled(0.0213)]
+        b: list[Fed | Array] = [y, *scaled(0.0171)]
         for operator in ["Add", "Mul"]:
             yield node(1, f"com.microsoft.QLinear{operator}", *a, *b, *scaled(0.0537))
         yield node(1, "com.microsoft.QLinearConcat", *scaled(0.0251), *a, *b, axis=1)
@@ -212,7 +213,10 @@ def eight_bits() -> Iterator[Variant]:
                 kernel_shape=[2, 3],
                 pads=[1, 0, 0, 1],
             )
-        left = [Fed(between(low, low + 256, ROWS, 7, dtype=dtype)), *scaled(0.0213)]
+        left: list[Fed | Array] = [
+            Fed(between(low, low + 256, ROWS, 7, dtype=dtype)),
+            *scaled(0.0213),
+        ]
         right = [between(-60, 60, 5, 7, dtype="int8"), abs(floats(5)) / 50, np.zeros(5, "int8")]
         bias = between(-999, 999, 5, dtype="int32")
         for result in [[], scaled(0.0537)]:

@@ -12,13 +12,12 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
+import data_sizes
 import domains
 import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 from variants import Array, variants
-
-import dynamic
 
 PLAIN = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -75,7 +74,7 @@ def node_cases(folder: Path) -> Iterator[Case]:
 
 
 def variant_cases(folder: Path) -> Iterator[Case]:
-    for number, variant in enumerate(chain(variants(), dynamic.variants(), domains.variants())):
+    for number, variant in enumerate(chain(variants(), data_sizes.variants(), domains.variants())):
         model = variant.model
         name = f"variant_{number}_{model.graph.name}_opset_{model.opset_import[0].version}"
         yield write(folder / name, model, variant.inputs, variant.expected()) | {

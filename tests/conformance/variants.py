@@ -38,7 +38,7 @@ class Variant:
         names = [value.name for value in self.model.graph.input]
         feeds = dict(zip(names, self.inputs, strict=True))
         if self.by_reference:
-            return list(ReferenceEvaluator(self.model).run(None, feeds))
+            return [np.asarray(y) for y in ReferenceEvaluator(self.model).run(None, feeds)]
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads = 1

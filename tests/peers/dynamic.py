@@ -18,17 +18,8 @@ from inputs import Tensors
 from runtimes import Arguments, Runtime
 
 BUDGET = ["--memory", "128MiB"]
-WAYS = [[], ["--threads", "1", "--memory", "256MiB"]]
 LEAST_RATIO = 1.0
 LEAST_RATIO_UNDER_A_BUDGET = 0.9
-
-
-def unoptimised(model: Path, given: Tensors) -> Tensors:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model, options)
-    names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, given), strict=True))
 
 
 def judge_inside(
@@ -51,19 +42,7 @@ def judge(
 ) -> str:
     if model.judged_at:
         return judge_inside(model, model.judged_at, ours, input_file, expected, flags)
-    outputs = ours.run(model.file(), input_file, flags)
-    if not model.magnifies_rounding:
-        return f"{check.verify(outputs, expected):.1e}"
-    check.require_signature(outputs, expected)
-    plain = unoptimised(model.file(), inputs.load(input_file))
-    own, peers = (
-        max(check.relative_error(other[name], expected[name]) for name in expected)
-        for other in (outputs, plain)
-    )
-    finding = f"{own:.1e}; the peer is {peers:.1e} from itself"
-    if not own <= max(2 * peers, check.TOLERANCE):
-        raise check.MismatchError(finding)
-    return finding
+    return f"{check.verify(ours.run(model.file(), input_file, flags), expected):.1e}"
 
 
 def compare(models: Sequence[Model], ours: Runtime, peer: Runtime, scratch: Path) -> bool:
@@ -73,7 +52,7 @@ def compare(models: Sequence[Model], ours: Runtime, peer: Runtime, scratch: Path
             for size in model.checked:
                 inputs.save(input_file, model.inputs(size))
                 expected = peer.run(model.file(), input_file)
-                for flags in WAYS:
+                for flags in ([], ["--threads", "1", "--memory", model.budget]):
                     case = f"{model.name:<22} {size:<7} {' '.join(flags) or 'defaults':<28}"
                     yield case, partial(judge, model, ours, input_file, expected, flags)
 

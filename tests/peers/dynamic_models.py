@@ -29,10 +29,9 @@ class Model:
     checked: Sequence[int] = ()
     timed: Sequence[int] = ()
     """Sizes that never repeat."""
-    magnifies_rounding: bool = False
-    """Whether the peer differs from itself once its optimiser is off."""
+    budget: str = "256MiB"
     judged_at: str | None = None
-    """An inner tensor, for a model in which rounding changes even the outputs' shapes."""
+    """An inner tensor, for a model that magnifies rounding after it."""
 
 
 def from_wheel(requirement: str, member: str) -> Path:
@@ -125,7 +124,9 @@ def all_models() -> list[Model]:
             [320, 91],
             shuffled(range(100, 700, 20)),
         ),
-        Model("silero", detector, silero, [1, 300, 100_000], shuffled(range(100, 1600, 50))),
+        Model(
+            "silero", detector, silero, [1, 300, 100_000], shuffled(range(100, 1600, 50)), "512MiB"
+        ),
         Model(
             "piper",
             partial(models.downloaded, *PIPER),
@@ -138,7 +139,7 @@ def all_models() -> list[Model]:
             partial(models.downloaded, KOKORO, "onnx/model.onnx"),
             kokoro,
             [20],
-            magnifies_rounding=True,
+            judged_at="/decoder/decoder/generator/ups.0/ConvTranspose_output_0",
         ),
         Model(
             "kokoro-int8",
@@ -152,7 +153,6 @@ def all_models() -> list[Model]:
             qoperator.file,
             lambda rows: mobilenet.inputs(Batch(rows)),
             [2],
-            magnifies_rounding=True,
         ),
         *(
             Model(name, partial(models.made, name, "torch", "export_detectors.py"), image, [1, 2])

@@ -71,7 +71,7 @@ fn gradients(model: &Model, inputs: &[Tensor]) -> (Gradients, Vec<TensorId>) {
     let is_number = |_: &TensorId, info: &TensorInfo| info.rank() == 0;
     let graph =
         serigraph::graph::passes::fold_parameters(graph.clone(), model.weights(), is_number);
-    let (graph, mut b) = (recognize(&simplify(&graph.unwrap()).unwrap()).unwrap(), Builder::new());
+    let (graph, mut b) = (recognize(simplify(&graph.unwrap()).unwrap()).unwrap(), Builder::new());
     for node in graph.nodes() {
         b.push(node.op().clone(), node.inputs()).unwrap();
     }

@@ -265,3 +265,15 @@ fn deterministic_workers_give_the_same_bits_on_any_number_of_threads() {
         }
     }
 }
+
+#[test]
+fn a_negative_real_bin_of_a_spectrum_has_the_phase_pi() {
+    let weights = [("last", Tensor::new([1], vec![-1i64]).unwrap())];
+    let model = model(DType::F32, &weights, "s = Unsqueeze x last; y = DFT s onesided=1");
+    let x = Tensor::new([1, 6], vec![-3.0f32, 1.0, -2.0, 0.5, -1.0, 0.25]).unwrap();
+    let spectrum = y(run(&model, "", &x));
+    for (bin, real) in [(0, -4.25), (3, -7.75)] {
+        let imaginary = spectrum[2 * bin + 1];
+        assert!(spectrum[2 * bin] == real && imaginary > 0.0 && imaginary < 1e-12, "{spectrum:?}");
+    }
+}

@@ -152,7 +152,7 @@ fn each_spelling_of_a_quantised_layer_is_one_integer_step() {
     for (nodes, depth) in spellings.iter().flat_map(|nodes| [(nodes, 24), (nodes, 300)]) {
         let kinds = in_integers(nodes, &[("x", floats(&[2, 7, depth]))], &layer_weights(depth));
         assert_eq!(count(&kinds, "Extremes"), usize::from(nodes.contains("Dynamic")), "{kinds:?}");
-        assert!(count(&kinds, "Quantize") > 0 && count(&kinds, "PackIntegers") == 0, "{kinds:?}");
+        assert!(count(&kinds, "Quantize") > 0 && count(&kinds, "PackPanels") == 0, "{kinds:?}");
     }
 }
 

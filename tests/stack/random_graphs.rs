@@ -40,6 +40,9 @@ fn the_generator_reaches_every_primitive_of_a_model() {
         Primitive::BitCast,
         Primitive::Recurrent,
         Primitive::TreeEnsemble,
+        Primitive::Quantize,
+        Primitive::QuantizationScale,
+        Primitive::QuantizationZero,
     ];
     assert_eq!(missing, Vec::from_iter(&fixed));
 }
@@ -50,7 +53,7 @@ fn passes_keep_the_answer() {
         let folded = fold_parameters(case.graph.clone(), &case.weights, |_, _| true).unwrap();
         assert_same_answer(&case, simplify(&folded).unwrap(), "folding");
         let expanded = simplify(&expand(&case.graph, &|_| false).unwrap()).unwrap();
-        assert_same_answer(&case, recognize(&expanded).unwrap(), "recognition");
+        assert_same_answer(&case, recognize(expanded.clone()).unwrap(), "recognition");
         assert_same_answer(&case, expanded, "expansion");
     }
 }

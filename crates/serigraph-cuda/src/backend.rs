@@ -62,7 +62,8 @@ impl Backend for CudaBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        !matches!(primitive, Primitive::Checked | Primitive::QuantizedMatMul)
+        primitive != Primitive::Checked
+            && !primitive.is_quantized()
             && !primitive.is_loop()
             && !primitive.is_gradient()
     }

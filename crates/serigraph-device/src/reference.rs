@@ -30,7 +30,7 @@ impl Backend for ReferenceBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        primitive != Primitive::QuantizedMatMul && !primitive.is_loop() && !primitive.is_gradient()
+        !primitive.is_quantized() && !primitive.is_loop() && !primitive.is_gradient()
     }
 
     fn load(

@@ -105,6 +105,7 @@ impl Budget {
 
     /// Does `work`, which compiles. An allocator keeps a heap for each thread, so where memory is
     /// tight it is done on one that ends and hands its heap on, and not on each caller's.
+    /// The caller [tidies](Self::tidy) afterwards.
     pub fn compile<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let mut work = Some(work);
         let log = tracing::dispatcher::get_default(Clone::clone);
@@ -116,9 +117,7 @@ impl Budget {
                 thread.join().unwrap_or_else(|panic| resume_unwind(panic))
             })
         });
-        let done = elsewhere.flatten().or_else(run).expect("one of the two did the work");
-        self.tidy();
-        done
+        elsewhere.flatten().or_else(run).expect("one of the two did the work")
     }
 
     /// Whether compiling must have the memory to itself.

@@ -1,7 +1,6 @@
 //! Adds a loss to a model's graph, without yet summing over the rows.
 
 use serigraph_core::{DType, Scalar, TensorId, TensorInfo};
-use serigraph_graph::passes::simplify;
 use serigraph_graph::{BinaryOp, Builder, Graph, GraphError, Op, Origin, ReduceOp, UnaryOp, Value};
 
 use crate::classes::{Sigmoid, before_softmax, lines_up};
@@ -137,7 +136,7 @@ impl Objective {
         let Head { builder, classes, count, scale, divides, softmax_axis } = head;
         let scale = scale.unwrap_or(1.0 / count as f64);
         Ok(Self {
-            graph: simplify(&builder.finish())?,
+            graph: builder.finish().simplified()?,
             scale,
             divides,
             classes,

@@ -3,7 +3,7 @@
 mod numerics;
 mod placement;
 
-use serigraph_graph::passes::{expand, fold_parameters, recenter, recognize, simplify, widen};
+use serigraph_graph::passes::{expand, fold_parameters, recenter, recognize, widen};
 use serigraph_graph::{Graph, Node, Op, Primitive, Weights};
 
 pub use self::placement::placed_devices;
@@ -36,9 +36,7 @@ impl Compiler<'_> {
         if backend.widens_floats() {
             graph = widen(graph)?;
         }
-        graph = simplify(&graph)?;
-        graph = recognize(&graph)?;
-        graph = recenter(graph)?;
+        graph = recenter(recognize(graph.simplified()?)?)?;
         placement::phase(numerics::destabilize(graph, self)?, &config.placement)
     }
 }

@@ -111,11 +111,13 @@ impl FastKernel {
             }
             Self::Pick(pick) if pick.run >= simd.lanes() => STORE * vectors,
             Self::Copy(_) | Self::Pick(_) | Self::PackPanels(_) => 1.5 * lanes * vectors,
+            Self::Draw(draw) if draw.is_normal => PLAIN_COST * lanes * vectors,
             Self::Draw(_) => 4.0 * STORE * vectors,
             Self::Narrow(_) => 2.0 * STORE * vectors,
             Self::Recurrent(_) => 2.0 * spelled,
             Self::Trees(_) => 6.0 * flops as f64,
             Self::Extremes(_) => 3.0 * spelled,
+            Self::Grid(_) => STORE,
             Self::Quantize(_) => 4.0 * STORE * vectors,
         }
     }

@@ -33,7 +33,7 @@ pub(crate) use self::elementwise::draw::{Counter, Draw};
 pub(crate) use self::elementwise::lines::{LineOp, Lines, Unstable};
 pub(crate) use self::elementwise::map::Map;
 pub(crate) use self::elementwise::narrow::Narrow;
-pub(crate) use self::elementwise::quantize::{Extremes, Floats, Quantize};
+pub(crate) use self::elementwise::quantize::{Element, Extremes, Floats, Grid, Quantize};
 pub(crate) use self::matmul::gemm::{Gemm, Left};
 pub(crate) use self::matmul::int8::{Coding, IntegerGemm};
 pub(crate) use self::matmul::panels::{PanelRange, Panels};
@@ -62,6 +62,7 @@ pub(crate) enum FastKernel {
     IntegerGemm(Box<IntegerGemm>),
     PackPanels(Panels),
     Extremes(Extremes),
+    Grid(Grid),
     Quantize(Quantize),
     FilterGradient(Box<FilterGradient>),
     PackFilters(PackFilters),
@@ -94,7 +95,7 @@ impl FastKernel {
             Self::Draw(_) | Self::Narrow(_) => 0,
             Self::Copy(_) | Self::Pick(_) | Self::Pool(_) => 0,
             Self::IntegerGemm(kernel) => kernel.scratch_floats(simd),
-            Self::PackPanels(_) | Self::Extremes(_) | Self::Quantize(_) => 0,
+            Self::PackPanels(_) | Self::Extremes(_) | Self::Grid(_) | Self::Quantize(_) => 0,
         }
     }
 
@@ -172,6 +173,7 @@ impl FastKernel {
             Self::IntegerGemm(kernel) => kernel.run(scheduler, reads, result),
             Self::PackPanels(panels) => panels.run(scheduler, reads[0], result),
             Self::Extremes(kernel) => kernel.run(scheduler, reads, result),
+            Self::Grid(kernel) => kernel.run(reads, result),
             Self::Quantize(kernel) => kernel.run(scheduler, reads, result),
         }
     }

@@ -1,7 +1,6 @@
 //! Compiles a fusion group's elementwise nodes into a chain.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use serigraph_core::DType;
 use serigraph_device::lowering::{View, row_major};
 use serigraph_graph::{BinaryOp, Graph, Node, Op, Value};

@@ -1,4 +1,4 @@
-//! Lowers uniform draws whose counters are made of positions.
+//! Lowers draws whose counters are made of positions.
 
 use serigraph_device::lowering::row_major;
 use serigraph_graph::{BinaryOp, Distribution, Graph, Node, Op, Value};
@@ -43,9 +43,7 @@ fn counter(
 
 /// If the kernel can make `node`: its seed, its counter, and the values that the counter is given.
 pub(super) fn drawn(graph: &Graph, node: &Node) -> Option<(u64, Counter, Vec<Value>)> {
-    let &Op::Random { distribution: Distribution::Uniform, seed, .. } = node.op() else {
-        return None;
-    };
+    let &Op::Random { seed, .. } = node.op() else { return None };
     let (mut terms, mut given) = (MOST_TERMS, Vec::new());
     let counter = counter(graph, node.inputs()[0], &mut terms, &mut given)?;
     is_fast(graph, node).then_some((seed, counter, given))
@@ -58,7 +56,8 @@ impl Lowering<'_> {
         let (order, last) = (row_major(shape.len()), shape.len() - 1);
         let column = |value| Ok(reads.matrix(&self.view(value)?, &order[..last], &[]));
         let given = given.into_iter().map(column).collect::<Result<_>>()?;
-        let draw = FastKernel::Draw(Draw { seed, counter, given, columns: shape[last] });
+        let is_normal = matches!(node.op(), Op::Random { distribution: Distribution::Normal, .. });
+        let draw = FastKernel::Draw(Draw { seed, is_normal, counter, given, columns: shape[last] });
         self.finish(Group::of(&node), draw, reads, &order)
     }
 }

@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use serigraph_core::DType;
 use serigraph_graph::forms::INT32_DEPTH;
-use serigraph_graph::passes::{expand_nodes, simplify};
+use serigraph_graph::passes::expand_nodes;
 use serigraph_graph::{Graph, Node, Op};
 
-use super::{Result, is_fast, touches_nothing};
+use super::{Result, int8, is_fast, touches_nothing};
 
 /// A task holds a sum for each tap of the filters, and 31×31 is the largest in use.
 const MOST_FILTER_TAPS: usize = 1 << 10;
@@ -21,6 +21,9 @@ fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
         Op::QuantizedMatMul(dtype) => {
             let may_wrap = operand(0).last().is_some_and(|&depth| depth > INT32_DEPTH);
             touches_nothing(graph, node) || *dtype == DType::F32 && may_wrap
+        }
+        Op::Quantize | Op::QuantizationScale | Op::QuantizationZero => {
+            !int8::has_one_grid(graph, node)
         }
         Op::Recurrent { .. } => !is_fast(graph, node),
         Op::TreeEnsemble { .. } => {
@@ -49,5 +52,5 @@ pub(super) fn with_kernels(graph: &Graph) -> Result<Cow<'_, Graph>> {
     if !graph.nodes().iter().any(declines) {
         return Ok(Cow::Borrowed(graph));
     }
-    Ok(Cow::Owned(simplify(&expand_nodes(graph, declines)?)?))
+    Ok(Cow::Owned(expand_nodes(graph, declines)?.simplified()?))
 }

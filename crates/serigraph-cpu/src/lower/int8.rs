@@ -3,18 +3,15 @@
 use serigraph_core::DType;
 use serigraph_device::BufferId;
 use serigraph_device::lowering::{Dim, Source, View, row_major};
-use serigraph_graph::{BinaryOp, Graph, Node, Op, ReduceOp, UnaryOp, Value};
+use serigraph_graph::{Graph, Node, Op, ReduceOp, Value};
 
 use super::{Group, Lowering, Reads, Result, touches_nothing};
-use crate::kernels::{Coding, Extremes, FastKernel, Floats, IntegerGemm, Panels, Quantize};
+use crate::kernels::{
+    Coding, Element, Extremes, FastKernel, Floats, Grid, IntegerGemm, Panels, Quantize,
+};
 
 fn is_8_bit(graph: &Graph, value: Value) -> bool {
     matches!(graph.info(value).dtype(), DType::I8 | DType::U8)
-}
-
-fn operands<const N: usize>(graph: &Graph, value: Value, op: Op) -> Option<[Value; N]> {
-    let node = graph.producer(value);
-    node.inputs().try_into().ok().filter(|_| *node.op() == op)
 }
 
 /// The shape of `value` before it was broadcast.
@@ -30,30 +27,15 @@ pub(super) fn quantizes(graph: &Graph, node: &Node) -> bool {
         && !touches_nothing(graph, node)
 }
 
-/// `[x, scale, zero]`, if `cast` quantises `round(x / scale) + zero` with one scale and one zero
-/// point. The clamp between them is idle, since a cast saturates.
-fn on_a_grid(graph: &Graph, cast: &Node) -> Option<[Value; 3]> {
-    let lowest = if graph.info(cast.result()).dtype().is_signed() { -128.0 } else { 0.0 };
-    let binary = |value, op| {
-        let is_here = graph.producer(value).origin().placement == cast.origin().placement;
-        operands::<2>(graph, value, Op::Binary(op)).filter(|_| is_here)
-    };
-    let unclamped = |value, op, limit: f64| {
-        let [x, bound] = binary(value, op)?;
-        (graph.splat(bound)?.to_f64() == limit).then_some(x)
-    };
-    let clamped = *cast.inputs().first().filter(|_| quantizes(graph, cast))?;
-    let sum = unclamped(unclamped(clamped, BinaryOp::Min, lowest + 255.0)?, BinaryOp::Max, lowest)?;
-    let [steps, zero] = binary(sum, BinaryOp::Add)?;
-    let [quotient] = operands(graph, steps, Op::Unary(UnaryOp::Round))?;
-    let [x, scale] = binary(quotient, BinaryOp::Div)?;
-    let is_one = |value| own_shape(graph, value).iter().all(|&len| len == 1);
-    (is_one(scale) && is_one(zero)).then_some([x, scale, zero])
-}
-
-/// What `node`'s step reads, if it also does the work that makes its operand.
-pub(super) fn reads(graph: &Graph, node: &Node) -> Option<Vec<Value>> {
-    on_a_grid(graph, node).map(Vec::from)
+/// Whether a kernel takes this form of quantisation: it has one scale, and one zero point.
+pub(super) fn has_one_grid(graph: &Graph, node: &Node) -> bool {
+    let is_one = |shape: &[usize]| shape.iter().all(|&len| len == 1);
+    let x = node.inputs();
+    match node.op() {
+        _ if touches_nothing(graph, node) => false,
+        Op::Quantize => x[1..].iter().all(|&setting| is_one(own_shape(graph, setting))),
+        _ => graph.info(x[0]).dtype() == DType::F32 && is_one(graph.shape(x[0])),
+    }
 }
 
 /// Whether `node` is the least or the greatest of a whole tensor.
@@ -130,17 +112,41 @@ impl Lowering<'_> {
         Ok((Floats { slot: reads.slot(buffer), range: start..start + info.elements() }, order))
     }
 
-    pub(super) fn quantize(&mut self, node: &Node) -> Result<()> {
-        let (grid, mut reads) = (on_a_grid(self.graph, node), Reads::default());
-        let (source, order) =
-            self.floats(grid.map_or(node.inputs()[0], |[x, ..]| x), &mut reads)?;
-        let mut one = |value| -> Result<Floats> {
-            let View { buffer, start, .. } = self.view(value)?;
-            Ok(Floats { slot: reads.slot(buffer), range: start..start + 1 })
+    /// The first element of each of `values`.
+    fn elements(&mut self, values: [Value; 2], reads: &mut Reads) -> Result<[Element; 2]> {
+        let views = [self.view(values[0])?, self.view(values[1])?];
+        Ok(views.map(|view| Element { slot: reads.slot(view.buffer), at: view.start }))
+    }
+
+    /// One step finds both the scale and the zero point of a range.
+    pub(super) fn grid(&mut self, node: &Node) -> Result<()> {
+        let ends = [node.inputs()[0], node.inputs()[1]];
+        let buffer = match self.grids.get(&ends) {
+            Some(&buffer) => buffer,
+            None => {
+                let mut reads = Reads::default();
+                let kernel = FastKernel::Grid(Grid(self.elements(ends, &mut reads)?));
+                let buffer = self.step(node.origin(), kernel, reads, Grid::BYTES)?.0;
+                *self.grids.entry(ends).or_insert(buffer)
+            }
         };
-        let grid = match grid {
-            Some([_, scale, zero]) => Some([one(scale)?, one(zero)?]),
-            None => None,
+        let start = if *node.op() == Op::QuantizationZero { Grid::ZERO_POINT } else { 0 };
+        self.define_element(node.result(), buffer, start);
+        Ok(())
+    }
+
+    fn define_element(&mut self, value: Value, buffer: BufferId, start: usize) {
+        let shape = self.graph.shape(value);
+        let view = View::dense(buffer, shape, &row_major(shape.len()));
+        self.views[value.index()] = Some(View { start, ..view });
+    }
+
+    pub(super) fn quantize(&mut self, node: &Node) -> Result<()> {
+        let mut reads = Reads::default();
+        let (source, order) = self.floats(node.inputs()[0], &mut reads)?;
+        let grid = match *node.inputs() {
+            [_, scale, zero] => Some(self.elements([scale, zero], &mut reads)?),
+            _ => None,
         };
         let signed = self.graph.info(node.result()).dtype().is_signed();
         let kernel = FastKernel::Quantize(Quantize { source, grid, signed });
@@ -161,10 +167,7 @@ impl Lowering<'_> {
                 *self.extremes.entry(x).or_insert(buffer)
             }
         };
-        let shape = graph.shape(node.result());
-        let view = View::dense(buffer, shape, &row_major(shape.len()));
-        self.views[node.result().index()] =
-            Some(View { start: usize::from(op == ReduceOp::Max), ..view });
+        self.define_element(node.result(), buffer, usize::from(op == ReduceOp::Max));
         Ok(())
     }
 }

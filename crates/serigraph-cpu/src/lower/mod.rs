@@ -43,9 +43,7 @@ pub(crate) fn lower(
     let graph = &*integer_products(&graph)?;
     let constant_weights = weights_are_constant(graph, constant_weights);
     let sources = sources(graph, constant_weights);
-    let reads =
-        |node: &Node| int8::reads(graph, node).or_else(|| Some(draw::drawn(graph, node)?.2));
-    let computed = computed_from(graph, &sources, reads);
+    let computed = computed_from(graph, &sources, |node| Some(draw::drawn(graph, node)?.2));
     let runs =
         |node: &Node| computed[node.result().index()] && !matches!(node.op(), Op::Input { .. });
     let is_attention_gradient =
@@ -63,6 +61,7 @@ pub(crate) fn lower(
         copied_from: Vec::new(),
         weights: HashMap::default(),
         extremes: HashMap::default(),
+        grids: HashMap::default(),
         attention_gradients: graph.nodes().iter().filter(is_attention_gradient).collect(),
         lowered,
     };
@@ -71,6 +70,9 @@ pub(crate) fn lower(
         lowering.define_dense(input, buffer);
     }
     let role = |node: &Node| if runs(node) { role(graph, node) } else { Fusion::Alone };
+    let mut roles = vec![Fusion::Alone; graph.value_count()];
+    graph.nodes().iter().for_each(|node| roles[node.result().index()] = role(node));
+    let role = |node: &Node| roles[node.result().index()];
     for nodes in fusion_groups(graph, LONGEST_CHAIN, role) {
         let root = nodes[nodes.len() - 1];
         let anchor = nodes.iter().copied().find(|node| role(node) == Fusion::Anchor);
@@ -177,6 +179,8 @@ struct Lowering<'g> {
     weights: HashMap<WeightSpec, BufferId>,
     /// The buffer that holds a value's least and greatest elements.
     extremes: HashMap<Value, BufferId>,
+    /// The buffer that holds the scale and the zero point of a range.
+    grids: HashMap<[Value; 2], BufferId>,
     /// The attention gradients that a run needs.
     attention_gradients: Vec<&'g Node>,
     lowered: Lowered,
@@ -321,10 +325,13 @@ impl Lowering<'_> {
             op if op.is_view() => self.as_view(node)?,
             &Op::Gather { axis } if fast => self.gather(node, axis)?,
             &Op::Concat { axis } => self.concat(node, axis)?,
+            Op::Pad(paddings) if !touches_nothing(self.graph, node) => self.pad(node, paddings)?,
             Op::Random { .. } => self.draw(node)?,
             &Op::Cast(narrow @ (DType::F16 | DType::BF16)) => self.narrow(node, narrow)?,
             &Op::Iota { axis, .. } => self.iota(node, axis)?,
             Op::Attention { scale, guarded } if fast => self.attention(node, scale.0, *guarded)?,
+            Op::Quantize => self.quantize(node)?,
+            Op::QuantizationScale | Op::QuantizationZero => self.grid(node)?,
             _ if int8::quantizes(self.graph, node) => self.quantize(node)?,
             Op::Reduce { op, .. } if fast && int8::is_extreme(self.graph, node) => {
                 self.extreme(node, *op)?

@@ -86,7 +86,7 @@ impl Lowering<'_> {
         if in_order && row == pitch && to == info.dtype() {
             return self.dense_weight(stored);
         }
-        let arrangement = Arrangement { dims, row, pitch, from: info.dtype(), to };
+        let arrangement = Arrangement { dims: dims.into_vec(), row, pitch, from: info.dtype(), to };
         let bytes = info.elements() / row * pitch * to.size();
         self.weight(stored, Packing::Custom(encode(&arrangement)?), bytes)
     }

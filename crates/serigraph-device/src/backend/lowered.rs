@@ -1,5 +1,6 @@
 //! A graph as a backend's steps over buffers that have no addresses yet.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -179,7 +180,7 @@ pub enum Packing {
 
 /// A weight as kernels want it. Equal specs share their bytes, so a spec should not depend on
 /// the input shapes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct WeightSpec {
     /// A graph without inputs whose one output is the weight: a parameter, or work pending on some.
@@ -188,6 +189,19 @@ pub struct WeightSpec {
     pub packing: Packing,
     /// The size once it is.
     pub bytes: usize,
+}
+
+/// Each new shape looks up every weight several times, so this takes only what tells them apart.
+impl Hash for WeightSpec {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.bytes.hash(state);
+        for node in self.recipe.nodes() {
+            match node.op() {
+                Op::Parameter { name, .. } => name.hash(state),
+                op => (op, node.inputs()).hash(state),
+            }
+        }
+    }
 }
 
 impl WeightSpec {

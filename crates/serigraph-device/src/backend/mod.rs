@@ -26,7 +26,7 @@ pub use lowered::{
 pub use parts::{PackingMemory, Portion, WeightPart};
 pub use program::{ALIGNMENT, Program};
 use serigraph_engine_options::EngineOptions;
-use serigraph_graph::passes::{expand, simplify};
+use serigraph_graph::passes::expand;
 use serigraph_graph::{Graph, Node, Op, Primitive, SharedBytes, Weights};
 use serigraph_options::{Effect, SessionOptions};
 pub use timing::{Effort, StepClock};
@@ -315,7 +315,7 @@ pub fn lower_for(
     if graph.is_simplified() && graph.nodes().iter().all(is_whole) {
         return backend.lower(graph, context);
     }
-    let graph = simplify(&expand(graph, &|primitive| backend.supports(primitive))?)?;
+    let graph = expand(graph, &|primitive| backend.supports(primitive))?.simplified()?;
     if let Some(node) = graph.nodes().iter().find(lacks) {
         return Err(BackendError::Unsupported {
             backend: backend.name().into(),

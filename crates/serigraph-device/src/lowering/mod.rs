@@ -5,5 +5,5 @@ mod strided;
 mod view;
 
 pub use sources::{Source, computed, computed_from, sources, weights_are_constant};
-pub use strided::{Dim, Walk};
+pub use strided::{Dim, Dims, Walk};
 pub use view::{View, dense_dims, pick, row_major};

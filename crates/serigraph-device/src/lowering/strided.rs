@@ -1,6 +1,7 @@
 //! Where a tensor's elements lie in a buffer.
 
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 
 /// One axis: its size, and the distance in elements between neighbours on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -9,13 +10,16 @@ pub struct Dim {
     pub stride: isize,
 }
 
+/// The axes of a tensor. Each new shape makes thousands of these, so most take no allocation.
+pub type Dims = SmallVec<[Dim; 4]>;
+
 /// Axes walked as one, in row-major order. Those that can be are merged.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Walk(Vec<Dim>);
+pub struct Walk(SmallVec<[Dim; 1]>);
 
 impl Walk {
     pub fn new(dims: &[Dim]) -> Self {
-        let mut merged: Vec<Dim> = Vec::new();
+        let mut merged = SmallVec::<[Dim; 1]>::new();
         for &dim in dims.iter().filter(|dim| dim.len != 1) {
             match merged.last_mut() {
                 Some(outer) if continues(*outer, dim) => {
@@ -47,8 +51,8 @@ impl Walk {
     }
 
     /// The same walk as axes of `shape`, unless one of them would span a jump.
-    pub fn divide(mut self, shape: &[usize]) -> Option<Vec<Dim>> {
-        let mut dims = vec![Dim { len: 1, stride: 0 }; shape.len()];
+    pub fn divide(mut self, shape: &[usize]) -> Option<Dims> {
+        let mut dims: Dims = smallvec![Dim { len: 1, stride: 0 }; shape.len()];
         for (dim, &len) in dims.iter_mut().zip(shape).rev().filter(|(_, len)| **len != 1) {
             let run = self.0.pop().filter(|run| run.len.is_multiple_of(len))?;
             *dim = Dim { len, ..run };

@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 
 use serigraph_graph::Op;
 
-use super::{Dim, Walk};
+use super::{Dim, Dims, Walk};
 use crate::BufferId;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct View<B = BufferId> {
     pub buffer: B,
     pub start: usize,
-    pub dims: Vec<Dim>,
+    pub dims: Dims,
 }
 
 /// The axes `0..rank`, in order.
@@ -20,8 +20,8 @@ pub fn row_major(rank: usize) -> Vec<usize> {
 }
 
 /// The strides of a tensor that is dense with its axes in `order`, outermost first.
-pub fn dense_dims(shape: &[usize], order: &[usize]) -> Vec<Dim> {
-    let mut dims: Vec<_> = shape.iter().map(|&len| Dim { len, stride: 0 }).collect();
+pub fn dense_dims(shape: &[usize], order: &[usize]) -> Dims {
+    let mut dims: Dims = shape.iter().map(|&len| Dim { len, stride: 0 }).collect();
     let mut stride = 1;
     for &axis in order.iter().rev() {
         dims[axis].stride = stride;
@@ -30,7 +30,7 @@ pub fn dense_dims(shape: &[usize], order: &[usize]) -> Vec<Dim> {
     dims
 }
 
-pub fn pick(dims: &[Dim], axes: &[usize]) -> Vec<Dim> {
+pub fn pick(dims: &[Dim], axes: &[usize]) -> Dims {
     axes.iter().map(|&axis| dims[axis]).collect()
 }
 

@@ -12,6 +12,7 @@ use super::endings::endings;
 use super::large::{layers, long_lines, types};
 use super::loops::loops;
 use super::moves::moves;
+use super::quantized::quantized;
 use super::random::{ARITHMETIC, COMPARISONS, REDUCTIONS, ROUNDINGS, SMOOTH};
 use super::training::training;
 
@@ -58,6 +59,7 @@ pub(super) fn cases() -> Result<Vec<Case>, GraphError> {
         types,
         backward,
         loops,
+        quantized,
     ] {
         group(&mut cases)?;
     }

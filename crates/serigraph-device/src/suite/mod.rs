@@ -16,6 +16,7 @@ mod fixed;
 mod large;
 mod loops;
 mod moves;
+mod quantized;
 mod random;
 mod training;
 

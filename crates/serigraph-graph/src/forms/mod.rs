@@ -55,6 +55,9 @@ pub(crate) fn expand(
             attention(scale.0, guarded).gradient(b, x, of)
         }
         Op::QuantizedMatMul(dtype) => quantized::product(b, x, dtype),
+        Op::Quantize => quantized::nearest(b, x[0], x[1], x[2]),
+        Op::QuantizationScale => quantized::scale(b, x[0], x[1]),
+        Op::QuantizationZero => quantized::zero_point(b, x[0], x[1]),
         Op::FilterGradient { ref windows, groups } => {
             filters::gradient(b, x[0], x[1], windows, groups)
         }

@@ -1,9 +1,10 @@
-//! The product of 8-bit integers, spelled so that any backend's float kernels can run it.
+//! The making of 8-bit integers and their product, spelled so that any backend's float kernels can
+//! run them.
 
-use serigraph_core::DType;
+use serigraph_core::{DType, Scalar};
 
 use super::Built;
-use crate::{BinaryOp, Builder, Op, SliceAxis, Value};
+use crate::{BinaryOp, Builder, Op, SliceAxis, UnaryOp, Value};
 
 /// `float32` adds this many products of two 8-bit differences exactly: 256 · 255² < 2²⁴.
 pub const EXACT_DEPTH: usize = 256;
@@ -13,6 +14,33 @@ pub const INT32_DEPTH: usize = i32::MAX as usize / (255 * 255);
 
 /// A deeper product is spelled in integers, which bounds the size of the expansion.
 const MOST_PARTS: usize = 1 << 10;
+
+pub(super) fn nearest(b: &mut Builder, x: Value, scale: Value, zero: Value) -> Built {
+    let dtype = b.info(zero)?.dtype();
+    let lowest = if dtype.is_signed() { -128.0 } else { 0.0 };
+    let quotient = b.binary(BinaryOp::Div, x, scale)?;
+    let (steps, zero) = (b.unary(UnaryOp::Round, quotient)?, b.cast_like(zero, x)?);
+    let sum = b.binary(BinaryOp::Add, steps, zero)?;
+    let raised = b.with_scalar(BinaryOp::Max, sum, lowest)?;
+    let clamped = b.with_scalar(BinaryOp::Min, raised, lowest + 255.0)?;
+    b.cast(clamped, dtype)
+}
+
+pub(super) fn scale(b: &mut Builder, least: Value, greatest: Value) -> Built {
+    let low = b.with_scalar(BinaryOp::Min, least, 0.0)?;
+    let high = b.with_scalar(BinaryOp::Max, greatest, 0.0)?;
+    let range = b.binary(BinaryOp::Sub, high, low)?;
+    let step = b.with_scalar(BinaryOp::Div, range, 255.0)?;
+    let is_empty = b.with_scalar(BinaryOp::Equal, range, 0.0)?;
+    let one = b.scalar(b.info(range)?.dtype(), Scalar::Int(1))?;
+    b.elementwise(Op::Select, &[is_empty, one, step])
+}
+
+pub(super) fn zero_point(b: &mut Builder, least: Value, greatest: Value) -> Built {
+    let (scale, low) = (scale(b, least, greatest)?, b.with_scalar(BinaryOp::Min, least, 0.0)?);
+    let (below, none) = (b.unary(UnaryOp::Neg, low)?, b.scalar(DType::U8, Scalar::Int(0))?);
+    nearest(b, below, scale, none)
+}
 
 fn centered(b: &mut Builder, x: Value, zero: Value, dtype: DType) -> Built {
     let wide = b.cast(x, dtype)?;

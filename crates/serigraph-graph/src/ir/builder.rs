@@ -74,11 +74,15 @@ impl Builder {
         op: &Op,
         inputs: &[Value],
     ) -> Result<SmallVec<[TensorInfo; 1]>, GraphError> {
-        let mut infos = SmallVec::<[_; 4]>::new();
-        for &input in inputs {
-            infos.push(self.info(input)?);
+        shape::infer(op, &self.infos(inputs)?).map_err(|fault| self.origin.blame(fault))
+    }
+
+    pub(crate) fn infos(&self, values: &[Value]) -> Result<SmallVec<[&TensorInfo; 4]>, GraphError> {
+        let mut infos = SmallVec::new();
+        for &value in values {
+            infos.push(self.info(value)?);
         }
-        shape::infer(op, &infos).map_err(|fault| self.origin.blame(fault))
+        Ok(infos)
     }
 
     /// `results` must be what the shape rule gives.

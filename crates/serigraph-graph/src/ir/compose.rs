@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 
+use smallvec::SmallVec;
+
 use crate::index::strides;
 use crate::ir::narrowing::is_narrow;
-use crate::ir::shape;
+use crate::ir::{Operands, shape};
 use crate::{BinaryOp, Builder, Distribution, GraphError, Op, ReduceOp, SliceAxis, UnaryOp, Value};
 
 type Built = Result<Value, GraphError>;
@@ -39,10 +41,10 @@ impl Builder {
         if own == shape {
             return Ok(x);
         }
-        let mut aligned = vec![1; shape.len().saturating_sub(own.len())];
-        aligned.extend(own);
+        let mut aligned = SmallVec::<[_; 8]>::from_elem(1, shape.len().saturating_sub(own.len()));
+        aligned.extend_from_slice(own);
         let x = self.reshape(x, &aligned)?;
-        if aligned == shape { Ok(x) } else { self.push(Op::Broadcast(shape.to_vec()), &[x]) }
+        if *aligned == *shape { Ok(x) } else { self.push(Op::Broadcast(shape.to_vec()), &[x]) }
     }
 
     /// Gives `x` another shape.
@@ -113,19 +115,20 @@ impl Builder {
         self.push(op, &operands)
     }
 
-    fn broadcast_for(&mut self, op: &Op, operands: &[Value]) -> Result<Vec<Value>, GraphError> {
-        let infos = operands.iter().map(|&x| self.info(x)).collect::<Result<Vec<_>, _>>()?;
+    fn broadcast_for(&mut self, op: &Op, operands: &[Value]) -> Result<Operands, GraphError> {
+        let infos = self.infos(operands)?;
         let Some(shape) = crate::index::broadcast_shapes(infos.iter().map(|info| info.shape()))
         else {
             let fault = shape::refuse(op, &infos, "the shapes do not broadcast together");
             return Err(self.origin().blame(fault));
         };
+        drop(infos);
         operands.iter().map(|&x| self.broadcast(x, &shape)).collect()
     }
 
     /// Broadcasts `operands` to one shape, as NumPy does.
     pub fn broadcast_together(&mut self, operands: &[Value]) -> Result<Vec<Value>, GraphError> {
-        self.broadcast_for(&Op::Broadcast(Vec::new()), operands)
+        self.broadcast_for(&Op::Broadcast(Vec::new()), operands).map(Operands::into_vec)
     }
 
     /// Takes `range` of one axis, and all of the others.

@@ -63,6 +63,7 @@ impl Graph {
                 (elements(node.inputs[1]), count(&Vec::from_iter(taps)))
             }
             Op::GeluSlope => (results, 10),
+            Op::Quantize | Op::QuantizationScale | Op::QuantizationZero => (results, 5),
             Op::Recurrent { .. } => {
                 (elements(node.inputs[0]), last(operand(1)).saturating_mul(2).saturating_add(10))
             }

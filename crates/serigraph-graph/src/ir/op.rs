@@ -426,12 +426,31 @@ primitives! {
     /// A node `n < 0` is leaf `!n`, which must be reached within `depth` steps. Its row of `votes`
     /// is for the targets from its `firsts` on. An index out of range is clamped.
     TreeEnsemble { op: ReduceOp, targets: usize, depth: usize },
+    /// `(x, scale, zero)`, element by element: `round(x / scale) + zero`, saturated to the 8-bit
+    /// type of `zero`. A NaN becomes 0.
+    Quantize,
+    /// `(least, greatest)`, element by element: a 255th of the range that holds them and 0, or 1
+    /// if that is empty.
+    QuantizationScale,
+    /// `(least, greatest)`, element by element: the `uint8` that stands for 0 at that scale.
+    QuantizationZero,
 }
 
 impl Primitive {
     /// Whether its expansion repeats a step, and so grows with its trips, steps or depth.
     pub fn is_loop(self) -> bool {
         matches!(self, Self::Loop | Self::Recurrent | Self::TreeEnsemble)
+    }
+
+    /// Whether it is a whole form that makes or multiplies 8-bit integers.
+    pub fn is_quantized(self) -> bool {
+        matches!(
+            self,
+            Self::QuantizedMatMul
+                | Self::Quantize
+                | Self::QuantizationScale
+                | Self::QuantizationZero
+        )
     }
 
     /// Whether it is a whole form that only a backward pass has.
@@ -458,6 +477,9 @@ impl Op {
                 | Self::Random { .. }
                 | Self::Checked(_)
                 | Self::GeluSlope
+                | Self::Quantize
+                | Self::QuantizationScale
+                | Self::QuantizationZero
         )
     }
 

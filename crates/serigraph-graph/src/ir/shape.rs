@@ -180,6 +180,16 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Shape)> {
             like(x)
         }
         (Op::GeluSlope, [x]) => floats(x).map(|()| like(x))?,
+        (Op::Quantize, [x, scale, zero]) => {
+            require(x.dtype() == DType::F32 && x == scale, "it divides float32 of one shape")?;
+            let fits = matches!(zero.dtype(), DType::I8 | DType::U8) && zero.shape() == x.shape();
+            require(fits, "it takes an 8-bit zero point for each element").map(|()| like(zero))?
+        }
+        (Op::QuantizationScale | Op::QuantizationZero, [least, greatest]) => {
+            floats(least)
+                .and(require(least == greatest, "the operands need one type and shape"))?;
+            (if *op == Op::QuantizationZero { DType::U8 } else { least.dtype() }, like(least).1)
+        }
         (Op::BitCast(dtype), [x]) => {
             let fits =
                 dtype.size() == x.dtype().size() && ![*dtype, x.dtype()].contains(&DType::Bool);

@@ -25,7 +25,12 @@ type AxisMap = fn(&Graph, &Node, usize, usize) -> Option<usize>;
 /// Adds a [`Check::Finite`] after each source node of an imported graph.
 pub fn check_finite(graph: &Graph, axis_map: AxisMap) -> Result<Graph, GraphError> {
     // A guarded attention would turn its own overflow into zeros.
-    let graph = &expand(graph, &|kind| kind != Primitive::Attention && !kind.is_loop())?;
+    let is_spelled = |kind: Primitive| {
+        kind == Primitive::Attention
+            || kind.is_loop()
+            || kind.is_quantized() && kind != Primitive::QuantizedMatMul
+    };
+    let graph = &expand(graph, &|kind| !is_spelled(kind))?;
     let between = between_source_nodes(graph);
     let mut excuses = Excuses {
         graph,

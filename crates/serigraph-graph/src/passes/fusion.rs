@@ -1,6 +1,11 @@
 //! Groups the nodes that a backend can run as one step.
 
+use smallvec::SmallVec;
+
 use crate::{Graph, Node};
+
+/// Most groups have one node.
+type Nodes<'g> = SmallVec<[&'g Node; 2]>;
 
 /// What a backend can do with a node in a fused step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +26,7 @@ pub fn fusion_groups(
     graph: &Graph,
     max_nodes: usize,
     role: impl Fn(&Node) -> Fusion,
-) -> Vec<Vec<&Node>> {
+) -> Vec<Nodes<'_>> {
     #[derive(Clone, Copy, PartialEq)]
     enum Readers {
         None,
@@ -34,10 +39,10 @@ pub fn fusion_groups(
     }
     let follows = anchors_followed(graph, &role);
     // The nodes, whether one is an anchor, and the anchor that any of them follow.
-    let mut groups: Vec<(Vec<&Node>, bool, Option<usize>)> = Vec::new();
+    let mut groups: Vec<(Nodes<'_>, bool, Option<usize>)> = Vec::new();
     for (position, node) in graph.nodes.iter().enumerate().rev() {
         let role = role(node);
-        let admits = |(nodes, anchored, followed): &(Vec<&Node>, bool, Option<usize>)| {
+        let admits = |(nodes, anchored, followed): &(Nodes<'_>, bool, Option<usize>)| {
             // What follows another anchor, such as its bias, stays with that one.
             let belongs =
                 follows[position].zip(*followed).is_none_or(|(own, theirs)| own == theirs);
@@ -48,7 +53,7 @@ pub fn fusion_groups(
         let group = match readers[position] {
             Readers::MembersOf(group) if admits(&groups[group]) => group,
             _ => {
-                groups.push((Vec::new(), false, None));
+                groups.push((Nodes::new(), false, None));
                 groups.len() - 1
             }
         };
@@ -62,7 +67,8 @@ pub fn fusion_groups(
             *known = if [Readers::None, reader].contains(known) { reader } else { Readers::Others };
         }
     }
-    groups.into_iter().rev().map(|(nodes, ..)| nodes.into_iter().rev().collect()).collect()
+    groups.iter_mut().for_each(|(nodes, ..)| nodes.reverse());
+    groups.into_iter().rev().map(|(nodes, ..)| nodes).collect()
 }
 
 /// For each node, the position of the latest anchor whose result passes from member to member, with

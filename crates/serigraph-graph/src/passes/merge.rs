@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::rewrite::{one, rewrite};
-use super::simplify;
 use crate::{BinaryOp, Builder, Graph, GraphError, Node, Op, SliceAxis, Value};
 
 /// A product with a parameter, and the bias that is then added to it.
@@ -47,7 +46,7 @@ pub fn merge_products(graph: &Graph) -> Result<Graph, GraphError> {
         }
     }
     let mut merged = HashMap::new();
-    simplify(&rewrite(graph, |new, node| {
+    rewrite(graph, |new, node| {
         let Some(&(kind, columns)) = parts.get(&node.result()) else { return new.keep(node) };
         let wide = match merged.get(kind) {
             Some(&wide) => wide,
@@ -58,7 +57,8 @@ pub fn merge_products(graph: &Graph) -> Result<Graph, GraphError> {
         };
         merged.insert(kind, wide);
         one(new.builder.slice_axis(wide, graph.info(kind.0).rank() - 1, columns)?)
-    })?)
+    })?
+    .simplified()
 }
 
 fn parameter(graph: &Graph, value: Value) -> Option<&Op> {

@@ -1,4 +1,4 @@
-//! Rewrites from graph to graph. Each builds its result afresh, so each result is verified.
+//! Rewrites from graph to graph. The nodes that they add obey the shape rules.
 
 mod boundary;
 mod expand;

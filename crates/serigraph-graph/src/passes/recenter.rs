@@ -6,7 +6,6 @@ use serigraph_core::DType;
 
 use super::recognize::Matcher;
 use super::rewrite::{one, rewrite};
-use super::simplify;
 use crate::{BinaryOp, Graph, GraphError, Op, UnaryOp};
 
 /// Corrects for the rounding of the mean in each `x - mean(x)` that is then scaled or measured.
@@ -30,7 +29,7 @@ pub fn recenter(graph: Graph) -> Result<Graph, GraphError> {
     if deviations.is_empty() {
         return Ok(graph);
     }
-    simplify(&rewrite(&graph, |new, node| {
+    rewrite(&graph, |new, node| {
         if let Some((x, axes)) = deviations.get(&node.result()) {
             return one(new.builder.centered(new.get(*x), axes)?);
         }
@@ -42,5 +41,6 @@ pub fn recenter(graph: Graph) -> Result<Graph, GraphError> {
         let deviation = b.binary(BinaryOp::Sub, x, rough)?;
         let rest = b.mean(deviation, axes)?;
         one(b.binary(BinaryOp::Add, rough, rest)?)
-    })?)
+    })?
+    .simplified()
 }

@@ -4,40 +4,58 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use serigraph_core::DType;
 
-use super::rewrite::{one, prune, rewrite};
-use super::simplify;
+use super::rewrite::{Taken, consume, prune};
 use super::unflatten::unflatten;
+use crate::ir::Operands;
 use crate::ir::narrowing::{is_narrow, nearest};
 use crate::{BinaryOp, Graph, GraphError, Node, Op, Placement, Real, ReduceOp, UnaryOp, Value};
 
 /// Replaces spelled-out forms by the whole primitives. `graph` should be simplified, as the
 /// result is. A form is replaced only where all its nodes have one placement.
-pub fn recognize(graph: &Graph) -> Result<Graph, GraphError> {
+pub fn recognize(mut graph: Graph) -> Result<Graph, GraphError> {
     let mut stored = vec![DType::F16, DType::BF16];
     stored.retain(|&dtype| graph.values.iter().any(|(info, _)| info.dtype() == dtype));
-    let mut graph = rewrite(graph, |new, node| {
-        let matcher = Matcher { stored: &stored, ..Matcher::new(graph, node) };
-        let forms = [Matcher::softmax, Matcher::log_softmax, Matcher::normalize, Matcher::gelu];
-        let float = graph.info(node.result()).dtype().is_float();
-        match forms.iter().filter(|_| float).find_map(|form| form(&matcher, node.result())) {
-            Some((op, x)) => one(new.builder.push(op, &[new.get(x)])?),
-            None => new.keep(node),
-        }
-    })?;
+    let form = |(position, node): (usize, &Node)| {
+        use BinaryOp::{Div, Mul, Sub};
+        let forms: &[fn(&_, _) -> _] = match node.op {
+            _ if !graph.info(node.result()).dtype().is_float() => return None,
+            Op::Binary(Div) => &[Matcher::softmax, Matcher::normalize, Matcher::gelu],
+            Op::Binary(Sub) => &[Matcher::log_softmax],
+            Op::Binary(Mul) => &[Matcher::normalize, Matcher::gelu],
+            _ => return None,
+        };
+        let matcher = Matcher { stored: &stored, ..Matcher::new(&graph, node) };
+        Some((position, forms.iter().find_map(|form| form(&matcher, node.result()))?))
+    };
+    // Each has the type of the node that it replaces.
+    for (position, (op, x)) in Vec::from_iter(graph.nodes.iter().enumerate().filter_map(form)) {
+        let node = &mut graph.nodes[position];
+        (node.op, node.inputs, graph.is_simplified.0) = (op, Operands::from_slice(&[x]), false);
+    }
     // Attention contains a softmax, so it can only be seen now, once the replaced nodes have
     // stopped counting as readers of its scores.
-    graph = prune(unflatten(graph)?);
+    graph = with_attention(prune(unflatten(prune(graph))?))?;
+    if graph.is_simplified() { Ok(graph) } else { graph.simplified() }
+}
+
+fn with_attention(graph: Graph) -> Result<Graph, GraphError> {
     let uses = graph.use_counts();
-    graph = rewrite(&graph, |new, node| {
-        let Some((op, operands)) = Matcher::new(&graph, node).attention(node.result(), &uses)
-        else {
-            return new.keep(node);
+    let products = graph.nodes.iter().filter(|node| matches!(node.op, Op::MatMul));
+    let attention = |node: &Node| {
+        Some((node.result(), Matcher::new(&graph, node).attention(node.result(), &uses)?))
+    };
+    let mut found = Vec::from_iter(products.filter_map(attention)).into_iter().peekable();
+    if found.peek().is_none() {
+        return Ok(graph);
+    }
+    consume(graph, |b, Taken { op, operands, info, moved }| {
+        let Some((_, (op, operands))) = found.next_if(|it| it.0.index() == moved.len()) else {
+            return b.append(op, &operands, [info], b.origin().clone());
         };
-        let mut operands: Vec<_> = operands.into_iter().map(|old| new.get(old)).collect();
-        operands[1] = new.builder.transpose_matrices(operands[1])?;
-        one(new.builder.push(op, &operands)?)
-    })?;
-    simplify(&graph)
+        let mut operands = Vec::from_iter(operands.iter().map(|old| moved[old.index()]));
+        operands[1] = b.transpose_matrices(operands[1])?;
+        b.push(op, &operands)
+    })
 }
 
 /// A whole form and its one operand.
@@ -73,11 +91,17 @@ impl<'a> Matcher<'a> {
     }
 
     fn unary(&self, value: Value, op: UnaryOp) -> Option<Value> {
-        self.operands(value, Op::Unary(op)).map(|[x]| x)
+        match self.node(value)? {
+            (Op::Unary(own), &[x]) if *own == op => Some(x),
+            _ => None,
+        }
     }
 
     fn binary(&self, value: Value, op: BinaryOp) -> Option<[Value; 2]> {
-        self.operands(value, Op::Binary(op))
+        match self.node(value)? {
+            (Op::Binary(own), &[a, b]) if *own == op => Some([a, b]),
+            _ => None,
+        }
     }
 
     /// Tries `accept` on the operands of a commutative operation, in both orders.
@@ -213,18 +237,19 @@ impl<'a> Matcher<'a> {
 
     /// `value` as a constant times other factors, looking `depth` products deep and never into
     /// `leaf`.
-    fn factors(&self, value: Value, leaf: Option<Value>, depth: u32) -> (f64, Vec<Value>) {
+    fn factors(&self, value: Value, leaf: Option<Value>, depth: u32) -> (f64, Operands) {
         if depth > 0 && Some(value) != leaf {
             if let Some((x, factor)) = self.scaled(value) {
                 let (constant, others) = self.factors(x, leaf, depth - 1);
                 return (constant * factor, others);
             }
             if let Some(halves) = self.binary(value, BinaryOp::Mul) {
-                let [a, b] = halves.map(|half| self.factors(half, leaf, depth - 1));
-                return (a.0 * b.0, [a.1, b.1].concat());
+                let [mut a, b] = halves.map(|half| self.factors(half, leaf, depth - 1));
+                a.1.extend_from_slice(&b.1);
+                return (a.0 * b.0, a.1);
             }
         }
-        (1.0, vec![value])
+        (1.0, Operands::from_slice(&[value]))
     }
 
     /// `1 + erf(x/√2)` or its approximation by `tanh`: the kind of GELU that it gates, and `x`.
@@ -239,7 +264,7 @@ impl<'a> Matcher<'a> {
         let (sum, factor) = self.scaled(self.unary(curve, UnaryOp::Tanh)?)?;
         let x = self.either(sum, BinaryOp::Add, |x, cube| {
             let (constant, factors) = self.factors(cube, Some(x), 3);
-            (self.stands_for(constant, 0.044715) && factors == [x; 3]).then_some(x)
+            (self.stands_for(constant, 0.044715) && *factors == [x; 3]).then_some(x)
         })?;
         self.stands_for(factor, FRAC_2_PI.sqrt()).then_some((UnaryOp::GeluTanh, x))
     }
@@ -248,7 +273,7 @@ impl<'a> Matcher<'a> {
         self.factors(value, None, 2).1.into_iter().find_map(|gate| {
             let (kind, x) = self.gate(gate)?;
             let (constant, factors) = self.factors(value, Some(x), 2);
-            let matches = constant == 0.5 && (factors == [x, gate] || factors == [gate, x]);
+            let matches = constant == 0.5 && (*factors == [x, gate] || *factors == [gate, x]);
             matches.then_some((Op::Unary(kind), x))
         })
     }

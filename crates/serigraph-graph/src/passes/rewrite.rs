@@ -1,13 +1,13 @@
 //! The machinery of a rewrite, and the rewrites that only drop or swap nodes.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use serigraph_core::{TensorId, TensorInfo};
 
-use crate::ir::Operands;
-use crate::{Builder, Graph, GraphError, Node, Op, Value, Weights};
+use crate::ir::{Operands, Sensitivity};
+use crate::{Builder, Graph, GraphError, Node, Op, Origin, Output, Value, Weights};
 
 /// A new graph under construction, and what each value of the old one became in it.
 pub(super) struct Rewriter<'g> {
@@ -66,6 +66,47 @@ pub(super) fn rewrite(
         rewriter.builder.copy_output(output, rewriter.get(output.value))?;
     }
     Ok(rewriter.builder.finish())
+}
+
+/// A node that has been taken out of its graph.
+pub(super) struct Taken<'a> {
+    pub(super) op: Op,
+    /// They are values of the new graph.
+    pub(super) operands: Operands,
+    pub(super) info: TensorInfo,
+    /// What each earlier value of the old graph became. Its own result is the next.
+    pub(super) moved: &'a [Value],
+}
+
+/// As [`rewrite`], but it copies nothing. Inputs and loops are kept.
+pub(super) fn consume(
+    graph: Graph,
+    mut replace: impl FnMut(&mut Builder, Taken<'_>) -> Result<Value, GraphError>,
+) -> Result<Graph, GraphError> {
+    let (live, mut moved) = (live_nodes(&graph), Vec::with_capacity(graph.value_count()));
+    let mut builder = Builder::with_capacity(live.iter().filter(|&&live| live).count());
+    let mut infos = graph.values.into_iter().map(|(info, _)| info);
+    for (Node { op, inputs: mut operands, results, origin }, live) in
+        graph.nodes.into_iter().zip(live)
+    {
+        let mut infos = infos.by_ref().take(results.len());
+        if !live {
+            moved.extend(infos.map(|_| Value(usize::MAX)));
+            continue;
+        }
+        operands.iter_mut().for_each(|operand| *operand = moved[operand.0]);
+        if matches!(op, Op::Input { .. } | Op::Loop { .. }) {
+            let first = builder.append(op, &operands, infos, origin)?.0;
+            moved.extend((first..first + results.len()).map(Value));
+        } else if let Some(info) = infos.next() {
+            builder.set_origin(origin);
+            moved.push(replace(&mut builder, Taken { op, operands, info, moved: &moved })?);
+        }
+    }
+    for output in graph.outputs {
+        builder.push_output(Output { value: moved[output.value.0], ..output })?;
+    }
+    Ok(builder.finish())
 }
 
 fn updated_parameters(graph: &Graph) -> HashSet<&TensorId> {
@@ -142,20 +183,31 @@ pub fn fold_parameters(
 ///
 /// Origins are left out, so that the same computation gives the same graph wherever it stood.
 pub fn subgraph(graph: &Graph, value: Value) -> Result<Graph, GraphError> {
+    static VALUE: LazyLock<TensorId> = LazyLock::new(|| "value".into());
     let mut needed = BTreeSet::new();
     let mut pending = Operands::from_slice(&[value]);
     while let Some(next) = pending.pop() {
-        if needed.insert(graph.position(next)) {
-            pending.extend_from_slice(&graph.producer(next).inputs);
+        let node = graph.producer(next);
+        if needed.insert(node.results.start) {
+            pending.extend_from_slice(&node.inputs);
         }
     }
-    let mut builder = Builder::with_capacity(needed.len());
-    let mut copies: HashMap<Value, Value> = HashMap::default();
-    for node in needed.into_iter().map(|position| &graph.nodes[position]) {
-        let operands: Operands = node.inputs.iter().map(|input| copies[input]).collect();
-        let first = builder.push(node.op.clone(), &operands)?;
-        copies.extend(node.results().zip(builder.graph().producer(first).results()));
+    // Each new shape asks this for every weight, and the nodes need not be verified again.
+    let (nodes, values) = (Vec::with_capacity(needed.len()), Vec::with_capacity(needed.len()));
+    let (mut part, mut olds) = (Graph { nodes, values, ..Graph::default() }, Operands::new());
+    let copy = |olds: &[Value], old: Value| Value(olds.partition_point(|&other| other < old));
+    for node in needed.into_iter().map(|first| graph.producer(Value(first))) {
+        let (first, position) = (olds.len(), part.nodes.len());
+        if let Op::Input { name, .. } = &node.op {
+            part.inputs.push((name.clone(), Value(first)));
+        }
+        olds.extend(node.results());
+        part.values.extend(node.results().map(|old| (graph.info(old).clone(), position)));
+        let inputs = node.inputs.iter().map(|&old| copy(&olds, old)).collect();
+        let (op, origin) = (node.op.clone(), Origin::default());
+        part.nodes.push(Node { op, inputs, results: first..olds.len(), origin });
     }
-    builder.output("value", copies[&value])?;
-    Ok(builder.finish())
+    let (name, value) = (VALUE.clone(), copy(&olds, value));
+    part.outputs = vec![Output { name, value, updates: None, sensitivity: Sensitivity::Shown }];
+    Ok(part)
 }

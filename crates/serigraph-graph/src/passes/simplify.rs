@@ -1,17 +1,17 @@
 //! Local rewrites that keep the result and make the graph smaller or more regular.
 
-use std::collections::hash_map::Entry;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use foldhash::quality::FixedState;
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 
-use super::rewrite::{one, prune, rewrite};
+use super::rewrite::{Taken, consume, prune};
 use crate::index::{around, broadcast_shapes};
 use crate::ir::Operands;
 use crate::{
-    BinaryOp, Builder, Graph, GraphError, Node, Op, Placement, ReduceOp, SliceAxis, Value,
-    reference,
+    BinaryOp, Builder, Graph, GraphError, Node, Op, ReduceOp, SliceAxis, Value, reference,
 };
 
 type Rewritten = Result<Option<Value>, GraphError>;
@@ -25,26 +25,28 @@ const LARGEST_JOINED_CONSTANT: usize = 1 << 12;
 /// size does not depend on the input shapes. Nodes of different placements stay apart, but a
 /// constant or an iota, which reads nothing, may be made again where it is used.
 pub fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
-    let mut seen = HashMap::with_capacity_and_hasher(graph.nodes.len(), Default::default());
-    let mut ends = HashMap::default();
-    let simplified = rewrite(graph, |new, node| {
-        if matches!(node.op, Op::Input { .. } | Op::Loop { .. }) {
-            return new.keep(node);
-        }
-        let operands = new.operands(node);
-        let mut simplifier =
-            Simplifier { builder: &mut new.builder, seen: &mut seen, ends: &mut ends };
-        one(simplifier.emit_as(node.op.clone(), operands, graph.info(node.result()).clone())?)
-    })?;
-    drop((seen, ends));
-    let mut simplified = prune(simplified);
-    simplified.is_simplified.0 = true;
-    Ok(simplified)
+    graph.clone().simplified()
+}
+
+impl Graph {
+    /// As [`simplify`](crate::passes::simplify()), for a graph that is not needed again.
+    pub fn simplified(self) -> Result<Self, GraphError> {
+        let mut seen = HashMap::with_capacity_and_hasher(self.nodes.len(), Default::default());
+        let mut ends = HashMap::default();
+        let simplified = consume(self, |builder, Taken { op, operands, info, .. }| {
+            Simplifier { builder, seen: &mut seen, ends: &mut ends }.emit_as(op, &operands, info)
+        })?;
+        drop((seen, ends));
+        let mut simplified = prune(simplified);
+        simplified.is_simplified.0 = true;
+        Ok(simplified)
+    }
 }
 
 struct Simplifier<'a> {
     builder: &'a mut Builder,
-    seen: &'a mut HashMap<(Op, Operands, Placement), Value>,
+    /// The nodes so far, by a hash of what they compute and where.
+    seen: &'a mut HashMap<u64, Value>,
     /// Where each part ends, for the concatenations that have been sliced.
     ends: &'a mut HashMap<Value, Vec<usize>>,
 }
@@ -57,32 +59,37 @@ impl Simplifier<'_> {
     /// Adds the simplest equivalent of a node whose operands are already simple.
     fn emit(&mut self, op: Op, operands: &[Value]) -> Result<Value, GraphError> {
         let info = self.builder.infer(&op, operands)?.remove(0);
-        self.emit_as(op, Operands::from_slice(operands), info)
+        self.emit_as(op, operands, info)
     }
 
     /// The same, where its result is known to have the type `info`.
-    fn emit_as(
-        &mut self,
-        op: Op,
-        operands: Operands,
-        info: TensorInfo,
-    ) -> Result<Value, GraphError> {
-        let rules =
-            [Self::identity, Self::fold, Self::compose, Self::move_iota, Self::shrink, Self::power];
-        for rule in rules {
-            if let Some(simpler) = rule(self, &op, &operands, &info)? {
-                return Ok(simpler);
-            }
+    fn emit_as(&mut self, op: Op, x: &[Value], info: TensorInfo) -> Result<Value, GraphError> {
+        if let Some(simpler) = self.simpler(&op, x, &info)? {
+            return Ok(simpler);
         }
-        let origin = self.builder.origin();
-        match self.seen.entry((op, operands, origin.placement)) {
-            Entry::Occupied(earlier) => Ok(*earlier.get()),
-            Entry::Vacant(new) => {
-                let ((op, operands, _), origin) = (new.key(), origin.clone());
-                let value = self.builder.append(op.clone(), operands, [info], origin)?;
-                Ok(*new.insert(value))
-            }
+        let placement = self.builder.origin().placement;
+        let hash = FixedState::default().hash_one((&op, x, placement));
+        let next = Value(self.graph().value_count());
+        let first = *self.seen.entry(hash).or_insert(next);
+        let is_same = |node: &Node| node.op == op && *node.inputs == *x;
+        if first != next && self.local(first).is_some_and(is_same) {
+            return Ok(first);
         }
+        self.builder.append(op, x, [info], self.builder.origin().clone())
+    }
+
+    fn simpler(&mut self, op: &Op, x: &[Value], info: &TensorInfo) -> Rewritten {
+        macro_rules! first_of {
+            ($($rule:ident),*) => {$(
+                if let Some(simpler) = self.$rule(op, x, info)? {
+                    return Ok(Some(simpler));
+                }
+            )*};
+        }
+        if !x.is_empty() {
+            first_of!(identity, fold, compose, move_iota, shrink, power);
+        }
+        Ok(None)
     }
 
     /// The node that makes `value`, if it has the placement of the node at hand.
@@ -120,7 +127,7 @@ impl Simplifier<'_> {
             Op::Constant(tensor) => Some((tensor.info(), tensor.bytes())),
             _ => None,
         };
-        if x.is_empty() || !x.iter().all(|x| constant(x).is_some()) {
+        if !x.iter().all(|x| constant(x).is_some()) {
             return Ok(None);
         }
         let operands = Vec::from_iter(x.iter().filter_map(constant));
@@ -225,11 +232,11 @@ impl Simplifier<'_> {
             let node = self.local(value)?;
             matches!(node.op, Op::Broadcast(_)).then(|| node.inputs[0])
         };
-        let sources = x.iter().map(source).collect::<Option<Operands>>();
         // An empty result must not start to compute, and perhaps fault.
-        let Some(sources) = sources.filter(|_| op.is_elementwise() && info.elements() > 0) else {
+        if !op.is_elementwise() || info.elements() == 0 || x.iter().any(|x| source(x).is_none()) {
             return Ok(None);
-        };
+        }
+        let sources = Operands::from_iter(x.iter().filter_map(source));
         let small = broadcast_shapes(sources.iter().map(|&source| graph.shape(source)));
         let Some(small) = small.filter(|small| small != info.shape()) else { return Ok(None) };
         let operands = sources.iter().map(|&x| self.emit(Op::Broadcast(small.clone()), &[x]));
@@ -239,7 +246,7 @@ impl Simplifier<'_> {
     }
 
     fn power(&mut self, op: &Op, x: &[Value], _: &TensorInfo) -> Rewritten {
-        if *op != Op::Binary(BinaryOp::Pow) {
+        if !matches!(op, Op::Binary(BinaryOp::Pow)) {
             return Ok(None);
         }
         let Some(exponent) = [2, 3].into_iter().find(|&n| self.is_number(x[1], n.into())) else {

@@ -118,11 +118,19 @@ pub fn mix(x: u64) -> u64 {
     x ^ (x >> 31)
 }
 
+fn unit(bits: u64, precision: u32) -> f64 {
+    (bits >> (64 - precision)) as f64 / (1u64 << precision) as f64
+}
+
+/// The normal draw that these random `bits` stand for.
+pub fn normal(bits: u64) -> f64 {
+    let radius = (-2.0 * libm::log(1.0 - unit(bits, 53))).sqrt();
+    radius * libm::cos(TAU * unit(mix(bits.wrapping_add(GOLDEN)), 53))
+}
+
 pub(super) fn draw(distribution: Distribution, dtype: DType, seed: u64, counter: Scalar) -> Scalar {
     let step = (counter.to_i128() as u64).wrapping_add(1).wrapping_mul(GOLDEN);
     let bits = mix(mix(seed).wrapping_add(step));
-    let unit =
-        |bits: u64, precision: u32| (bits >> (64 - precision)) as f64 / (1u64 << precision) as f64;
     Scalar::Float(match distribution {
         // No more bits than the type holds, or rounding could reach 1.
         Distribution::Uniform => match dtype {
@@ -131,9 +139,6 @@ pub(super) fn draw(distribution: Distribution, dtype: DType, seed: u64, counter:
             DType::F32 => unit(bits, 24),
             _ => unit(bits, 53),
         },
-        Distribution::Normal => {
-            let radius = (-2.0 * libm::log(1.0 - unit(bits, 53))).sqrt();
-            radius * libm::cos(TAU * unit(mix(bits.wrapping_add(GOLDEN)), 53))
-        }
+        Distribution::Normal => normal(bits),
     })
 }

@@ -13,7 +13,7 @@ mod whole;
 use std::iter::StepBy;
 use std::ops::Range;
 
-pub use arithmetic::{GOLDEN, identity, mix};
+pub use arithmetic::{GOLDEN, identity, mix, normal};
 pub use evaluate::evaluate;
 use serigraph_core::{Scalar, TensorError, TensorInfo};
 use smallvec::SmallVec;
@@ -192,7 +192,13 @@ fn apply_with(
         }
         Op::Attention { scale, guarded } => whole::attention(&x, scale.0, *guarded, out)?,
         Op::GeluSlope => out.fill(|i| Scalar::Float(arithmetic::gelu_slope(x[0].at(i).to_f64()))),
+        Op::Quantize => out.fill(|i| {
+            let [x, scale, zero] = [0, 1, 2].map(|operand| x[operand].at(i).to_f64() as f32);
+            Scalar::Float(((x / scale).round_ties_even() + zero).into())
+        }),
         Op::QuantizedMatMul(_)
+        | Op::QuantizationScale
+        | Op::QuantizationZero
         | Op::Recurrent { .. }
         | Op::TreeEnsemble { .. }
         | Op::AttentionGradient { .. }

@@ -9,6 +9,7 @@ use crate::{Fault, GraphError, Op, Weight, Weights, forms};
 /// Whether `op` is evaluated by [`expanded`].
 pub(super) fn runs_expanded(op: &Op) -> bool {
     matches!(op, Op::QuantizedMatMul(_) | Op::Recurrent { .. } | Op::TreeEnsemble { .. })
+        || matches!(op, Op::QuantizationScale | Op::QuantizationZero)
         || op.primitive().is_gradient() && !op.is_elementwise()
 }
 

@@ -76,8 +76,12 @@ fn updates_survive_every_pass() {
     builder.update("z", next, "v").unwrap();
     let graph = builder.finish();
     let folded = fold_parameters(graph.clone(), &weights(), |_, _| true);
-    let passed =
-        [Ok(prune(graph.clone())), simplify(&graph), recognize(&graph), expand(&graph, &|_| false)];
+    let passed = [
+        Ok(prune(graph.clone())),
+        simplify(&graph),
+        recognize(graph.clone()),
+        expand(&graph, &|_| false),
+    ];
     each(&[&passed[..], &[folded]].concat(), |result| same(result.as_ref(), Ok(&graph)));
     gives(run(&training_step().0.finish(), &tensors("1 2")), "8 10").unwrap();
 }

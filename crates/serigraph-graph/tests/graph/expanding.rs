@@ -39,7 +39,7 @@ fn an_expansion_equals_its_form_and_is_recognised_again() {
                 parts.nodes()[parts.inputs().len()..].iter().find(|n| *n.origin() != staged(1)),
                 None,
             )?;
-            let again = recognize(&simplify(&parts).unwrap()).unwrap();
+            let again = recognize(simplify(&parts).unwrap()).unwrap();
             // A 16-bit form comes back in float32, between casts.
             if dtype.ends_with("16") {
                 same(wholes(&again), wholes(&whole))

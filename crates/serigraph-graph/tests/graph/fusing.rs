@@ -36,8 +36,9 @@ fn groups_are_as_large_as_allowed() {
     each(&rows, |&(formula, max_nodes, want)| {
         let graph = graph("[2,2]", formula);
         let text =
-            |nodes: &Vec<&Node>| nodes.iter().map(|n| n.op().label()).collect::<Vec<_>>().join(" ");
-        let groups: Vec<_> = fusion_groups(&graph, max_nodes, role)[1..].iter().map(text).collect();
+            |nodes: &[&Node]| nodes.iter().map(|n| n.op().label()).collect::<Vec<_>>().join(" ");
+        let groups: Vec<_> =
+            fusion_groups(&graph, max_nodes, role)[1..].iter().map(|nodes| text(nodes)).collect();
         same(groups.join(" | ").as_str(), want)
     });
 }

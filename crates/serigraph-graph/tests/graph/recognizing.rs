@@ -123,7 +123,7 @@ fn spellings() -> Vec<(&'static str, Formula, Option<Op>)> {
 #[test]
 fn forms_are_recognised_exactly_where_they_hold() {
     each(&spellings(), |(inputs, formula, whole)| {
-        let after = rewritten(inputs, *formula, |graph| recognize(&simplify(graph)?), 64.0)?;
+        let after = rewritten(inputs, *formula, |graph| recognize(simplify(graph)?), 64.0)?;
         same(wholes(&after).as_slice(), whole.as_slice())
     });
 }
@@ -142,7 +142,7 @@ fn a_flattened_layer_gets_its_leading_axes_back() {
         (|x| x[0].matmul(x[1]).reshape(&[2, 3, 5]) + x[0].matmul(x[1]).sum(&[0]), &[6, 5]),
     ];
     each(&rows, |&(formula, shape)| {
-        let after = rewritten(LAYER, formula, |graph| recognize(&simplify(graph)?), 0.0)?;
+        let after = rewritten(LAYER, formula, |graph| recognize(simplify(graph)?), 0.0)?;
         let products = after.nodes().iter().filter(|node| *node.op() == Op::MatMul);
         same(Vec::from_iter(products.map(|node| after.shape(node.result()))), vec![shape])
     });

@@ -30,6 +30,8 @@ fn refusals() -> Vec<Case> {
         (Op::FilterGradient { windows: vec![one], groups: 1 }, "[1,2,3]; [1,2,2]", "shape of the forward result"),
         (Op::MaxPoolGradient { windows: vec![one] }, "[3]; [2]", "shape of the forward result"),
         (Op::GeluSlope, "i32[1]", "floats"),
+        (Op::Quantize, "[2]; [2]; i32[2]", "8-bit zero point"),
+        (Op::QuantizationScale, "[2]; [1]", "one type and shape"),
         (Op::Unary(UnaryOp::Not), "[1]", "booleans or integers"),
         (Op::Unary(UnaryOp::Neg), "bool[1]", "numbers"),
         (Op::Unary(UnaryOp::Exp), "i32[1]", "Exp cannot take (int32[1]): it takes floats"),

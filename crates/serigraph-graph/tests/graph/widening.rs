@@ -37,7 +37,7 @@ fn a_widened_gelu_is_known_by_its_rounded_constants() {
     let gelu: Formula = |x| x[0] * ((x[0] / 2f64.sqrt()).map(UnaryOp::Erf) + 1.0) * 0.5;
     for input in ["f16[3]", "bf16[3]"] {
         let widened = simplify(&widen(graph(input, gelu)).unwrap()).unwrap();
-        assert_eq!(labels(&recognize(&widened).unwrap()), "Cast Gelu Cast");
+        assert_eq!(labels(&recognize(widened.clone()).unwrap()), "Cast Gelu Cast");
     }
 }
 
@@ -47,7 +47,7 @@ fn a_normalisation_is_known_through_the_conversions_of_its_means() {
         let deviation = x[0] - x[0].mean(&[1]);
         deviation / ((deviation * deviation).mean(&[1]) + 0.25).map(UnaryOp::Sqrt)
     });
-    assert_eq!(labels(&recognize(&simplify(&norm).unwrap()).unwrap()), "Normalize");
+    assert_eq!(labels(&recognize(simplify(&norm).unwrap()).unwrap()), "Normalize");
 }
 
 #[test]

@@ -25,11 +25,14 @@ pub(crate) fn check(graph: &Graph, weights: &Weights) -> Result<(), OnnxError> {
     if graph.outputs().iter().any(|output| graph.info(output.value).bytes() as u64 > 1 << 48) {
         return Ok(());
     }
+    let total = graph.nodes().iter().map(|node| work(graph, node)).fold(0, u64::saturating_add);
+    if total <= ALWAYS_ALLOWED {
+        return Ok(());
+    }
     let inputs = graph.inputs().iter().map(|&(_, value)| graph.info(value));
     let infos = inputs.chain(weights.iter().map(|(_, weight)| weight.info()));
     let data = infos.map(|info| info.elements() as u64).fold(0, u64::saturating_add);
     let limit = data.saturating_pow(2).saturating_mul(PER_PAIR).saturating_add(ALWAYS_ALLOWED);
-    let total = graph.nodes().iter().map(|node| work(graph, node)).fold(0, u64::saturating_add);
     match graph.nodes().iter().max_by_key(|node| work(graph, node)) {
         Some(heaviest) if total > limit => {
             Err(OnnxError::Work { node: heaviest.origin().name.to_string(), total, limit })

@@ -25,11 +25,20 @@ pub(super) const TABLE: Table = &[
 type Built = Result<Value, Refusal>;
 
 /// The nearest integer of `dtype` to `steps` above `zero`.
-pub(super) fn nearest<'s>(steps: Term<'s>, zero: impl Operand<'s>, dtype: DType) -> Term<'s> {
+fn nearest<'s>(steps: Term<'s>, zero: impl Operand<'s>, dtype: DType) -> Term<'s> {
     let count = 2f64.powi(8 * dtype.size() as i32);
     let lowest = if dtype.is_signed() { -count / 2.0 } else { 0.0 };
     let steps = steps.widened().round();
     (steps + zero.beside(steps).like(steps)).clamp(lowest, lowest + count - 1.0).cast(dtype)
+}
+
+/// The nearest integers to `x / scale`, above `zero`.
+pub(super) fn quantized(n: &mut Node<'_, '_>, x: Value, scale: Value, zero: Value) -> Built {
+    let dtype = n.dtype(zero);
+    if is_8_bit(dtype) && [x, scale].iter().all(|&x| n.dtype(x) == DType::F32) {
+        return Ok(n.elementwise(Op::Quantize, &[x, scale, zero])?);
+    }
+    n.formula([x], |[x]| nearest(x / scale, zero, dtype))
 }
 
 /// A scale or a zero point for all of `x`, or for each position of `axis`, shaped to broadcast.
@@ -72,10 +81,9 @@ fn quantize(n: &mut Node<'_, '_>) -> Results {
     let scale = spread(n, 1, x)?;
     let zero = zero_point(n, x, n.element_type("output_dtype", DType::U8)?)?;
     let own = Some(n.dtype(scale)).filter(|dtype| dtype.is_float()).unwrap_or(DType::F64);
-    let (precision, dtype) = (n.element_type("precision", own)?, n.dtype(zero));
-    one(n.formula([x, scale], |[x, scale]| {
-        nearest(x.rounded_to(precision) / scale.rounded_to(precision), zero, dtype)
-    }))
+    let precision = n.element_type("precision", own)?;
+    let (x, scale) = (n.cast(x, precision)?, n.cast(scale, precision)?);
+    one(quantized(n, x, scale, zero))
 }
 
 fn dequantize(n: &mut Node<'_, '_>) -> Results {
@@ -91,14 +99,10 @@ fn dequantize(n: &mut Node<'_, '_>) -> Results {
 /// The integers, the scale and the zero point that cover the range of `x`.
 fn dynamic_quantize(n: &mut Node<'_, '_>, x: Value) -> Results {
     let axes: Vec<_> = (0..n.rank(x)).collect();
-    let results = n.formulas([x], |[x]| {
-        let low = x.reduce(ReduceOp::Min, &axes).reshape(&[]).min(0);
-        let range = x.reduce(ReduceOp::Max, &axes).reshape(&[]).max(0) - low;
-        let scale = (range / 255).unless(range.equals(0), 1);
-        let zero = nearest(-(low / scale), 0, DType::U8);
-        [nearest(x / scale, zero, DType::U8), scale, zero]
-    })?;
-    Ok(results.to_vec())
+    let ends = [n.reduce(ReduceOp::Min, x, &axes)?, n.reduce(ReduceOp::Max, x, &axes)?];
+    let (scale, zero) =
+        (n.push(Op::QuantizationScale, &ends)?, n.push(Op::QuantizationZero, &ends)?);
+    Ok(vec![quantized(n, x, scale, zero)?, n.reshape(scale, &[])?, n.reshape(zero, &[])?])
 }
 
 /// Where an operand and its optional zero points are among a node's inputs.

@@ -19,6 +19,10 @@ pub(super) const TABLE: Table = &[
     ("STFT", short_time_fourier),
 ];
 
+/// Results are turned by this much of a turn, which is just more than their angles' rounding. So the
+/// phase of a negative real one is π, as models are trained to expect, and never -π by chance.
+const HAIR: f64 = 2.0 * f64::EPSILON;
+
 type Built = Result<Value, Refusal>;
 
 fn hamming(n: &mut Node<'_, '_>) -> Results {
@@ -70,7 +74,7 @@ impl Transform {
         let matrix = n.formula(axes, |[from, from_part, to, to_part]| {
             // An imaginary part is a quarter turn from a real one.
             let turns = from * to % len as f64 / if inverse { len as f64 } else { -(len as f64) };
-            let matrix = ((turns + (from_part - to_part) * 0.25) * TAU).cos();
+            let matrix = ((turns + (from_part - to_part) * 0.25 - HAIR) * TAU).cos();
             let has_mirror = from.gt(0) & (from * 2).lt(len as f64);
             let matrix = if to_real { matrix.unless(has_mirror, matrix * 2) } else { matrix };
             (if inverse { matrix / len as f64 } else { matrix }).like(wide)

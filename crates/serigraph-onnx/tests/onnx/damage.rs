@@ -156,7 +156,7 @@ pub(crate) fn exercise(bytes: &[u8]) -> Option<(Model, Vec<Tensor>)> {
     let shapes = infos[inputs.len()..].iter().cloned().map(Given::Shape);
     let given = Vec::from_iter(views.iter().cloned().map(Given::Values).chain(shapes));
     let graph = model.import(&given).ok()?.graph;
-    let rewritten = simplify(&graph).and_then(|graph| recognize(&graph));
+    let rewritten = simplify(&graph).and_then(recognize);
     let rewritten = rewritten.expect("a graph that was imported can be rewritten");
     let sizes = graph.nodes().iter().map(|node| graph.info(node.result()).elements() as u64);
     if sizes.fold(graph.flops(), u64::saturating_add) > SMALL {

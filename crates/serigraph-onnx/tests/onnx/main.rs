@@ -55,7 +55,7 @@ fn run(model: &Model, inputs: &str) -> Outcome<Vec<Tensor>> {
     let views: Vec<_> = inputs.iter().map(Tensor::view).collect();
     let outputs = evaluate(&graph, model.weights(), &views)?;
     let rewritten =
-        recognize(&simplify(&fold_parameters(graph.clone(), model.weights(), |_, _| true)?)?)?;
+        recognize(simplify(&fold_parameters(graph.clone(), model.weights(), |_, _| true)?)?)?;
     table::close(&evaluate(&rewritten, model.weights(), &views)?, &outputs, 4.0)?;
     Ok(outputs)
 }

@@ -1,7 +1,7 @@
 //! Makes runs and compilations wait, in order, until the budget has room for them.
 //!
-//! What a run leaves behind stays for the next: its lanes' arenas, and the pages of its resident
-//! weights. So one joins the others only if all of that, and its own, is sure to fit. If not, it
+//! What a run leaves behind stays for the next: its lanes' arenas, the pages of its resident weights,
+//! and free heap. So one joins the others only if all of that, and its own, is sure to fit. If not, it
 //! waits until it is alone, and all that was left behind is let go.
 
 use std::collections::{HashMap, VecDeque};
@@ -40,6 +40,8 @@ struct Started {
 #[derive(Default)]
 struct State {
     held: Held,
+    /// How often its free heap has been given back.
+    trims: u64,
     /// The lanes at work.
     busy: usize,
     /// What each session holds whatever runs.
@@ -170,8 +172,28 @@ impl Admission {
         outcome
     }
 
+    /// Counts the heap that a compilation has `freed` while all such takes under half of the `slack`
+    /// and fits, and else gives it all back. Pages that stay spare the next compilation their faults.
+    pub(super) fn leave_heap(&self, freed: u64, slack: u64) {
+        let mut state = lock(&self.state);
+        let (earlier, all) = (state.held.freed, state.held.freed.saturating_add(freed));
+        if all <= slack / 2 && state.held.bytes.saturating_add(freed) <= state.room(self.limit) {
+            return state.held.set_freed(all);
+        }
+        let trims = state.trims;
+        drop(state);
+        crate::host::trim_heap();
+        self.change(|state| {
+            if state.trims == trims {
+                state.trims += 1;
+                state.held.set_freed(state.held.freed - earlier);
+            }
+        });
+    }
+
     fn let_go(&self, state: &mut State) {
         state.held.release();
+        state.trims += 1;
         self.idle.clear();
     }
 
@@ -410,6 +432,19 @@ mod tests {
             State { started: started.collect(), line: line.into(), ..State::default() }.next(100)
         };
         assert_eq!([Some(2), Some(9), None].map(next), [Some(7), Some(8), Some(5)]);
+    }
+
+    #[test]
+    fn free_heap_is_counted_until_it_would_crowd_out_a_run_or_a_compilation() {
+        let admission = Admission::new(100, Arc::default());
+        let leave = |freed, slack| {
+            admission.leave_heap(freed, slack);
+            lock(&admission.state).held.bytes
+        };
+        assert_eq!([leave(20, 90), leave(20, 90), leave(20, 90), leave(40, 90)], [20, 40, 0, 40]);
+        let _permit = admission.compile(0, 70, &Cancel::default()).unwrap();
+        assert_eq!(lock(&admission.state).held.bytes, 0);
+        assert_eq!(leave(31, 90), 0);
     }
 
     #[test]

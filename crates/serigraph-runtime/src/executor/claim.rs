@@ -85,6 +85,9 @@ pub(super) struct Held {
     each: LaneNeeds,
     /// The most lanes that have been at work at once.
     lanes: usize,
+    /// The heap that compilations have freed, and the allocator may have kept.
+    pub(super) freed: u64,
+    /// All of that.
     pub(super) bytes: u64,
 }
 
@@ -100,7 +103,10 @@ impl Held {
     ) -> bool {
         let is_known = self.claims.iter().rev().any(|known| known.0.as_ptr() == Arc::as_ptr(claim));
         let lanes = lanes.max(self.lanes);
-        let is_only = is_alone && self.count == usize::from(is_known) && lanes == claim.lanes;
+        let is_only = is_alone
+            && self.freed == 0
+            && self.count == usize::from(is_known)
+            && lanes == claim.lanes;
         if is_known && lanes == self.lanes {
             return is_only || self.bytes <= room;
         }
@@ -114,7 +120,8 @@ impl Held {
             new.iter().fold(self.weight_bytes, |sum, (_, size)| sum.saturating_add(*size));
         let once =
             self.claims.iter().map(|known| known.1).chain((!is_known).then_some(claim.needs.once));
-        let bytes = once.chain([weight_bytes]).fold(each.bytes(lanes), u64::saturating_add);
+        let bytes =
+            once.chain([weight_bytes, self.freed]).fold(each.bytes(lanes), u64::saturating_add);
         let fits =
             is_only || bytes <= room && (new.is_empty() || self.weights.len() < MOST_WEIGHTS);
         if fits {
@@ -128,8 +135,15 @@ impl Held {
         fits
     }
 
-    /// Gives back the pages of the weights.
+    pub(super) fn set_freed(&mut self, freed: u64) {
+        (self.bytes, self.freed) = ((self.bytes - self.freed).saturating_add(freed), freed);
+    }
+
+    /// Gives back the pages of the weights and of the free heap.
     pub(super) fn release(&mut self) {
+        if self.freed > 0 {
+            crate::host::trim_heap();
+        }
         std::mem::take(self).weights.values().for_each(SharedBytes::release);
     }
 }

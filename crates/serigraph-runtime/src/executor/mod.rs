@@ -175,6 +175,11 @@ impl Member {
             .map_or(Some(u64::MAX), |(admission, claim)| admission.slack(self.id, claim))
     }
 
+    /// Gives back the heap that a compilation has `freed`, unless its plan leaves much `slack`.
+    pub(crate) fn leave_heap(&self, freed: u64, slack: u64) {
+        self.admission().map_or_else(host::trim_heap, |it| it.leave_heap(freed, slack));
+    }
+
     /// What the sessions leave of the budget for all their work, if there is one.
     pub(crate) fn unreserved(&self) -> Option<u64> {
         self.admission().map(Admission::unreserved)

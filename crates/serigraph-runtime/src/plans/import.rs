@@ -2,7 +2,7 @@
 
 use serigraph_compiler::{CompileError, count_rows, mixed_rows};
 use serigraph_core::TensorInfo;
-use serigraph_graph::passes::{expand, simplify};
+use serigraph_graph::passes::expand;
 use serigraph_graph::{Graph, Primitive};
 use serigraph_onnx::internal::{Position, Segment};
 use serigraph_onnx::{Given, Imported, Model, TensorSpec};
@@ -88,7 +88,7 @@ fn whole(
         .import_further(&one_row, further)
         .map_err(|error| Error::NoSingleRow(error.into()))?;
     let unrolled = expand(&single.graph, &|primitive| !primitive.is_loop());
-    let simplified = unrolled.and_then(|graph| simplify(&graph)).map_err(CompileError::from)?;
+    let simplified = unrolled.and_then(Graph::simplified).map_err(CompileError::from)?;
     whole.graph = lift_rows(&simplified, &whole.graph, rows).map_err(CompileError::from)?;
     whole.shape_inputs.extend(single.shape_inputs);
     whole.shape_weights.extend(single.shape_weights);

@@ -1,10 +1,10 @@
 //! Finds the programs that a session has made or stored before.
 
-use serigraph_core::DeviceType;
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, LazyCell, OnceCell};
 use std::sync::Arc;
 
 use serigraph_compiler::{Earlier, RunSchedule};
+use serigraph_core::DeviceType;
 use serigraph_device::Program;
 use serigraph_graph::Graph;
 
@@ -37,19 +37,15 @@ impl Earlier for Known<'_> {
 
     fn code(&self, program: &Program) -> Option<Vec<u8>> {
         let Stores { precompiled, cache } = self.stores;
-        if precompiled.is_none() && cache.is_none() {
-            return None;
-        }
-        let key = key(program);
-        if let Some(code) = precompiled.as_ref().and_then(|precompiled| precompiled.code.get(&key))
+        let key = LazyCell::new(|| key(program));
+        if let Some(code) = precompiled.as_ref().and_then(|precompiled| precompiled.code.get(&*key))
         {
             return Some(code.to_vec());
         }
-        self.rebuilt.set(true);
+        self.rebuilt.set(precompiled.is_some() || cache.is_some());
         // Where programs have no machine code, an entry would cost a new shape more than compiling it.
-        if !self.making.earlier.is_empty()
-            && self.config.device.target().device_type() == DeviceType::Cpu
-        {
+        let is_cheap = self.config.device.target().device_type() == DeviceType::Cpu;
+        if !self.rebuilt.get() || is_cheap && !self.making.earlier.is_empty() {
             return None;
         }
         let entry = self.entry.get_or_init(|| {
@@ -57,7 +53,7 @@ impl Earlier for Known<'_> {
             let contents = cache.as_ref()?.programs(&name).unwrap_or_default();
             Some((name, contents))
         });
-        let code = entry.as_ref().and_then(|(_, contents)| contents.get(&key));
+        let code = entry.as_ref().and_then(|(_, contents)| contents.get(&*key));
         self.missed.update(|missed| missed || code.is_none());
         code.map(|code| code.to_vec())
     }

@@ -6,7 +6,7 @@ mod known;
 mod recent;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, Once, PoisonError, RwLock, RwLockReadGuard};
 
 use serigraph_core::{TensorId, TensorInfo, TensorView};
 use serigraph_device::threads::lock;
@@ -206,7 +206,9 @@ impl Compilations {
             Planned::new(imported, weights, config, beside, &known)?;
         let output_infos = output_infos(&graph);
         drop(graph);
-        config.budget.tidy();
+        if making.earlier.is_empty() {
+            config.budget.tidy();
+        }
         plan.rebuilt = known.rebuilt(&schedule);
         // Only a run knows which outputs it holds.
         plan.check_host(0, lanes, config)?;
@@ -234,6 +236,9 @@ impl Compilations {
         compiled.bare_claim(config).iter().try_for_each(|claim| making.before_loading(claim))?;
         let mut packed = lock(&self.packed);
         let packed_any = self.provide(&compiled, weights, &mut packed, making.permit, config)?;
+        if packed_any {
+            config.budget.tidy();
+        }
         packed.forget_unused(packed_any);
         let bound = compiled.bind(&mut packed, config)?;
         drop(packed);
@@ -259,9 +264,11 @@ impl Compilations {
         config: &Config,
     ) -> Result<bool, Error> {
         packed.check_shapes(&compiled.shape_weights, weights)?;
+        let tidied = Once::new();
         // Packing may have the room that the runs will have. Weights in memory take theirs as they come.
         let room = &|| match compiled.schedule.footprints[0] {
             footprint if config.budget.is_tight() => {
+                tidied.call_once(|| config.budget.tidy());
                 permit.take_up_to(footprint.weights + footprint.working)
             }
             _ => u64::MAX,
@@ -287,7 +294,7 @@ impl Compilations {
             let bytes = if config.budget.is_tight() { u64::MAX } else { 0 };
             let permit = &executor.compile(bytes, &Cancel::default())?;
             let packed = &mut *lock(&self.packed);
-            config.budget.compile(|| {
+            let revised = config.budget.compile(|| {
                 let mut next = packed.with(Replaced::new(values, model.weights(), config)?);
                 let mut all = Vec::new();
                 for mut compiled in plans.iter().map(|it| Compiled::clone(it)) {
@@ -300,7 +307,9 @@ impl Compilations {
                 }
                 *packed = next;
                 Ok(all)
-            })
+            });
+            config.budget.tidy();
+            revised
         })
     }
 

@@ -322,6 +322,8 @@ impl<T: Remembered> Plans<T> {
             };
             let earlier =
                 self.latest(if budget.is_tight() { RESERVED_PLANS } else { MOST_EARLIER });
+            // A session that has had only one shape may never have another.
+            let is_later = !earlier.is_empty();
             let making = Making {
                 earlier,
                 permit: &permit,
@@ -329,7 +331,16 @@ impl<T: Remembered> Plans<T> {
                 plans: self,
                 executor,
             };
-            match (budget.compile(|| make(making)), permit.wanted()) {
+            let made = budget.compile(|| make(making));
+            match made.as_ref().ok().and_then(|plan| Some((plan.own_claim()?, plan.bytes()))) {
+                // An older plan may make way for this one.
+                Some((claim, kept)) if budget.is_tight() => executor.leave_heap(
+                    claim.compiling.saturating_add(kept),
+                    query.slack(Some(claim)).filter(|_| is_later).unwrap_or(0),
+                ),
+                _ => budget.tidy(),
+            }
+            match (made, permit.wanted()) {
                 (_, Some(_)) if query.within.is_some() => return Err(Error::Cancelled),
                 (_, Some(wanted)) => bytes = cancel.check().map(|()| wanted)?,
                 (plan, None) => break (Arc::new(plan?), permit),

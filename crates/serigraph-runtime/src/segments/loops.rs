@@ -34,6 +34,16 @@ fn stacked(count: usize, part: &TensorInfo) -> Result<TensorInfo, Error> {
     Ok(TensorInfo::new(part.dtype(), [&[count], part.shape()].concat())?)
 }
 
+/// A size that is `declared` wins over one that was only `assumed`.
+fn as_declared(assumed: &TensorInfo, declared: Option<&TensorInfo>) -> Result<TensorInfo, Error> {
+    let Some(declared) = declared.filter(|it| it.rank() == assumed.rank()) else {
+        return Ok(assumed.clone());
+    };
+    let sizes = assumed.shape().iter().zip(declared.shape());
+    let shape = Vec::from_iter(sizes.map(|(&own, &fixed)| if fixed == 0 { own } else { fixed }));
+    Ok(TensorInfo::new(assumed.dtype(), shape)?)
+}
+
 impl Stack {
     /// `trips` is how many there will be, if that is known. A plan keeps no values.
     fn push(
@@ -234,8 +244,9 @@ impl<'a> Interpreter<'_, 'a, '_> {
         if trip == 0 && outputs > 0 && !each.gives_sequences {
             let slots = self.slots(call, each, &mut operands, 0, false)?;
             let parts = super::survey::rehearse(self, call, &slots)?.split_off(carried.len());
-            for (stack, part) in stacks.iter_mut().zip(parts) {
-                stack.part = Some(part.tensor(call)?.info().clone());
+            for (at, (stack, part)) in stacks.iter_mut().zip(parts).enumerate() {
+                let declared = call.declared.get(carried.len() + at).and_then(Option::as_ref);
+                stack.part = Some(as_declared(part.tensor(call)?.info(), declared)?);
             }
         }
         let mut results =

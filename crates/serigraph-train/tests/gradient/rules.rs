@@ -186,6 +186,7 @@ fn products(t: &mut Table) {
     t.op(Op::MatMul, &[&[2, 1, 2, 3], &[3, 2]]);
     t.op(Op::MatMul, &[&[2, 0], &[0, 2]]);
     t.op(Op::GeluSlope, &[&[3]]);
+    t.op(Op::QuantizationScale, &[&[8], &[8]]);
     t.op(
         Op::FilterGradient { windows: vec![window(2, 1, 1, [0; 3])], groups: 1 },
         &[&[2, 2, 4], &[2, 1, 3]],
@@ -277,7 +278,13 @@ fn the_table_has_every_primitive_and_every_function_of_floats() {
         labels.extend(case.graph.nodes().iter().map(|node| node.op().label()));
     }
     // A gradient is differentiated through its expansion, and these are flat or take no floats.
-    let flat = [Primitive::QuantizedMatMul, Primitive::BitCast, Primitive::TreeEnsemble];
+    let flat = [
+        Primitive::QuantizedMatMul,
+        Primitive::Quantize,
+        Primitive::QuantizationZero,
+        Primitive::BitCast,
+        Primitive::TreeEnsemble,
+    ];
     let has_rule = |kind: &Primitive| !kind.is_gradient() && !flat.contains(kind);
     primitives.retain(has_rule);
     assert_eq!(primitives, Primitive::ALL.iter().copied().filter(has_rule).collect());

@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use serigraph_core::TensorId;
 use serigraph_device::engine_options::EngineOptions;
-use serigraph_graph::passes::simplify;
 use serigraph_graph::{Graph, Placement};
 use serigraph_options::{BatchSerializationMethod, TensorStorage};
 use serigraph_sharding::{
@@ -259,7 +258,7 @@ impl<'g> Rows<'g> {
         let Some(proof) = self.proof().as_ref().ok().filter(|_| is_cut) else {
             return self.whole(reason);
         };
-        let shard = |size| Ok((size, simplify(&proof.shard_graph(size)?)?));
+        let shard = |size| Ok((size, proof.shard_graph(size)?.simplified()?));
         let graphs = rows.distinct_sizes().into_iter().map(shard);
         let plans = proof.plans_of_share(&rows)?;
         Ok((Batch::new(self, rows, plans, reason), graphs.collect::<Result<_, CompileError>>()?))
@@ -304,7 +303,7 @@ impl<'g> Rows<'g> {
                 let row_axis = |name: &TensorId| self.config.row_axis(name.as_str());
                 let concat_on = |from, to| self.concat_on(from, to);
                 let serialized = serialize_batch(graph, &own, method, row_axis, concat_on)?;
-                (*graph, batch.joins) = (simplify(&serialized.graph)?, serialized.joins);
+                (*graph, batch.joins) = (serialized.graph.simplified()?, serialized.joins);
             }
         }
         Ok((batch, graphs))

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashSet};
 
 use serigraph_core::TensorId;
 use serigraph_graph::Graph;
-use serigraph_graph::passes::simplify;
 use serigraph_sharding::internal::complete_placement;
 use serigraph_sharding::{AxisSplit, BatchSplit, RowsMix};
 use serigraph_train::{Objective, Totals};
@@ -98,7 +97,7 @@ impl Step<'_> {
         // Every micro-batch gives all of a term that has no rows, such as a penalty on weights.
         let split = proof.output_plan(&AxisSplit::into_parts(rows, 2)?)?;
         let share = |name: &TensorId| split.info(name.as_str()).map_or(portion, |_| 1.0);
-        let shard = simplify(&proof.shard_graph(size)?)?;
+        let shard = proof.shard_graph(size)?.simplified()?;
         Ok((Totals::new(&shard, share, &halved)?, whole.scale))
     }
 }

@@ -11,7 +11,7 @@ use super::gapped::{Gapped, Phases};
 use super::tap_offsets::{Input, TapOffsets};
 use super::writer::TileWriter;
 use super::{Conv, Operands, carve};
-use crate::kernels::elementwise::chain::Block;
+use crate::kernels::elementwise::chain::{Block, register_floats};
 use crate::kernels::matmul::tile::TILE_ROWS;
 use crate::kernels::scheduler::{Subtask, share};
 use crate::kernels::{Scheduler, Simd};
@@ -216,8 +216,9 @@ impl<'a> Direct<'a> {
                 continue;
             }
             // Going backwards, the chain's other registers fall on tiles that are done with.
-            for row in (0..rows.len()).step_by(TILE_ROWS).rev() {
-                let rows = rows.start + row..rows.end.min(rows.start + row + TILE_ROWS);
+            let height = register_floats(simd) / width;
+            for row in (0..rows.len()).step_by(height).rev() {
+                let rows = rows.start + row..rows.end.min(rows.start + row + height);
                 let (tile, registers) = (Block { rows, ..block.clone() }, &mut sums[row * width..]);
                 // SAFETY: as above.
                 unsafe { conv.chain.run(simd, operands.reads, registers, tile, &operands.target) };

@@ -1,11 +1,14 @@
-//! Uniform `float32` draws, as for dropout, from counters that are never stored.
+//! `float32` draws, as for dropout, from counters that are never stored.
 
 use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
-use serigraph_graph::reference::{GOLDEN, mix};
+use serigraph_graph::reference::{GOLDEN, mix, normal};
 
 use crate::kernels::Scheduler;
 use crate::matrix::Matrix;
+
+/// A normal draw takes as long as this many uniform ones.
+const NORMAL_COST: usize = 32;
 
 /// `int64` counters that rise evenly along each row.
 #[derive(Debug, Serialize, Deserialize)]
@@ -53,6 +56,7 @@ impl Counter {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Draw {
     pub(crate) seed: u64,
+    pub(crate) is_normal: bool,
     pub(crate) counter: Counter,
     /// Columns of `int64`.
     pub(crate) given: Vec<Matrix>,
@@ -62,7 +66,8 @@ pub(crate) struct Draw {
 impl Draw {
     pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
         let (simd, result) = (scheduler.simd, bytemuck::cast_slice_mut::<_, f32>(result));
-        scheduler.run_chunks(result, result.len() / self.columns, result.len(), |rows, out, _| {
+        let work = result.len().saturating_mul(if self.is_normal { NORMAL_COST } else { 1 });
+        scheduler.run_chunks(result, result.len() / self.columns, work, |rows, out, _| {
             for (row, out) in rows.zip(out.chunks_exact_mut(self.columns)) {
                 let given = |number: usize| {
                     let given = &self.given[number];
@@ -70,7 +75,14 @@ impl Draw {
                 };
                 let [first, step] = self.counter.line(&given, row);
                 let state = mix(self.seed).wrapping_add(first.wrapping_add(1).wrapping_mul(GOLDEN));
-                simd.run(Row { state, step: step.wrapping_mul(GOLDEN), out });
+                let step = step.wrapping_mul(GOLDEN);
+                if self.is_normal {
+                    for (out, at) in out.iter_mut().zip(0..) {
+                        *out = normal(mix(state.wrapping_add(step.wrapping_mul(at)))) as f32;
+                    }
+                } else {
+                    simd.run(Row { state, step, out });
+                }
             }
         });
     }

@@ -1,4 +1,4 @@
-//! The two passes of dynamic quantisation: the range of a tensor, and the rounding to integers.
+//! Dynamic quantisation: the range of a tensor, the scale that covers it, and the rounding to integers.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicI32;
@@ -69,19 +69,54 @@ impl SimdOp for Ends<'_> {
     }
 }
 
+/// One element of one of a step's buffers.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Element {
+    pub(crate) slot: usize,
+    pub(crate) at: usize,
+}
+
+impl Element {
+    fn float(&self, reads: &[&[u8]]) -> f32 {
+        f32::from_ne_bytes(reads[self.slot].as_chunks().0[self.at])
+    }
+}
+
+/// From the least and the greatest of a range, it gives a `float32` scale and a `uint8` zero point.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Grid(pub(crate) [Element; 2]);
+
+impl Grid {
+    pub(crate) const ZERO_POINT: usize = size_of::<f32>();
+    pub(crate) const BYTES: usize = 2 * size_of::<f32>();
+
+    pub(crate) fn run(&self, reads: &[&[u8]], result: &mut [u8]) {
+        let [least, greatest] = self.0.each_ref().map(|end| end.float(reads));
+        // Unlike `min` and `max`, these keep a NaN.
+        let low = if least > 0.0 { 0.0 } else { least };
+        let range = if greatest < 0.0 { 0.0 } else { greatest } - low;
+        let scale = if range == 0.0 { 1.0 } else { range / 255.0 };
+        result[..Self::ZERO_POINT].copy_from_slice(&scale.to_ne_bytes());
+        result[Self::ZERO_POINT..].fill((-low / scale).round_ties_even() as u8);
+    }
+}
+
 /// Casts floats to 8 bits, saturating.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Quantize {
     pub(crate) source: Floats,
     /// One scale and one zero point, to cast `round(x / scale) + zero` in place of `x`.
-    pub(crate) grid: Option<[Floats; 2]>,
+    pub(crate) grid: Option<[Element; 2]>,
     pub(crate) signed: bool,
 }
 
 impl Quantize {
     pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
         let (simd, source, signed) = (scheduler.simd, self.source.of(reads), self.signed);
-        let grid = self.grid.as_ref().map(|grid| grid.each_ref().map(|one| one.of(reads)[0]));
+        let grid = self.grid.as_ref().map(|[scale, zero]| {
+            let zero = reads[zero.slot][zero.at];
+            [scale.float(reads), if signed { zero.cast_signed().into() } else { zero.into() }]
+        });
         scheduler.run_chunks(
             result,
             source.len(),

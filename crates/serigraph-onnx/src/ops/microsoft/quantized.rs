@@ -7,7 +7,7 @@ use serigraph_graph::Value;
 use crate::error::{Refusal, refuse};
 use crate::node::Node;
 use crate::ops::normalization::softmax;
-use crate::ops::quantization::{Quantized, nearest};
+use crate::ops::quantization::{self, Quantized};
 use crate::ops::shapes::as_matrix;
 use crate::ops::{Results, Table, as_standard, one, recurrent};
 
@@ -56,8 +56,7 @@ impl Output {
     }
 
     fn of(self, n: &mut Node<'_, '_>, y: Value) -> Results {
-        let dtype = n.dtype(self.zero);
-        one(n.formula([y], |[y]| nearest(y / self.scale, self.zero, dtype)))
+        one(quantization::quantized(n, y, self.scale, self.zero))
     }
 
     /// Of the standard operator `name`.

@@ -46,6 +46,13 @@ impl Rule<'_> {
             Op::Checked(Check::Finite) => Ok(dy),
             Op::Select if at == 1 => only(b, self.x[0], dy),
             Op::Select => except(b, self.x[0], dy),
+            Op::QuantizationScale => {
+                let (zero, sign) = (number(b, x, 0.0)?, if at == 0 { -1.0 } else { 1.0 });
+                let signed = b.with_scalar(BinaryOp::Mul, x, sign)?;
+                let widens = b.binary(BinaryOp::Less, zero, signed)?;
+                let share = b.with_scalar(BinaryOp::Mul, dy, sign / 255.0)?;
+                only(b, widens, share)
+            }
             Op::Slice(axes) => return movement::slice(b, x, axes, dy),
             Op::Reshape(_)
             | Op::Transpose(_)

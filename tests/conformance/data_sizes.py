@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
-from variants import ROWS, Fed, Variant, array, between, floats, grid, node, rng, rows, text
+from variants import ROWS, Array, Fed, Variant, array, between, floats, grid, node, rng, rows, text
 
 STEPS = 11
 
@@ -155,7 +155,12 @@ def long_recurrent_layers() -> Iterator[Variant]:
     for (operator, gates, outputs), settings in product(layers, [{}, {"clip": 0.7}]):
         weights = [floats(2, gates * 5, 4), floats(2, gates * 5, 5) / 2, floats(2, gates * 10)]
         lens = Fed(array([STEPS, 0, 4], "int32"))
-        operands = [Fed(floats(STEPS, ROWS, 4)), *weights, lens, Fed(floats(2, ROWS, 5))]
+        operands: list[Fed | Array] = [
+            Fed(floats(STEPS, ROWS, 4)),
+            *weights,
+            lens,
+            Fed(floats(2, ROWS, 5)),
+        ]
         yield node(
             14,
             operator,
