@@ -39,6 +39,9 @@ def features() -> Iterator[Variant]:
         default_float=7.0,
     )
     yield node(4, "ai.onnx.ml.LabelEncoder", holes, keys_floats=[np.nan, 1.0], values_int64s=[5, 6])
+    for keys in [[900, -7, 3, 2**40, 0, 1], [3, -1, 1], [2]]:
+        values = list(range(len(keys)))
+        yield node(2, "ai.onnx.ml.LabelEncoder", counts, keys_int64s=keys, values_int64s=values)
     for norm in ["MAX", "L1", "L2"]:
         yield node(
             1, "ai.onnx.ml.Normalizer", Fed(x.array * array([[1], [0], [-1]], "float32")), norm=norm

@@ -39,3 +39,13 @@ fn computing_with_strings_is_refused() {
     let error = Model::from_bytes(classifier("label = Equal class class")).unwrap_err().to_string();
     assert!(error.contains("computes with `class`"), "{error}");
 }
+
+#[test]
+fn a_sequence_of_a_fixed_length_is_numbered_outputs() {
+    let writer = ModelWriter::new(18).input("x", DType::F32, &["2"]);
+    let model = writer.nodes("minus = Neg x\ny = SequenceConstruct x minus").finish(&["y"]);
+    let outputs =
+        session(&model, "").run([("x", Tensor::new([2], vec![1f32, 2.0]).unwrap())]).unwrap();
+    let each = ["y.0", "y.1"].map(|name| outputs.get(name).unwrap().as_slice::<f32>().unwrap());
+    assert_eq!(each, [[1.0, 2.0], [-1.0, -2.0]]);
+}

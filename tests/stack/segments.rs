@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{io, thread};
 
+use serigraph::device::suite::compare;
 use serigraph::onnx::writer::ModelWriter;
 use serigraph::{
     DType, Error, ErrorKind, Executable, Executor, Input, Loss, Optimizer, Profile, Session,
@@ -275,4 +276,35 @@ fn loops_and_recurrent_layers_train() {
             .map(|()| trainer.step([("x", &x)], Some(floats(&[3, WIDTH]).view())).unwrap().loss());
         assert!(losses.is_sorted_by(|earlier, later| earlier > later), "{losses:?}");
     }
+}
+
+#[test]
+fn a_loop_whose_segments_do_not_fit_is_unrolled_and_takes_its_rows_in_turn() {
+    let model = scan(RECUR).finish(&["last"]);
+    let inputs = [("x", floats(&[9, 20_000, WIDTH])), ("start", floats(&[20_000, WIDTH]))];
+    let given = || inputs.iter().map(|(name, tensor)| (*name, tensor));
+    let tight = session(&model, "memory = '6MiB'\nrowAxes = { x = 1 }");
+    let expected = session(&model, "").run(given()).unwrap();
+    for _ in 0..2 {
+        let last = tight.run(given()).unwrap().get("last").unwrap().clone();
+        compare(&[last], std::slice::from_ref(expected.get("last").unwrap())).unwrap();
+    }
+    for plan in [tight.prepare(given()).unwrap(), tight.explain(given()).unwrap().plan().clone()] {
+        assert!(plan.segments.is_none() && plan.peak_bytes <= 6 << 20, "{plan}");
+    }
+}
+
+#[test]
+fn a_plan_follows_a_growing_loop_to_its_bound() {
+    let nodes = ModelWriter::new(18).nodes("more = Identity on\nnew = Concat old x axis=0");
+    let writer =
+        ModelWriter::new(18).input("x", DType::F32, &["n"]).input("trips", DType::I64, &[]);
+    let body = subgraph(&["i", "on", "old"], nodes, &["more", "new"]);
+    let writer = writer.weight("go", &Tensor::new([], vec![true]).unwrap());
+    let bytes = holding(writer.nodes("y = Loop trips go x body="), [body]).finish(&["y"]);
+    let open = |trips| {
+        builder("memory = '8MiB'").largest("n", 4096).largest("Loop", trips).build(model(&bytes))
+    };
+    assert!(open(100).is_ok());
+    assert!(matches!(open(400), Err(Error::DataTooLarge { .. })));
 }

@@ -36,8 +36,8 @@ pub mod internal {
     pub use crate::file::mapped::{LARGE_PAGE, Watch, map_open_file, map_own_file};
     pub use crate::file::source::map_file;
     pub use crate::file::{AtomicFile, ParseMemory, Privacy, Source};
-    pub use crate::host::{Call, HostError, HostOp, Loop, Role, Room, SequenceOp};
-    pub use crate::import::{Cursor, Kind, Pending, Pick, Position, Rest, Segment};
+    pub use crate::host::{Allocator, Call, HostError, HostOp, Loop, LoopOperand, SequenceOp};
+    pub use crate::import::{Cursor, Pending, Pick, Position, Rest, Segment, SlotKind};
     pub use crate::limits::LARGEST_SHAPE_INPUT;
     pub use crate::parameters::trainable::TrainableWeight;
 }

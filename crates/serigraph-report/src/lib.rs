@@ -18,7 +18,7 @@ mod text;
 
 use serigraph_graph::{Graph, Weights};
 use serigraph_runtime::config::Config;
-use serigraph_runtime::plans::{Beside, Planned};
+use serigraph_runtime::plans::{Planned, Reserved};
 use serigraph_runtime::{Error, Plan, Segments};
 
 use self::choices::Choice;
@@ -61,7 +61,7 @@ pub fn explain(
     imported: &Graph,
     weights: &Weights,
     config: &Config,
-    beside: Beside,
+    beside: Reserved,
 ) -> Result<Report, Error> {
     let ipus = beside.run.is_none().then(|| IpuAdvice::new(imported, weights, config)).flatten();
     // Whoever is refused for memory wants the answer most.

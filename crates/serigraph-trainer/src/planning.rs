@@ -10,7 +10,7 @@ use serigraph_core::TensorId;
 use serigraph_onnx::{Dim, Dropout, Given, Model};
 use serigraph_runtime::config::Config;
 use serigraph_runtime::executor::Claim;
-use serigraph_runtime::plans::{Making, Remembered};
+use serigraph_runtime::plans::{PendingPlan, Remembered};
 use serigraph_runtime::{Error, drawing};
 use serigraph_sharding::RowsMix;
 use serigraph_train::{Aim, Classes, LOSS, Loss, Objective, Optimizer, TrainError, work_type};
@@ -62,7 +62,7 @@ pub(super) struct Planner<'a> {
     pub(super) optimizer: &'a Optimizer,
     /// The replicas that exist, if any do, and where they keep things.
     pub(super) settled: Option<(Topology, &'a Homes)>,
-    pub(super) making: &'a Making<'a, Planned>,
+    pub(super) making: &'a PendingPlan<'a, Planned>,
     pub(super) resumed: Option<Method>,
     pub(super) learns: bool,
 }

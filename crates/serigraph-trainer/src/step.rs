@@ -6,7 +6,7 @@ use serigraph_compiler::Method;
 use serigraph_options::{MeanReductionStrategy, ReductionType, SessionOptions};
 use serigraph_runtime::cancel::Cancel;
 use serigraph_runtime::executor::Member;
-use serigraph_runtime::plans::{Admitted, Making, Query};
+use serigraph_runtime::plans::{Admitted, PendingPlan, Query};
 use serigraph_runtime::{Error, host};
 
 use super::batch::Batch;
@@ -57,7 +57,7 @@ impl Trainer {
         &self,
         batch: &Batch<'_>,
         learns: bool,
-        making: &Making<'_, Planned>,
+        making: &PendingPlan<'_, Planned>,
     ) -> Result<Planned, Error> {
         let Self { model, config, recipe, optimizer, local, progress, .. } = self;
         // Keeping to one method makes a resumed run round as an unbroken one does.
@@ -92,7 +92,7 @@ impl Trainer {
         if self.config.is_offline() {
             return Err(Error::Offline);
         }
-        let make = |making: Making<'_, _>| self.plan_anew(batch, learns, &making);
+        let make = |making: PendingPlan<'_, _>| self.plan_anew(batch, learns, &making);
         let admitted = self.ask(batch, learns, executor, |query| self.plans.start(query, make))?;
         let planned = &admitted.plan;
         if self.current.ptr_eq(&Arc::downgrade(planned)) {

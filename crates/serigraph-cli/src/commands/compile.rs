@@ -20,7 +20,11 @@ pub(crate) fn compile(args: &CompileArgs, out: &mut impl Write) -> Result<(), Cl
     }
     let ((), export_ms) = timed(|| session.export_file(opened.named(), path))?;
     if session.options().compile_engine() {
-        writeln!(out, "{}", session.prepare(opened.named())?)?;
+        // Preparing stops at a size from data, and exporting goes on with what it assumes.
+        match session.prepare(opened.named())? {
+            plan if plan.segments.is_none() => writeln!(out, "{plan}")?,
+            _ => writeln!(out, "{}", session.explain(opened.named())?.plan())?,
+        }
     }
     writeln!(out, "time     {:.1} ms to compile and write", opened.open_ms + export_ms)?;
     let bytes = path.metadata().map_or(0, |file| file.len());

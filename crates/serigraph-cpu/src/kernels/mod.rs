@@ -33,7 +33,7 @@ pub(crate) use self::elementwise::draw::{Counter, Draw};
 pub(crate) use self::elementwise::lines::{LineOp, Lines, Unstable};
 pub(crate) use self::elementwise::map::Map;
 pub(crate) use self::elementwise::narrow::Narrow;
-pub(crate) use self::elementwise::quantize::{Element, Extremes, Floats, Grid, Quantize};
+pub(crate) use self::elementwise::quantize::{Extremes, Floats, Grid, OneElement, Quantize};
 pub(crate) use self::matmul::gemm::{Gemm, Left};
 pub(crate) use self::matmul::int8::{Coding, IntegerGemm};
 pub(crate) use self::matmul::panels::{PanelRange, Panels};

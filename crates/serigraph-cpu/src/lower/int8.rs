@@ -7,7 +7,7 @@ use serigraph_graph::{Graph, Node, Op, ReduceOp, Value};
 
 use super::{Group, Lowering, Reads, Result, touches_nothing};
 use crate::kernels::{
-    Coding, Element, Extremes, FastKernel, Floats, Grid, IntegerGemm, Panels, Quantize,
+    Coding, Extremes, FastKernel, Floats, Grid, IntegerGemm, OneElement, Panels, Quantize,
 };
 
 fn is_8_bit(graph: &Graph, value: Value) -> bool {
@@ -113,9 +113,9 @@ impl Lowering<'_> {
     }
 
     /// The first element of each of `values`.
-    fn elements(&mut self, values: [Value; 2], reads: &mut Reads) -> Result<[Element; 2]> {
+    fn elements(&mut self, values: [Value; 2], reads: &mut Reads) -> Result<[OneElement; 2]> {
         let views = [self.view(values[0])?, self.view(values[1])?];
-        Ok(views.map(|view| Element { slot: reads.slot(view.buffer), at: view.start }))
+        Ok(views.map(|view| OneElement { slot: reads.slot(view.buffer), at: view.start }))
     }
 
     /// One step finds both the scale and the zero point of a range.

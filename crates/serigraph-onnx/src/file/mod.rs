@@ -11,6 +11,7 @@ pub(crate) mod memory;
 pub(crate) mod metadata;
 pub(crate) mod nodes;
 pub(crate) mod order;
+pub(crate) mod outputs;
 pub(crate) mod pages;
 mod privacy;
 pub mod proto;

@@ -40,7 +40,7 @@ pub enum SequenceOp {
 #[derive(Clone, Debug)]
 pub struct Loop {
     /// Of its first operands. The body gets the others as they are.
-    pub roles: Vec<Role>,
+    pub roles: Vec<LoopOperand>,
     /// Whether the first carried value says if it goes on.
     pub has_condition: bool,
     /// Whether it gathers into sequences, and not along a new first axis.
@@ -49,7 +49,7 @@ pub struct Loop {
 
 /// What a loop's body gets for one operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum LoopOperand {
     /// The number of the trip. The operand is the most trips, if it is there.
     Number,
     /// The operand at first, and then what the trip before gave.
@@ -80,7 +80,7 @@ pub enum HostOp {
 /// Why a [`HostOp`] gave nothing.
 #[derive(Debug)]
 pub enum HostError {
-    /// Its [`Room`] said so.
+    /// Its [`Allocator`] said so.
     Stopped,
     /// What is wrong with its operands' values.
     Invalid(String),
@@ -93,9 +93,9 @@ impl From<TensorError> for HostError {
 }
 
 /// Is told of bytes before they are taken, and of none now and then. It says whether to go on.
-pub struct Room<'a>(pub &'a mut dyn FnMut(usize) -> bool);
+pub struct Allocator<'a>(pub &'a mut dyn FnMut(usize) -> bool);
 
-impl Room<'_> {
+impl Allocator<'_> {
     fn take(&mut self, bytes: usize) -> Result<(), HostError> {
         if self.0(bytes) { Ok(()) } else { Err(HostError::Stopped) }
     }
@@ -122,8 +122,22 @@ impl HostOp {
         shapes.into_iter().map(|shape| TensorInfo::new(dtype, shape)).collect()
     }
 
+    /// What it takes beside those results while it works, where that grows with its operands.
+    pub fn scratch_bytes(&self, x: &[&TensorInfo], count: usize) -> u64 {
+        let words = match self {
+            Self::Unique { .. } => [x[0].elements(), x[0].shape()[0], count, count],
+            Self::Suppress { .. } => [x[0].shape()[1], count, count, count],
+            _ => [0; 4],
+        };
+        words.iter().fold(0u64, |sum, &words| sum.saturating_add(words as u64)).saturating_mul(8)
+    }
+
     /// Computes its results.
-    pub fn run(&self, x: &[TensorView<'_>], room: &mut Room<'_>) -> Result<Vec<Tensor>, HostError> {
+    pub fn run(
+        &self,
+        x: &[TensorView<'_>],
+        room: &mut Allocator<'_>,
+    ) -> Result<Vec<Tensor>, HostError> {
         Ok(match *self {
             Self::NonZero => vec![selections::non_zero(&x[0], room)?],
             Self::Unique { sorted } => selections::unique(&x[0], sorted, room)?,

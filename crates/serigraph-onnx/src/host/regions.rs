@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serigraph_core::{DType, Tensor, TensorInfo, TensorView};
 
-use super::{HostError, Room};
+use super::{Allocator, HostError};
 
 /// The low and the high side on each axis, and the area.
 type Rectangle = ([[f32; 2]; 2], f32);
@@ -28,7 +28,7 @@ fn overlap((a, a_area): &Rectangle, (b, b_area): &Rectangle, limit: f32) -> bool
 pub(super) fn suppress(
     x: &[TensorView<'_>],
     centered: bool,
-    room: &mut Room<'_>,
+    room: &mut Allocator<'_>,
 ) -> Result<Tensor, HostError> {
     let (boxes, scores) = (x[0].as_slice::<f32>()?.as_chunks().0, x[1].as_slice::<f32>()?);
     let (classes, count) = (x[1].info().shape()[1], x[1].info().shape()[2]);
@@ -124,7 +124,7 @@ impl Regions {
     pub(super) fn align(
         &self,
         x: &[TensorView<'_>],
-        room: &mut Room<'_>,
+        room: &mut Allocator<'_>,
     ) -> Result<Tensor, HostError> {
         let &[rows, height, width, channels] = x[0].info().shape() else { unreachable!("checked") };
         let (images, boxes) = (x[0].as_slice::<f32>()?, x[1].as_slice::<f32>()?.as_chunks().0);
@@ -155,7 +155,7 @@ impl Regions {
         [down, across]: [Side; 2],
         bin: [usize; 2],
         result: &mut [f32],
-        room: &mut Room<'_>,
+        room: &mut Allocator<'_>,
     ) -> Result<(), HostError> {
         let (all, mut inside) = (down.samples.saturating_mul(across.samples), 0);
         result.fill(if self.averages { 0.0 } else { f32::NEG_INFINITY });

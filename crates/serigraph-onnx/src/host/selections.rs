@@ -3,9 +3,9 @@
 use serigraph_core::{DType, Scalar, Tensor, TensorView};
 use serigraph_graph::index::strides;
 
-use super::{HostError, Room};
+use super::{Allocator, HostError};
 
-pub(super) fn non_zero(x: &TensorView<'_>, room: &mut Room<'_>) -> Result<Tensor, HostError> {
+pub(super) fn non_zero(x: &TensorView<'_>, room: &mut Allocator<'_>) -> Result<Tensor, HostError> {
     let (info, bytes) = (x.info(), x.bytes());
     let is_set = |&at: &usize| match info.dtype() {
         DType::Bool => bytes[at] != 0,
@@ -36,7 +36,7 @@ fn key(element: Scalar, dtype: DType) -> u64 {
 pub(super) fn unique(
     x: &TensorView<'_>,
     sorted: bool,
-    room: &mut Room<'_>,
+    room: &mut Allocator<'_>,
 ) -> Result<Vec<Tensor>, HostError> {
     let (dtype, rows, width) = (x.info().dtype(), x.info().shape()[0], x.info().shape()[1]);
     let (mut keys, mut order) = (room.list(rows * width, 0)?, room.list(rows, 0)?);

@@ -3,14 +3,14 @@
 
 use serigraph_core::{Tensor, TensorView};
 
-use super::{HostError, Room};
+use super::{Allocator, HostError};
 
 const MOST_SWEEPS: usize = 100;
 
 pub(super) fn couple(
     x: &TensorView<'_>,
     classes: usize,
-    room: &mut Room<'_>,
+    room: &mut Allocator<'_>,
 ) -> Result<Tensor, HostError> {
     let (rows, pairs) = (x.info().shape()[0], x.info().shape()[1]);
     let mut chances = room.list(rows.saturating_mul(classes), 1.0 / classes as f32)?;

@@ -14,7 +14,7 @@ use crate::node::item::Item;
 
 /// What a run holds in a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum SlotKind {
     Tensor,
     Sequence,
     Absent,
@@ -25,7 +25,7 @@ pub enum Kind {
 pub struct Position {
     pub cursor: Option<Arc<Cursor>>,
     /// Of each slot.
-    pub kinds: Vec<Kind>,
+    pub kinds: Vec<SlotKind>,
 }
 
 /// A step into the body of the node at a position: the graph in an attribute, or else its function.

@@ -60,6 +60,7 @@ pub(super) struct Importer<'a> {
     scopes: Vec<Scope<'a>>,
     /// Of the node at hand.
     pub(super) origin: Origin,
+    pub(super) most_nodes: usize,
     /// The work so far, and the size of the graph's first `counted` primitives, both in nodes.
     visited: usize,
     built: usize,
@@ -82,6 +83,7 @@ impl<'a> Importer<'a> {
             sources: Sources::default(),
             scopes: vec![Scope::new(model.opset, Attributes::default())],
             origin: Origin::default(),
+            most_nodes: MOST_NODES,
             visited: 0,
             built: 0,
             counted: 0,
@@ -343,10 +345,11 @@ impl<'a> Context<'a> for Importer<'a> {
             self.built += 1 + info.rank() / 8 + node.inputs().len() / 32 + bytes / 256;
         }
         self.counted = graph.nodes().len();
-        if self.visited.max(self.built) > MOST_NODES {
+        if self.visited.max(self.built) > self.most_nodes {
             refuse!(
                 "with its functions inlined and its loops unrolled, the model has over \
-                 {MOST_NODES} nodes; use fewer steps, or a smaller model"
+                 {} nodes; use fewer steps, or a smaller model",
+                self.most_nodes
             );
         }
         Ok(())

@@ -11,7 +11,7 @@ mod work;
 use serigraph_core::{TensorId, TensorInfo, TensorView};
 use serigraph_graph::Graph;
 
-pub use self::cursor::{Cursor, Kind, Position};
+pub use self::cursor::{Cursor, Position, SlotKind};
 use self::importer::Importer;
 pub use self::segment::{Pending, Pick, Rest, Segment};
 use crate::node::context::Dropout;
@@ -63,7 +63,7 @@ impl Model {
         inputs: &[Given<'_>],
         dropout: Dropout,
     ) -> Result<Imported, OnnxError> {
-        self.reading(|| self.specialize(inputs, &[], dropout))
+        self.reading(|| self.specialize(inputs, &[], dropout, usize::MAX))
     }
 
     /// As [`import`](Self::import), where `inputs` goes on with one for each of `further`: some of
@@ -73,7 +73,18 @@ impl Model {
         inputs: &[Given<'_>],
         further: &[TensorSpec],
     ) -> Result<Imported, OnnxError> {
-        self.reading(|| self.specialize(inputs, further, Dropout::AsExported))
+        self.import_within(inputs, further, usize::MAX)
+    }
+
+    /// The same, but it gives up once it has made `most_nodes` primitives.
+    #[doc(hidden)]
+    pub fn import_within(
+        &self,
+        inputs: &[Given<'_>],
+        further: &[TensorSpec],
+        most_nodes: usize,
+    ) -> Result<Imported, OnnxError> {
+        self.reading(|| self.specialize(inputs, further, Dropout::AsExported, most_nodes))
     }
 
     /// If the model can draw random numbers, two `float64` scalars that are whole numbers: where the
@@ -88,8 +99,10 @@ impl Model {
         inputs: &[Given<'_>],
         further: &[TensorSpec],
         dropout: Dropout,
+        most_nodes: usize,
     ) -> Result<Imported, OnnxError> {
         let mut importer = Importer::new(self, inputs, dropout, None)?;
+        importer.most_nodes = importer.most_nodes.min(most_nodes);
         importer.declare(further)?;
         for &position in &self.resolved().steps {
             let origin = self.resolved().origins[position as usize].clone();

@@ -82,6 +82,7 @@ impl Model {
 
         sparse_initializers_to_nodes(&mut graph);
         let inputs = true_inputs(&graph)?;
+        crate::file::outputs::number_sequences(&mut graph);
         let labels = labels::replace_strings(&mut graph)?;
         let mut storage = Storage::new(bytes.clone(), path);
         storage.external = source.data;

@@ -12,7 +12,7 @@ use serigraph_core::{Tensor, TensorId, TensorInfo};
 use serigraph_graph::passes::{Sensitivity, with_sensitivities};
 use serigraph_graph::{Op, Origin, Value};
 
-use super::cursor::{Cursor, Descent, Excerpt, Kind, Position, Saved, Saver, value_name};
+use super::cursor::{Cursor, Descent, Excerpt, Position, Saved, Saver, SlotKind, value_name};
 use super::importer::Importer;
 use super::{Given, Imported};
 use crate::error::{Refusal, refuse};
@@ -168,7 +168,7 @@ impl<'a> Cutter<'a> {
     }
 
     /// Restores what the cursor saved, and gives the results of a body that has no nodes.
-    fn resume(&mut self, kinds: &[Kind]) -> Result<Option<Vec<Item>>, OnnxError> {
+    fn resume(&mut self, kinds: &[SlotKind]) -> Result<Option<Vec<Item>>, OnnxError> {
         let cursor = self.start;
         for &(position, name) in &cursor.path {
             let node = &self.block.nodes[position as usize];
@@ -187,9 +187,9 @@ impl<'a> Cutter<'a> {
             let may_be_shape =
                 !cursor.is_in_loop && !importer.given[slot].info().dtype().is_float();
             slots.push(match kind {
-                Kind::Tensor => importer.input(value_name(slot), slot, may_be_shape)?.into(),
-                Kind::Sequence => Item::Held(slot),
-                Kind::Absent => Item::Absent,
+                SlotKind::Tensor => importer.input(value_name(slot), slot, may_be_shape)?.into(),
+                SlotKind::Sequence => Item::Held(slot),
+                SlotKind::Absent => Item::Absent,
             });
         }
         let tensor =

@@ -10,7 +10,7 @@ use super::Node;
 use super::context::{Body, Request, Source};
 use super::item::{Item, Items};
 use crate::error::{Refusal, refuse};
-use crate::host::{Call, HostError, HostOp, Room};
+use crate::host::{Allocator, Call, HostError, HostOp};
 use crate::limits::{LARGEST_FOLD, LARGEST_SELECTION_FOLD};
 
 impl Node<'_, '_> {
@@ -110,7 +110,7 @@ impl Node<'_, '_> {
             spent = spent.saturating_add(bytes as u64 / 16 + 1);
             spent <= LARGEST_FOLD
         };
-        match op.run(&views, &mut Room(go_on)) {
+        match op.run(&views, &mut Allocator(go_on)) {
             Ok(results) => results.into_iter().map(|it| Ok(self.constant(it)?)).collect(),
             Err(HostError::Invalid(reason)) => Err(Refusal(reason)),
             Err(HostError::Stopped) => {

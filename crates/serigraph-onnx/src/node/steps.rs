@@ -7,7 +7,7 @@ use super::Node;
 use super::context::Body;
 use super::item::Item;
 use crate::error::Refusal;
-use crate::host::{Call, Loop, Role};
+use crate::host::{Call, Loop, LoopOperand};
 use crate::limits::MOST_UNROLLED_TRIPS;
 
 type Values = Result<Vec<Value>, Refusal>;
@@ -57,10 +57,11 @@ impl Node<'_, '_> {
         step: impl Fn(&mut Self, &[Value]) -> Values,
     ) -> Values {
         let roles =
-            [vec![Role::Carried; states.len()], vec![Role::Scanned; scanned.len()]].concat();
+            [vec![LoopOperand::Carried; states.len()], vec![LoopOperand::Scanned; scanned.len()]]
+                .concat();
         let (operands, mut inputs) = ([states, scanned].concat(), Vec::new());
         for (&x, &role) in operands.iter().zip(&roles) {
-            let shape = &self.graph().shape(x)[usize::from(role == Role::Scanned)..];
+            let shape = &self.graph().shape(x)[usize::from(role == LoopOperand::Scanned)..];
             let info = TensorInfo::of_shape(self.dtype(x), shape)?;
             let name = format!("serigraph::step {}", self.graph().value_count());
             inputs.push((**self).input(name, info)?);

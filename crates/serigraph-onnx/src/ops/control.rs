@@ -1,7 +1,7 @@
 //! Branches and loops. A branch is chosen at import, and a loop of a few trips is unrolled, so that
 //! the rows are followed through it. Any other loop runs its body as segments.
 
-use crate::host::{Call, Loop, Role};
+use crate::host::{Call, Loop, LoopOperand};
 use crate::limits::{MOST_UNROLLED_NODES, MOST_UNROLLED_TRIPS};
 use crate::node::context::Body;
 use serigraph_core::DType;
@@ -47,7 +47,7 @@ fn branch(n: &mut Node<'_, '_>) -> Items {
 
 /// Runs the node's `body` as a loop of segments.
 pub(super) fn in_segments(n: &mut Node<'_, '_>, each: Loop, operands: Vec<Item>) -> Items {
-    let carried = each.roles.iter().filter(|&&role| role == Role::Carried).count();
+    let carried = each.roles.iter().filter(|&&role| role == LoopOperand::Carried).count();
     let results = n.graph_in("body")?.output.len();
     if results < carried {
         refuse!("its body must give at least {carried} outputs");
@@ -163,7 +163,8 @@ fn repeat(n: &mut Node<'_, '_>) -> Items {
         return Ok(results);
     }
     let operands = [vec![n.item(0), first.into()], n.items(2)].concat();
-    let roles = [vec![Role::Number], vec![Role::Carried; operands.len() - 1]].concat();
+    let roles =
+        [vec![LoopOperand::Number], vec![LoopOperand::Carried; operands.len() - 1]].concat();
     Ok(in_segments(n, Loop { roles, has_condition: true, gives_sequences: false }, operands)?
         .split_off(1))
 }
@@ -258,11 +259,11 @@ fn scan(n: &mut Node<'_, '_>) -> Items {
         return Ok(results);
     }
     let Scanned { carried: mut operands, sources, .. } = scanned;
-    let (carried, mut roles) = (operands.len(), vec![Role::Carried; operands.len()]);
+    let (carried, mut roles) = (operands.len(), vec![LoopOperand::Carried; operands.len()]);
     for (x, axis, backwards) in sources {
         let x = n.move_axis(x, axis, 0)?;
         operands.push(n.reverse_if(backwards, x, 0)?.into());
-        roles.push(Role::Scanned);
+        roles.push(LoopOperand::Scanned);
     }
     let mut results =
         in_segments(n, Loop { roles, has_condition: false, gives_sequences: false }, operands)?;

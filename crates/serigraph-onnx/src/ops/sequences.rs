@@ -9,7 +9,7 @@ use super::indexing::cut;
 use super::{ImportItems, ItemTable, Items};
 use crate::error::{Refusal, refuse};
 use crate::file::tensor::sizes;
-use crate::host::{Call, Loop, Role, SequenceOp};
+use crate::host::{Call, Loop, LoopOperand, SequenceOp};
 use crate::limits::MOST_UNROLLED_TRIPS;
 use crate::node::item::Item;
 use crate::node::{Node, resolve_axis};
@@ -156,10 +156,14 @@ fn map(n: &mut Node<'_, '_>) -> Items {
         return Ok(results);
     }
     let role = |item: &Item| {
-        if matches!(item, Item::Sequence(_) | Item::Held(_)) { Role::Scanned } else { Role::Whole }
+        if matches!(item, Item::Sequence(_) | Item::Held(_)) {
+            LoopOperand::Scanned
+        } else {
+            LoopOperand::Whole
+        }
     };
     let roles = Vec::from_iter(inputs.iter().map(role));
-    if roles.first() != Some(&Role::Scanned) {
+    if roles.first() != Some(&LoopOperand::Scanned) {
         refuse!("it needs a sequence");
     }
     in_segments(n, Loop { roles, has_condition: false, gives_sequences: true }, inputs)

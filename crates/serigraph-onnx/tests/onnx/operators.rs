@@ -266,7 +266,7 @@ const COMPOSED: &[Case] = &[
     (13, "s = SequenceEmpty; t = SequenceInsert s a; y = ConcatFromSequence t axis=0 new_axis=1", "[2]", "[1,2]"),
     (13, "s = SequenceConstruct a; y = SequenceAt s b", "[2]; i64[] 1", "!out of range for a sequence of 1"),
     (13, "s = SequenceConstruct a; y = Neg s", "[2]", "!a sequence stands where"),
-    (13, "y = SequenceConstruct a", "[2]", "!tensor `y`: a sequence stands where"),
+    (13, "y = SplitToSequence a", "[2]", "!tensor `y`: a sequence stands where"),
     (18, "o = Optional; y = OptionalGetElement o", "", "!is empty"),
 ];
 

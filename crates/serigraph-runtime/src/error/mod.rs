@@ -5,11 +5,11 @@ mod cluster;
 mod defect;
 mod kind;
 
-use serigraph_graph::{Graph, Op};
+use serigraph_graph::{Graph, Node, Op};
 use std::io;
 use std::path::PathBuf;
 
-use serigraph_compiler::CompileError;
+use serigraph_compiler::{CompileError, Shortfall};
 use serigraph_core::{DeviceType, TensorError, TensorId, TensorInfo, scratch};
 use serigraph_device::{BackendError, CollectiveError, DeviceError};
 use serigraph_engine_options::EngineOptionsError;
@@ -238,26 +238,71 @@ fn quoted(names: &[TensorId]) -> String {
     names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
 }
 
+/// Its node and its bytes.
+fn largest_result(graph: &Graph) -> Option<(String, u64)> {
+    let made = graph
+        .nodes()
+        .iter()
+        .filter(|node| !matches!(node.op(), Op::Input { .. } | Op::Parameter { .. }));
+    let bytes = |node: &Node| graph.info(node.result()).bytes() as u64;
+    let largest = made.rev().max_by_key(|node| bytes(node))?;
+    Some((largest.origin().name.to_string(), bytes(largest)))
+}
+
 impl Error {
-    /// Where a segment's `graph` does not fit, this names the node with the largest result.
-    pub(crate) fn blaming(self, graph: &Graph) -> Self {
-        let made = graph
-            .nodes()
-            .iter()
-            .filter(|node| !matches!(node.op(), Op::Input { .. } | Op::Parameter { .. }));
-        let largest = made
-            .map(|node| (graph.info(node.result()).bytes() as u64, node))
-            .rev()
-            .max_by_key(|it| it.0);
-        match largest.filter(|_| self.kind() == ErrorKind::Memory) {
-            Some((bytes, node)) => Self::DataTooLarge {
-                node: node.origin().name.to_string(),
-                bytes,
-                decided_by: None,
-                reason: self.to_string(),
-            },
+    fn shortfall(&self) -> Option<Shortfall> {
+        if let Self::Compile(CompileError::DeviceMemory(shortfall)) = self {
+            Some(*shortfall)
+        } else {
+            None
+        }
+    }
+
+    /// Whether it is a refusal for memory, made before anything ran that gives an output.
+    pub(crate) fn is_over_budget(&self) -> bool {
+        matches!(self, Self::DataTooLarge { .. }) || self.shortfall().is_some()
+    }
+
+    /// Where a `graph` whose shapes follow from an input's values has a result that could never
+    /// fit, this names its node.
+    pub(crate) fn of_a_given_size(self, graph: &Graph) -> Self {
+        match (self.shortfall(), largest_result(graph)) {
+            (Some(shortfall), Some((node, bytes))) if bytes > shortfall.available => {
+                Self::DataTooLarge { node, bytes, decided_by: None, reason: self.to_string() }
+            }
+            _ => self,
+        }
+    }
+
+    /// Where a segment's `graph` does not fit, this names the node with the largest result. The
+    /// least budget is left out, since the segments after it may need more.
+    pub(crate) fn in_a_later_segment(self, graph: &Graph) -> Self {
+        match largest_result(graph).filter(|_| self.kind() == ErrorKind::Memory) {
+            Some((node, bytes)) => self.too_large(node, bytes),
             None => self,
         }
+    }
+
+    fn too_large(self, node: String, bytes: u64) -> Self {
+        let reason = match self.shortfall() {
+            Some(Shortfall { needed, available, .. }) => {
+                let [over, all] = [needed.saturating_sub(available), available].map(ByteSize::new);
+                format!("the run would then hold {over} more than its {all}; raise `memory`")
+            }
+            None => self.to_string(),
+        };
+        Self::DataTooLarge { node, bytes, decided_by: None, reason }
+    }
+
+    /// A refusal for memory, with the last node that found a size in the data.
+    pub(crate) fn decided_by(mut self, decider: Option<&str>) -> Self {
+        if let Self::DataTooLarge { node, decided_by, .. } = &mut self {
+            *decided_by = decider.filter(|name| name != node).map(String::from);
+        } else if let Some((shortfall, node)) = self.shortfall().zip(decider) {
+            return self
+                .too_large(node.into(), shortfall.needed.saturating_sub(shortfall.available));
+        }
+        self
     }
 
     /// Where rows mix, this names the `model`'s own operator, and not a primitive that it became.

@@ -44,8 +44,7 @@ pub fn segments_to_json(segments: &Segments) -> Value {
 /// The same for people.
 pub fn segments_in_words(segments: &Segments) -> Vec<String> {
     let Segments { count, unknown_sizes, unplanned } = segments;
-    let mut lines =
-        vec![format!("{count} planned; the lines below are of the one that takes the most memory")];
+    let mut lines = vec![format!("{count} planned; the lines below are of the largest of those")];
     lines.extend(unknown_sizes.iter().take(LISTED).map(|size| {
         let node = name(&size.node);
         match (size.assumed, size.is_declared) {

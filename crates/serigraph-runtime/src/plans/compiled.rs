@@ -28,16 +28,16 @@ pub struct Planned {
 
 /// What is held of the host's budget beside a plan.
 #[derive(Clone, Copy, Default)]
-pub struct Beside {
+pub struct Reserved {
     /// By the other sessions.
     pub others: u64,
     /// By its own run, if it is a segment's: the tensors that are alive, its results among them.
     pub run: Option<u64>,
 }
 
-impl Beside {
+impl Reserved {
     /// For `segment`, as it was `wanted`.
-    pub fn new(others: u64, wanted: &super::Wanted<'_>, segment: &Segment) -> Self {
+    pub fn new(others: u64, wanted: &super::SegmentQuery<'_>, segment: &Segment) -> Self {
         let graph = &segment.imported.graph;
         let results = graph.outputs().iter().filter(|_| segment.rest.is_some());
         let run = results.fold(wanted.live, |sum, output| {
@@ -66,7 +66,7 @@ impl Planned {
         imported: &Graph,
         weights: &Weights,
         config: &Config,
-        beside: Beside,
+        beside: Reserved,
         earlier: &dyn Earlier,
     ) -> Result<Self, Error> {
         let outputs = imported.outputs().iter().map(|it| (&it.name, imported.info(it.value)));
@@ -126,7 +126,7 @@ pub struct Compiled {
     pub rest: Option<Arc<Rest>>,
     /// The nodes of the imported graph, and what else was held when it was planned.
     pub(super) nodes: usize,
-    pub(super) beside: Beside,
+    pub(super) beside: Reserved,
     /// What it takes of the heap.
     pub(super) bytes: u64,
     /// For each of the schedule's routes and each replica that has work, the stages.

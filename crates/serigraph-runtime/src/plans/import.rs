@@ -3,13 +3,14 @@
 use serigraph_compiler::{CompileError, count_rows, mixed_rows};
 use serigraph_core::TensorInfo;
 use serigraph_graph::passes::expand;
-use serigraph_graph::{Graph, Primitive};
+use serigraph_graph::{Graph, Primitive, overhead};
 use serigraph_onnx::internal::{Position, Segment};
 use serigraph_onnx::{Given, Imported, Model, TensorSpec};
 use serigraph_sharding::internal::lift_rows;
 
 use crate::Error;
 use crate::config::Config;
+use crate::input::Inputs;
 
 /// What a plan is for, beside the types in its slots.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,31 +18,54 @@ pub struct Variant {
     pub position: Position,
     /// The inputs beside those that the model requires, if it is at the start.
     pub further: Vec<TensorSpec>,
+    /// Whether it is the whole model with its loops unrolled, because its segments did not fit.
+    pub is_unrolled: bool,
+}
+
+impl Variant {
+    /// The start of the model.
+    pub(crate) fn first(inputs: &Inputs<'_>, is_unrolled: bool) -> Self {
+        Self { position: Position::default(), further: inputs.further.clone(), is_unrolled }
+    }
 }
 
 /// A segment, by where it starts and what it finds there.
 #[derive(Clone, Copy)]
-pub struct Wanted<'a> {
+pub struct SegmentQuery<'a> {
     pub variant: &'a Variant,
     pub slots: &'a [Given<'a>],
     /// The bytes that its run holds from earlier segments.
     pub live: u64,
 }
 
-impl Wanted<'_> {
+impl SegmentQuery<'_> {
     pub fn is_first(&self) -> bool {
         self.variant.position.cursor.is_none()
     }
 
-    /// An `error` in compiling its `graph`, in the words of the `model`.
-    pub fn explain(&self, error: Error, model: &Model, graph: &Graph) -> Error {
-        if self.is_first() { error.in_terms_of(model) } else { error.blaming(graph) }
+    /// An `error` in compiling what was `imported`, in the words of the `model`.
+    pub fn explain(&self, error: Error, model: &Model, imported: &Imported) -> Error {
+        if !self.is_first() {
+            return error.in_a_later_segment(&imported.graph);
+        }
+        let error = error.in_terms_of(model);
+        if imported.shape_inputs.is_empty() {
+            error
+        } else {
+            error.of_a_given_size(&imported.graph)
+        }
     }
 
     pub fn import(&self, model: &Model, config: &Config) -> Result<Segment, Error> {
-        let Variant { position, further } = self.variant;
-        if !config.allows_segments() {
-            let imported = whole(model, config, self.slots.to_vec(), further)?;
+        let Variant { position, further, is_unrolled } = self.variant;
+        if *is_unrolled || !config.allows_segments() {
+            let room = config.budget.limit.map(|all| all.saturating_sub(config.budget.reserved()));
+            let most_nodes =
+                room.map_or(usize::MAX, |room| (room / overhead::PLANNING_PER_NODE) as usize);
+            let imported = match is_unrolled {
+                true => model.import_within(self.slots, further, most_nodes)?,
+                false => whole(model, config, self.slots.to_vec(), further)?,
+            };
             return Ok(Segment { imported, reads: (0..self.slots.len()).collect(), rest: None });
         }
         let segment = model.import_segment(

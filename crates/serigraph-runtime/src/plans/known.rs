@@ -8,7 +8,7 @@ use serigraph_core::DeviceType;
 use serigraph_device::Program;
 use serigraph_graph::Graph;
 
-use super::{Compiled, Making};
+use super::{Compiled, PendingPlan};
 use crate::config::Config;
 use crate::store::Stores;
 use crate::store::container::SectionMap;
@@ -16,7 +16,7 @@ use crate::store::executable::{Precompiled, key};
 
 /// What a session need not compile again.
 pub(super) struct Known<'a> {
-    making: &'a Making<'a, Compiled>,
+    making: &'a PendingPlan<'a, Compiled>,
     config: &'a Config,
     stores: &'a Stores,
     imported: &'a Graph,
@@ -66,7 +66,7 @@ impl Earlier for Known<'_> {
 impl<'a> Known<'a> {
     pub(super) fn new(
         imported: &'a Graph,
-        making: &'a Making<'a, Compiled>,
+        making: &'a PendingPlan<'a, Compiled>,
         config: &'a Config,
         stores: &'a Stores,
         is_first: bool,

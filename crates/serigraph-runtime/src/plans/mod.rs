@@ -6,6 +6,8 @@ mod known;
 mod recent;
 
 use std::collections::HashSet;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Once, PoisonError, RwLock, RwLockReadGuard};
 
 use serigraph_core::{TensorId, TensorInfo, TensorView};
@@ -15,11 +17,11 @@ use serigraph_onnx::internal::Segment;
 use serigraph_onnx::{Given, Model};
 
 use self::compiled::heap_bytes;
-pub use self::compiled::{Beside, Compiled, DeviceProgram, Planned};
+pub use self::compiled::{Compiled, DeviceProgram, Planned, Reserved};
 pub(crate) use self::compiled::{makers, output_infos, tensor_bytes};
-pub use self::import::{Variant, Wanted};
+pub use self::import::{SegmentQuery, Variant};
 use self::known::Known;
-pub use self::recent::{Admitted, Making, Plans, Query, Remembered};
+pub use self::recent::{Admitted, PendingPlan, Plans, Query, Remembered};
 use crate::Error;
 use crate::cancel::Cancel;
 use crate::config::Config;
@@ -39,6 +41,7 @@ pub struct Compilations {
     progress: CompileProgress,
     /// Each run of segments reads it, so that all of them have the same weights.
     weights_in_use: RwLock<()>,
+    has_unrolled_any: AtomicBool,
 }
 
 /// A session's model, and what it runs with.
@@ -50,7 +53,7 @@ pub struct Binding<'a> {
 }
 
 impl<'e> Binding<'e> {
-    fn query<'q>(self, wanted: &Wanted<'q>, cancel: &'q Cancel) -> Query<'q, 'e, Variant>
+    fn query<'q>(self, wanted: &SegmentQuery<'q>, cancel: &'q Cancel) -> Query<'q, 'e, Variant>
     where
         'e: 'q,
     {
@@ -72,7 +75,7 @@ struct Subject<'a> {
     weights: &'a Weights,
     shape_weights: &'a [TensorId],
     rest: Option<serigraph_onnx::internal::Rest>,
-    beside: Beside,
+    beside: Reserved,
     is_first: bool,
 }
 
@@ -91,6 +94,7 @@ impl Compilations {
             packed: Mutex::default(),
             progress,
             weights_in_use: RwLock::default(),
+            has_unrolled_any: false.into(),
         }
     }
 
@@ -98,7 +102,7 @@ impl Compilations {
     /// budget that a run of segments has, and what that holds beside this plan.
     pub fn get<'e>(
         &self,
-        wanted: &Wanted<'_>,
+        wanted: &SegmentQuery<'_>,
         binding: Binding<'e>,
         within: Option<(&Compiling<'e>, u64)>,
         cancel: &Cancel,
@@ -110,19 +114,29 @@ impl Compilations {
     }
 
     /// The first plan of a run, once the budget has room for that.
-    pub fn start<'e>(
+    pub(crate) fn start<'e>(
         &self,
         inputs: &Inputs<'_>,
+        is_unrolled: bool,
         binding: Binding<'e>,
         cancel: &Cancel,
     ) -> Result<Admitted<'e, Compiled>, Error> {
-        let variant = &Variant { further: inputs.further.clone(), ..Variant::default() };
-        let wanted = &Wanted { variant, slots: &inputs.given(), live: 0 };
+        let variant = &Variant::first(inputs, is_unrolled);
+        let wanted = &SegmentQuery { variant, slots: &inputs.given(), live: 0 };
         self.plans
             .start(&binding.query(wanted, cancel), |making| self.compile(wanted, making, binding))
     }
 
-    /// As [`start`](Self::start), for a graph that has no model.
+    /// Whether the segments of `inputs` are known not to fit.
+    pub(crate) fn has_unrolled(&self, inputs: &Inputs<'_>, binding: Binding<'_>) -> bool {
+        self.has_unrolled_any.load(Relaxed) && {
+            let (variant, slots) = (&Variant::first(inputs, true), &inputs.given());
+            self.plans
+                .has(&binding.query(&SegmentQuery { variant, slots, live: 0 }, &Cancel::default()))
+        }
+    }
+
+    /// The plan of a graph that has no model, once the budget has room for its run.
     pub fn start_graph<'e>(
         &self,
         graph: &Graph,
@@ -136,7 +150,7 @@ impl Compilations {
         let query =
             Query { inputs, variant, budget: &config.budget, executor, cancel, within: None };
         self.plans.start(&query, |making| {
-            let beside = Beside { others: making.others, run: None };
+            let beside = Reserved { others: making.others, run: None };
             self.compile_graph(
                 Subject { graph, weights, shape_weights: &[], rest: None, beside, is_first: true },
                 making,
@@ -160,21 +174,22 @@ impl Compilations {
     /// arises, can give a stale program.
     fn compile(
         &self,
-        wanted: &Wanted<'_>,
-        making: Making<'_, Compiled>,
+        wanted: &SegmentQuery<'_>,
+        making: PendingPlan<'_, Compiled>,
         binding: Binding<'_>,
     ) -> Result<Compiled, Error> {
         let Binding { model, config, .. } = binding;
         let compile = || {
             let segment = wanted.import(model, config)?;
             let (beside, is_first) =
-                (Beside::new(making.others, wanted, &segment), wanted.is_first());
+                (Reserved::new(making.others, wanted, &segment), wanted.is_first());
             let Segment { imported, reads, rest } = segment;
             let (graph, shape_weights) = (&imported.graph, &imported.shape_weights);
             let subject =
                 Subject { graph, weights: model.weights(), shape_weights, rest, beside, is_first };
             let compiled = self.compile_graph(subject, making, config);
-            let compiled = compiled.map_err(|error| wanted.explain(error, model, graph))?;
+            let compiled = compiled.map_err(|error| wanted.explain(error, model, &imported))?;
+            self.has_unrolled_any.fetch_or(wanted.variant.is_unrolled, Relaxed);
             Ok(Compiled { shape_inputs: imported.shape_inputs, reads, ..compiled })
         };
         // An executable may never need its cache, and a tight budget has no room for both at once.
@@ -192,7 +207,7 @@ impl Compilations {
     fn compile_graph(
         &self,
         subject: Subject<'_>,
-        mut making: Making<'_, Compiled>,
+        mut making: PendingPlan<'_, Compiled>,
         config: &Config,
     ) -> Result<Compiled, Error> {
         let Subject { graph: imported, weights, shape_weights, rest, beside, is_first } = subject;

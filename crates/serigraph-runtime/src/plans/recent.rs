@@ -125,7 +125,7 @@ pub struct Admitted<'e, T> {
 }
 
 /// A plan in the making.
-pub struct Making<'a, T: Remembered> {
+pub struct PendingPlan<'a, T: Remembered> {
     /// The latest plans.
     pub earlier: Vec<Arc<T>>,
     pub permit: &'a Compiling<'a>,
@@ -135,7 +135,7 @@ pub struct Making<'a, T: Remembered> {
     executor: &'a Member,
 }
 
-impl<T: Remembered> Making<'_, T> {
+impl<T: Remembered> PendingPlan<'_, T> {
     /// Waits until the budget has room to plan a graph of `nodes`.
     pub fn before_planning(&self, nodes: usize) -> Result<(), Error> {
         self.raise(planning_bytes(&self.earlier, Some(nodes), 0))
@@ -222,6 +222,10 @@ impl<T: Remembered> Plans<T> {
         lock(&self.state).recent.iter().take(count).map(|known| known.1.clone()).collect()
     }
 
+    pub(crate) fn has(&self, query: &Query<'_, '_, T::Variant>) -> bool {
+        lock(&self.state).recent.iter().any(|known| known.0.serves(query))
+    }
+
     pub fn retain(&self, keep: impl Fn(&T) -> bool) {
         let mut state = lock(&self.state);
         state.recent.retain(|known| keep(&known.1));
@@ -232,7 +236,7 @@ impl<T: Remembered> Plans<T> {
     pub fn start<'e>(
         &self,
         query: &Query<'_, 'e, T::Variant>,
-        make: impl Fn(Making<'_, T>) -> Result<T, Error> + Sync,
+        make: impl Fn(PendingPlan<'_, T>) -> Result<T, Error> + Sync,
     ) -> Result<Admitted<'e, T>, Error> {
         loop {
             let plan = self.get(query, &make)?;
@@ -248,7 +252,7 @@ impl<T: Remembered> Plans<T> {
     pub fn get(
         &self,
         query: &Query<'_, '_, T::Variant>,
-        make: impl Fn(Making<'_, T>) -> Result<T, Error> + Sync,
+        make: impl Fn(PendingPlan<'_, T>) -> Result<T, Error> + Sync,
     ) -> Result<Arc<T>, Error> {
         let mut state = lock(&self.state);
         loop {
@@ -289,7 +293,7 @@ impl<T: Remembered> Plans<T> {
     pub fn try_out(
         &self,
         query: &Query<'_, '_, T::Variant>,
-        make: impl Fn(Making<'_, T>) -> Result<T, Error> + Sync,
+        make: impl Fn(PendingPlan<'_, T>) -> Result<T, Error> + Sync,
     ) -> Result<(), Error> {
         self.make(query, make, false).map(drop)
     }
@@ -297,7 +301,7 @@ impl<T: Remembered> Plans<T> {
     fn make(
         &self,
         query: &Query<'_, '_, T::Variant>,
-        make: impl Fn(Making<'_, T>) -> Result<T, Error> + Sync,
+        make: impl Fn(PendingPlan<'_, T>) -> Result<T, Error> + Sync,
         remembers: bool,
     ) -> Result<Arc<T>, Error> {
         let Query { budget, executor, cancel, .. } = *query;
@@ -324,7 +328,7 @@ impl<T: Remembered> Plans<T> {
                 self.latest(if budget.is_tight() { RESERVED_PLANS } else { MOST_EARLIER });
             // A session that has had only one shape may never have another.
             let is_later = !earlier.is_empty();
-            let making = Making {
+            let making = PendingPlan {
                 earlier,
                 permit: &permit,
                 others: executor.others(),

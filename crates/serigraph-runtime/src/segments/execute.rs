@@ -2,11 +2,13 @@
 
 use serigraph_graph::overhead::FREED;
 
-use super::memory::{Lease, Memory};
-use super::{Datum, Engine, Interpreter, Outcome};
+use super::memory::{Lease, RunMemory};
+use super::{Datum, Engine, Interpreter, SegmentResults, Surveyed, or_unrolled};
 use crate::input::{Inputs, ReadInput};
 use crate::outputs::Spares;
-use crate::plans::{Admitted, Binding, Compilations, Compiled, Remembered, Wanted, tensor_bytes};
+use crate::plans::{
+    Admitted, Binding, Compilations, Compiled, Remembered, SegmentQuery, tensor_bytes,
+};
 use crate::run::{Run, RunInputs, RunOptions};
 use crate::{Error, Outputs};
 
@@ -34,10 +36,10 @@ impl Runs<'_, '_> {
 impl<'a> Engine<'a> for Runs<'_, '_> {
     fn segment(
         &mut self,
-        wanted: &Wanted<'_>,
+        wanted: &SegmentQuery<'_>,
         slots: &[Datum<'a>],
-        memory: &mut Memory<'_>,
-    ) -> Result<Outcome<'a>, Error> {
+        memory: &mut RunMemory<'_>,
+    ) -> Result<SegmentResults<'a>, Error> {
         let (binding, cancel, live) = (memory.binding, self.options.cancel.clone(), wanted.live);
         let mut plan = self.compilations.get(
             wanted,
@@ -52,7 +54,8 @@ impl<'a> Engine<'a> for Runs<'_, '_> {
             .slack(plan.own_claim())
             .is_none_or(|slack| slack < all.saturating_add(FREED))
         {
-            let wanted = &Wanted { live: if plan.rest.is_some() { live } else { all }, ..*wanted };
+            let wanted =
+                &SegmentQuery { live: if plan.rest.is_some() { live } else { all }, ..*wanted };
             drop(plan);
             plan = self.compilations.get(
                 wanted,
@@ -63,7 +66,7 @@ impl<'a> Engine<'a> for Runs<'_, '_> {
         }
         let rest = plan.rest.clone();
         if rest.is_some() && sizes.is_empty() {
-            return Ok(Outcome { outputs: Vec::new(), rest });
+            return Ok(SegmentResults { outputs: Vec::new(), rest });
         }
         let charges = plan.makers.iter().zip(sizes).map(|(node, bytes)| memory.take(node, bytes));
         let charges = charges.collect::<Result<Vec<_>, _>>()?;
@@ -83,7 +86,7 @@ impl<'a> Engine<'a> for Runs<'_, '_> {
         if rest.is_none() {
             run.announce(self.options)?;
             self.outputs = Some(run.outputs(run.execute(inputs, std::mem::take(self.options))?));
-            return Ok(Outcome { outputs: Vec::new(), rest });
+            return Ok(SegmentResults { outputs: Vec::new(), rest });
         }
         let options = RunOptions {
             cancel,
@@ -91,7 +94,7 @@ impl<'a> Engine<'a> for Runs<'_, '_> {
             ..RunOptions::default()
         };
         let tensors = run.execute(inputs, options)?.into_iter().flatten();
-        Ok(Outcome {
+        Ok(SegmentResults {
             outputs: charges
                 .into_iter()
                 .zip(tensors)
@@ -105,18 +108,46 @@ impl<'a> Engine<'a> for Runs<'_, '_> {
         Err(Error::NoValues { name: node.into() })
     }
 
-    fn values_read(&self) -> Option<usize> {
+    fn surveyed(&self) -> Option<Surveyed> {
         None
     }
 }
 
-/// Runs a model that has several segments.
-pub fn execute(
+/// How far [`start`] has taken a run.
+pub enum Started<'e> {
+    /// The model is one graph, which the budget has room for.
+    Admitted(Admitted<'e, Compiled>),
+    /// It has run in segments, and taken the options.
+    Ended(Outputs),
+}
+
+/// Finds or makes the plan for `inputs`, and runs them if they need several segments.
+pub fn start<'e>(
+    compilations: &Compilations,
+    binding: Binding<'e>,
+    spares: &Spares,
+    inputs: &Inputs<'_>,
+    options: &mut RunOptions<'_>,
+) -> Result<Started<'e>, Error> {
+    let (cancel, is_unrolled) =
+        (options.cancel.clone(), compilations.has_unrolled(inputs, binding));
+    let first = |is_unrolled| compilations.start(inputs, is_unrolled, binding, &cancel);
+    let started = first(is_unrolled).and_then(|admitted| {
+        if admitted.plan.rest.is_none() {
+            return Ok(Started::Admitted(admitted));
+        }
+        drop(admitted);
+        execute(compilations, binding, spares, inputs, options).map(Started::Ended)
+    });
+    or_unrolled(started, binding, || first(true).map(Started::Admitted))
+}
+
+fn execute(
     compilations: &Compilations,
     binding: Binding<'_>,
     spares: &Spares,
     inputs: &Inputs<'_>,
-    mut options: RunOptions<'_>,
+    options: &mut RunOptions<'_>,
 ) -> Result<Outputs, Error> {
     inputs.iter(binding.model).try_for_each(|(spec, input)| input.values(spec.name()).map(drop))?;
     let (cancel, _weights, mut is_whole) =
@@ -124,9 +155,9 @@ pub fn execute(
     loop {
         let permit = binding.executor.compile(if is_whole { u64::MAX } else { FREED }, &cancel)?;
         let memory =
-            Memory::new(binding, Some(Lease { permit: permit.clone(), is_whole, compilations }));
-        let mut runs = Runs { compilations, spares, options: &mut options, outputs: None };
-        match Interpreter::follow(&mut runs, inputs, memory, &cancel).map(drop) {
+            RunMemory::new(binding, Some(Lease { permit: permit.clone(), is_whole, compilations }));
+        let mut runs = Runs { compilations, spares, options, outputs: None };
+        match Interpreter::follow(&mut runs, inputs, false, memory, &cancel).map(drop) {
             // Two runs that each need what the other holds cannot both wait. Nothing is written yet.
             Err(_) if permit.wanted().is_some() => is_whole = cancel.check().map(|()| true)?,
             outcome => return outcome.map(|()| runs.outputs.expect("the last segment gave them")),

@@ -3,16 +3,16 @@
 use std::rc::Rc;
 
 use serigraph_core::{Tensor, TensorInfo};
-use serigraph_onnx::internal::{Loop, Pending, Role};
+use serigraph_onnx::internal::{Loop, LoopOperand, Pending};
 
-use super::memory::{Charge, Held, Memory};
+use super::memory::{Charge, LiveTensor, RunMemory};
 use super::sequences::List;
 use super::{Datum, Interpreter, fault};
 use crate::Error;
 use crate::plans::tensor_bytes;
 
-/// A plan follows no more trips than this, of a loop in which each may differ.
-const MOST_PLANNED_TRIPS: usize = 64;
+/// The trips that a plan assumes of a loop in which each may differ, if nothing tells their number.
+const ASSUMED_TRIPS: usize = 64;
 
 /// A trip count over this stands for "until the condition fails".
 const MOST_LIKELY_TRIPS: usize = 1 << 24;
@@ -49,9 +49,9 @@ impl Stack {
     fn push(
         &mut self,
         call: &Pending,
-        part: &Held<'_>,
+        part: &LiveTensor<'_>,
         trips: Option<usize>,
-        memory: Option<&mut Memory<'_>>,
+        memory: Option<&mut RunMemory<'_>>,
     ) -> Result<(), Error> {
         let (info, size) =
             (self.part.get_or_insert_with(|| part.info().clone()), part.info().bytes());
@@ -83,8 +83,8 @@ impl Stack {
         mut self,
         call: &Pending,
         has_values: bool,
-        memory: &mut Memory<'_>,
-    ) -> Result<Rc<Held<'a>>, Error> {
+        memory: &mut RunMemory<'_>,
+    ) -> Result<Rc<LiveTensor<'a>>, Error> {
         if self.blocks.len() == 1
             && self.room == 0
             && let Some((whole, charge)) = self.blocks.pop()
@@ -125,12 +125,12 @@ impl<'a> Interpreter<'_, 'a, '_> {
         let mut most = None;
         for (role, operand) in each.roles.iter().zip(operands) {
             let own = match (role, operand) {
-                (Role::Number, Datum::Tensor(_)) => match operand.scalar(call)? {
+                (LoopOperand::Number, Datum::Tensor(_)) => match operand.scalar(call)? {
                     Some(count) => count.to_i128().clamp(0, i64::MAX.into()) as usize,
                     None => self.engine.assume(&call.node, 1)?,
                 },
-                (Role::Scanned, Datum::Sequence(list)) => list.len,
-                (Role::Scanned, _) => operand.tensor(call)?.info().shape()[0],
+                (LoopOperand::Scanned, Datum::Sequence(list)) => list.len,
+                (LoopOperand::Scanned, _) => operand.tensor(call)?.info().shape()[0],
                 _ => continue,
             };
             if most.replace(own).is_some_and(|other| other != own) {
@@ -149,13 +149,13 @@ impl<'a> Interpreter<'_, 'a, '_> {
         trip: usize,
         is_real: bool,
     ) -> Result<Vec<Datum<'a>>, Error> {
-        let roles = each.roles.iter().chain(std::iter::repeat(&Role::Whole));
-        let slot = |(role, operand): (&Role, &mut Datum<'a>)| {
+        let roles = each.roles.iter().chain(std::iter::repeat(&LoopOperand::Whole));
+        let slot = |(role, operand): (&LoopOperand, &mut Datum<'a>)| {
             Ok(match (role, &*operand) {
-                (Role::Number, _) => Datum::count(trip)?,
-                (Role::Carried, _) if is_real => std::mem::take(operand),
-                (Role::Scanned, Datum::Sequence(list)) => Datum::Tensor(list.at(trip)),
-                (Role::Scanned, Datum::Tensor(whole)) => {
+                (LoopOperand::Number, _) => Datum::count(trip)?,
+                (LoopOperand::Carried, _) if is_real => std::mem::take(operand),
+                (LoopOperand::Scanned, Datum::Sequence(list)) => Datum::Tensor(list.at(trip)),
+                (LoopOperand::Scanned, Datum::Tensor(whole)) => {
                     let info =
                         TensorInfo::of_shape(whole.info().dtype(), &whole.info().shape()[1..])?;
                     let fill =
@@ -179,8 +179,9 @@ impl<'a> Interpreter<'_, 'a, '_> {
         each: &Loop,
         mut operands: Vec<Datum<'a>>,
     ) -> Result<Vec<Datum<'a>>, Error> {
-        let carried =
-            Vec::from_iter((0..each.roles.len()).filter(|&at| each.roles[at] == Role::Carried));
+        let carried = Vec::from_iter(
+            (0..each.roles.len()).filter(|&at| each.roles[at] == LoopOperand::Carried),
+        );
         let (mut most, outputs) =
             (self.most_trips(call, each, &operands)?, call.results - carried.len());
         let (mut stacks, mut lists) =
@@ -208,7 +209,7 @@ impl<'a> Interpreter<'_, 'a, '_> {
                 _ => {}
             }
             let (read, before) =
-                (self.engine.values_read(), (!self.is_run()).then(|| operands.clone()));
+                (self.engine.surveyed(), (!self.is_run()).then(|| operands.clone()));
             let slots = self.slots(call, each, &mut operands, trip, true)?;
             let mut results = self.body(call, slots)?.into_iter();
             carried.iter().zip(&mut results).for_each(|(&at, next)| operands[at] = next);
@@ -231,14 +232,19 @@ impl<'a> Interpreter<'_, 'a, '_> {
                 || operands[carried[0]].scalar(call)?.is_some_and(|it| it.is_true());
             let repeats = is_settled
                 && !each.gives_sequences
-                && read == self.engine.values_read()
+                && read == self.engine.surveyed()
                 && carried.iter().all(|&at| are_alike(&before[at], &operands[at]));
-            if most != Some(trip) && (repeats || trip == MOST_PLANNED_TRIPS) {
-                let known =
-                    most.filter(|&most| repeats && (is_assumed || most <= MOST_LIKELY_TRIPS));
+            let known =
+                most.filter(|&most| is_settled && (is_assumed || most <= MOST_LIKELY_TRIPS));
+            if repeats && most != Some(trip) {
                 let trips = known.map_or_else(|| self.engine.assume(&call.node, trip), Ok)?;
                 stacks.iter_mut().for_each(|stack| stack.count = trips);
                 break;
+            }
+            let goes_on = known.is_some() && read.is_some_and(|plan| plan.is_thorough);
+            if trip == ASSUMED_TRIPS && most != Some(trip) && !goes_on {
+                let trips = self.engine.assume(&call.node, trip)?;
+                (most, is_assumed) = (Some(trips.min(most.unwrap_or(trips))), true);
             }
         }
         if trip == 0 && outputs > 0 && !each.gives_sequences {

@@ -31,18 +31,18 @@ impl Drop for Charge {
 }
 
 impl Charge {
-    pub(super) fn of<'a>(self, input: impl Into<Input<'a>>) -> Rc<Held<'a>> {
-        Rc::new(Held { input: input.into(), _charge: Some(self) })
+    pub(super) fn of<'a>(self, input: impl Into<Input<'a>>) -> Rc<LiveTensor<'a>> {
+        Rc::new(LiveTensor { input: input.into(), _charge: Some(self) })
     }
 }
 
 /// A tensor, which in a plan may have no values.
-pub(super) struct Held<'a> {
+pub(super) struct LiveTensor<'a> {
     pub(super) input: Input<'a>,
     _charge: Option<Charge>,
 }
 
-impl<'a> Held<'a> {
+impl<'a> LiveTensor<'a> {
     pub(super) fn free(input: Input<'a>) -> Rc<Self> {
         Rc::new(Self { input, _charge: None })
     }
@@ -80,14 +80,14 @@ pub(super) struct Lease<'e> {
     pub(super) compilations: &'e Compilations,
 }
 
-pub(super) struct Memory<'e> {
+pub(super) struct RunMemory<'e> {
     tally: Rc<Tally>,
     pub(super) binding: Binding<'e>,
     /// A plan has none, since it takes nothing.
     lease: Option<Lease<'e>>,
 }
 
-impl<'e> Memory<'e> {
+impl<'e> RunMemory<'e> {
     pub(super) fn new(binding: Binding<'e>, lease: Option<Lease<'e>>) -> Self {
         Self { tally: Rc::default(), binding, lease }
     }
@@ -144,7 +144,11 @@ impl<'e> Memory<'e> {
     }
 
     /// Counts a tensor whose bytes were counted while it was made.
-    pub(super) fn keep<'a>(&mut self, node: &str, tensor: Tensor) -> Result<Rc<Held<'a>>, Error> {
+    pub(super) fn keep<'a>(
+        &mut self,
+        node: &str,
+        tensor: Tensor,
+    ) -> Result<Rc<LiveTensor<'a>>, Error> {
         Ok(self.take(node, tensor_bytes(tensor.info()))?.of(tensor))
     }
 
@@ -153,7 +157,7 @@ impl<'e> Memory<'e> {
         &mut self,
         node: &str,
         info: TensorInfo,
-    ) -> Result<Rc<Held<'a>>, Error> {
+    ) -> Result<Rc<LiveTensor<'a>>, Error> {
         Ok(self.take(node, tensor_bytes(&info))?.of(info))
     }
 
@@ -164,7 +168,7 @@ impl<'e> Memory<'e> {
         info: TensorInfo,
         has_values: bool,
         fill: impl FnOnce(&mut [u8]) -> Result<(), Error>,
-    ) -> Result<Rc<Held<'a>>, Error> {
+    ) -> Result<Rc<LiveTensor<'a>>, Error> {
         if !has_values {
             return self.blank(node, info);
         }

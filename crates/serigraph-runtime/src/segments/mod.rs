@@ -16,23 +16,23 @@ use std::sync::Arc;
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo, TensorView};
 use serigraph_graph::reference::{GOLDEN, mix};
 use serigraph_onnx::internal::{
-    Call, Cursor, HostError, HostOp, Kind, Pending, Pick, Position, Rest, Room,
+    Allocator, Call, Cursor, HostError, HostOp, Pending, Pick, Position, Rest, SlotKind,
 };
 use serigraph_onnx::{Given, OnnxError};
 
-pub use self::execute::execute;
-use self::memory::{Held, Memory};
+pub use self::execute::{Started, start};
+use self::memory::{LiveTensor, RunMemory};
 use self::sequences::List;
 pub use self::survey::{Assuming, Outline, Survey, survey};
 use crate::cancel::Cancel;
 use crate::input::{Inputs, ReadInput};
-use crate::plans::{Variant, Wanted};
+use crate::plans::{Binding, SegmentQuery, Variant};
 use crate::{Error, Input};
 
 /// What a run holds in a slot.
 #[derive(Clone, Default)]
 enum Datum<'a> {
-    Tensor(Rc<Held<'a>>),
+    Tensor(Rc<LiveTensor<'a>>),
     Sequence(List<'a>),
     #[default]
     Absent,
@@ -41,18 +41,18 @@ enum Datum<'a> {
 impl<'a> Datum<'a> {
     /// A tensor that is the caller's, or too small to count.
     fn free(input: impl Into<Input<'a>>) -> Self {
-        Self::Tensor(Held::free(input.into()))
+        Self::Tensor(LiveTensor::free(input.into()))
     }
 
     fn count(count: usize) -> Result<Self, Error> {
         Ok(Self::free(Tensor::new([], vec![count as i64])?))
     }
 
-    fn kind(&self) -> Kind {
+    fn kind(&self) -> SlotKind {
         match self {
-            Self::Tensor(_) => Kind::Tensor,
-            Self::Sequence(_) => Kind::Sequence,
-            Self::Absent => Kind::Absent,
+            Self::Tensor(_) => SlotKind::Tensor,
+            Self::Sequence(_) => SlotKind::Sequence,
+            Self::Absent => SlotKind::Absent,
         }
     }
 
@@ -63,7 +63,7 @@ impl<'a> Datum<'a> {
         }
     }
 
-    fn tensor(&self, call: &Pending) -> Result<&Rc<Held<'a>>, Error> {
+    fn tensor(&self, call: &Pending) -> Result<&Rc<LiveTensor<'a>>, Error> {
         match self {
             Self::Tensor(held) => Ok(held),
             _ => Err(fault(call, "it has a sequence or nothing where it needs a tensor")),
@@ -92,8 +92,27 @@ fn fault(call: &Pending, reason: impl Into<String>) -> Error {
     .into()
 }
 
+/// The operators that may be segments or be unrolled.
+const LOOPS: [&str; 7] = ["Loop", "Scan", "SequenceMap", "LinearAttention", "RNN", "GRU", "LSTM"];
+
+/// What crosses a cut is held for all the rows. So where that does not fit, the loops may be
+/// `unrolled`, which lets a few rows at a time go through the whole model.
+fn or_unrolled<T>(
+    in_segments: Result<T, Error>,
+    binding: Binding<'_>,
+    unrolled: impl FnOnce() -> Result<T, Error>,
+) -> Result<T, Error> {
+    let has_loops = || LOOPS.iter().any(|operator| binding.model.has_operator(operator));
+    in_segments.or_else(|error| {
+        if !error.is_over_budget() || !binding.config.allows_segments() || !has_loops() {
+            return Err(error);
+        }
+        unrolled().map_err(|other| if let Error::Cancelled = other { other } else { error })
+    })
+}
+
 /// What a segment gave, and what follows it.
-struct Outcome<'a> {
+struct SegmentResults<'a> {
     outputs: Vec<Datum<'a>>,
     rest: Option<Arc<Rest>>,
 }
@@ -102,21 +121,29 @@ struct Outcome<'a> {
 trait Engine<'a> {
     fn segment(
         &mut self,
-        wanted: &Wanted<'_>,
+        wanted: &SegmentQuery<'_>,
         slots: &[Datum<'a>],
-        memory: &mut Memory<'_>,
-    ) -> Result<Outcome<'a>, Error>;
+        memory: &mut RunMemory<'_>,
+    ) -> Result<SegmentResults<'a>, Error>;
 
     /// What to take for a size that `node` would find in data. `usual` will do.
     fn assume(&mut self, node: &str, usual: usize) -> Result<usize, Error>;
 
-    /// In a plan, how often a value has been read so far. A trip that reads none is like the next.
-    fn values_read(&self) -> Option<usize>;
+    /// How far a plan has got. A run has none.
+    fn surveyed(&self) -> Option<Surveyed>;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Surveyed {
+    /// How often a value has been read. A trip that reads none is like the next.
+    values_read: usize,
+    /// Whether it follows every trip of a loop in which they differ.
+    is_thorough: bool,
 }
 
 struct Interpreter<'i, 'a, 'e> {
     engine: &'i mut dyn Engine<'a>,
-    memory: Memory<'e>,
+    memory: RunMemory<'e>,
     cancel: &'i Cancel,
     /// How many bodies have been entered, which gives each its own random draws.
     bodies: u64,
@@ -129,17 +156,14 @@ impl<'i, 'a, 'e> Interpreter<'i, 'a, 'e> {
     fn follow(
         engine: &'i mut dyn Engine<'a>,
         inputs: &'a Inputs<'_>,
-        memory: Memory<'e>,
+        is_unrolled: bool,
+        memory: RunMemory<'e>,
         cancel: &'i Cancel,
     ) -> Result<Vec<Datum<'a>>, Error> {
         let mut own = Self { engine, memory, cancel, bodies: 0, decider: None };
         let slots = inputs.values.iter().map(|input| Datum::free(input.borrowed())).collect();
-        let mut outcome =
-            own.block(Variant { further: inputs.further.clone(), ..Variant::default() }, slots);
-        if let Err(Error::DataTooLarge { node, decided_by, .. }) = &mut outcome {
-            *decided_by = own.decider.map(|name| name.to_string()).filter(|name| name != node);
-        }
-        outcome
+        let outcome = own.block(Variant::first(inputs, is_unrolled), slots);
+        outcome.map_err(|error| error.decided_by(own.decider.as_deref()))
     }
 
     /// Goes on to the end of the model, or of a body.
@@ -150,12 +174,12 @@ impl<'i, 'a, 'e> Interpreter<'i, 'a, 'e> {
     ) -> Result<Vec<Datum<'a>>, Error> {
         loop {
             self.cancel.check()?;
-            let wanted = Wanted {
+            let wanted = SegmentQuery {
                 variant: &variant,
                 slots: &Vec::from_iter(slots.iter().map(Datum::given)),
                 live: self.memory.live(),
             };
-            let Outcome { outputs, rest } =
+            let SegmentResults { outputs, rest } =
                 self.engine.segment(&wanted, &slots, &mut self.memory)?;
             let Some(rest) = rest else { return Ok(outputs) };
             let picks =
@@ -179,7 +203,7 @@ impl<'i, 'a, 'e> Interpreter<'i, 'a, 'e> {
     }
 
     /// The same tensor in memory, unless it has no values.
-    fn load(&mut self, held: &Rc<Held<'a>>, node: &str) -> Result<Rc<Held<'a>>, Error> {
+    fn load(&mut self, held: &Rc<LiveTensor<'a>>, node: &str) -> Result<Rc<LiveTensor<'a>>, Error> {
         if held.view().is_some() {
             return Ok(held.clone());
         }
@@ -188,7 +212,7 @@ impl<'i, 'a, 'e> Interpreter<'i, 'a, 'e> {
     }
 
     fn is_run(&self) -> bool {
-        self.engine.values_read().is_none()
+        self.engine.surveyed().is_none()
     }
 
     /// `datum` with the values that `node` needs, or else with those that are assumed.
@@ -246,10 +270,9 @@ impl<'i, 'a, 'e> Interpreter<'i, 'a, 'e> {
             let count = bound
                 .map(|bound| Ok::<_, Error>(self.engine.assume(node, bound)?.min(bound)))
                 .transpose()?;
-            let infos = op.results(
-                &Vec::from_iter(operands.iter().map(|held| held.info())),
-                count.unwrap_or(0),
-            )?;
+            let given = &Vec::from_iter(operands.iter().map(|held| held.info()));
+            let infos = op.results(given, count.unwrap_or(0))?;
+            let _scratch = self.memory.take(node, op.scratch_bytes(given, count.unwrap_or(0)))?;
             return infos
                 .into_iter()
                 .map(|info| self.memory.blank(node, info).map(Datum::Tensor))
@@ -265,7 +288,7 @@ impl<'i, 'a, 'e> Interpreter<'i, 'a, 'e> {
                 .map_err(|error| failure = Some(error))
                 .is_ok()
         };
-        let results = op.run(&views, &mut Room(go_on)).map_err(|error| match error {
+        let results = op.run(&views, &mut Allocator(go_on)).map_err(|error| match error {
             HostError::Invalid(reason) => fault(call, reason),
             HostError::Stopped => failure.unwrap_or(Error::Cancelled),
         })?;
@@ -280,7 +303,7 @@ impl<'i, 'a, 'e> Interpreter<'i, 'a, 'e> {
 fn at(cursor: &Arc<Cursor>, slots: &[Datum<'_>]) -> Variant {
     let position =
         Position { cursor: Some(cursor.clone()), kinds: slots.iter().map(Datum::kind).collect() };
-    Variant { position, further: Vec::new() }
+    Variant { position, ..Variant::default() }
 }
 
 fn pick<'a>(which: &Pick, slots: &[Datum<'a>], outputs: &[Datum<'a>]) -> Datum<'a> {

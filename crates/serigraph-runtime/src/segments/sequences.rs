@@ -6,7 +6,7 @@ use std::rc::Rc;
 use serigraph_core::TensorInfo;
 use serigraph_onnx::internal::{Pending, SequenceOp};
 
-use super::memory::Held;
+use super::memory::LiveTensor;
 use super::{Datum, Interpreter, fault};
 use crate::Error;
 
@@ -14,27 +14,27 @@ use crate::Error;
 /// selves, and so is never copied.
 #[derive(Clone, Default)]
 pub(super) struct List<'a> {
-    items: Rc<RefCell<Vec<Rc<Held<'a>>>>>,
+    items: Rc<RefCell<Vec<Rc<LiveTensor<'a>>>>>,
     pub(super) len: usize,
 }
 
-impl<'a> FromIterator<Rc<Held<'a>>> for List<'a> {
-    fn from_iter<I: IntoIterator<Item = Rc<Held<'a>>>>(items: I) -> Self {
+impl<'a> FromIterator<Rc<LiveTensor<'a>>> for List<'a> {
+    fn from_iter<I: IntoIterator<Item = Rc<LiveTensor<'a>>>>(items: I) -> Self {
         let items = Vec::from_iter(items);
         Self { len: items.len(), items: Rc::new(items.into()) }
     }
 }
 
 impl<'a> List<'a> {
-    pub(super) fn at(&self, position: usize) -> Rc<Held<'a>> {
+    pub(super) fn at(&self, position: usize) -> Rc<LiveTensor<'a>> {
         self.items.borrow()[position].clone()
     }
 
-    fn to_vec(&self) -> Vec<Rc<Held<'a>>> {
+    fn to_vec(&self) -> Vec<Rc<LiveTensor<'a>>> {
         self.items.borrow()[..self.len].to_vec()
     }
 
-    pub(super) fn insert(&mut self, position: usize, item: Rc<Held<'a>>) {
+    pub(super) fn insert(&mut self, position: usize, item: Rc<LiveTensor<'a>>) {
         if position < self.items.borrow().len() {
             *self = Self::from_iter(self.to_vec());
         }
@@ -104,10 +104,10 @@ impl<'a> Interpreter<'_, 'a, '_> {
     fn join(
         &mut self,
         call: &Pending,
-        parts: &[Rc<Held<'a>>],
+        parts: &[Rc<LiveTensor<'a>>],
         axis: i64,
         stacks: bool,
-    ) -> Result<Rc<Held<'a>>, Error> {
+    ) -> Result<Rc<LiveTensor<'a>>, Error> {
         let Some(first) = parts.first().map(|first| first.info()) else {
             return Err(fault(call, "its sequence is empty"));
         };

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use serigraph_core::TensorInfo;
 use serigraph_onnx::internal::{Pending, Rest, Segment};
 
-use super::memory::Memory;
-use super::{Datum, Engine, Interpreter, Outcome};
+use super::memory::RunMemory;
+use super::{Datum, Engine, Interpreter, SegmentResults, Surveyed, or_unrolled};
 use crate::cancel::Cancel;
 use crate::input::Inputs;
-use crate::plans::{Binding, Compiled, Wanted, makers, output_infos};
+use crate::plans::{Binding, Compiled, SegmentQuery, makers, output_infos};
 use crate::{Error, Segments, UnknownSize};
 
 /// Loops within loops could make it follow segments without end.
@@ -60,7 +60,7 @@ pub struct Survey {
     pub segments: Option<Segments>,
 }
 
-type Visit<'v> = &'v mut dyn FnMut(&Wanted<'_>) -> Result<Outline, Error>;
+type Visit<'v> = &'v mut dyn FnMut(&SegmentQuery<'_>) -> Result<Outline, Error>;
 
 struct Surveyor<'s> {
     visit: Visit<'s>,
@@ -83,12 +83,14 @@ impl<'s> Surveyor<'s> {
 impl<'a> Engine<'a> for Surveyor<'_> {
     fn segment(
         &mut self,
-        wanted: &Wanted<'_>,
+        wanted: &SegmentQuery<'_>,
         _: &[Datum<'a>],
-        memory: &mut Memory<'_>,
-    ) -> Result<Outcome<'a>, Error> {
+        memory: &mut RunMemory<'_>,
+    ) -> Result<SegmentResults<'a>, Error> {
         self.visits += 1;
         if self.visits > MOST_SEGMENTS {
+            self.found.unplanned =
+                Some(format!("they are still changing after {MOST_SEGMENTS} segments"));
             return Err(Error::Cancelled);
         }
         let Outline { infos, makers, rest, reads_values } = (self.visit)(wanted)?;
@@ -96,14 +98,14 @@ impl<'a> Engine<'a> for Surveyor<'_> {
         self.values_read += usize::from(reads_values);
         if rest.is_none() {
             self.output_infos = Some(infos);
-            return Ok(Outcome { outputs: Vec::new(), rest });
+            return Ok(SegmentResults { outputs: Vec::new(), rest });
         }
         self.is_cut = true;
         let outputs = makers
             .iter()
             .zip(infos)
             .map(|(node, info)| memory.blank(node, info).map(Datum::Tensor));
-        Ok(Outcome { outputs: outputs.collect::<Result<_, _>>()?, rest })
+        Ok(SegmentResults { outputs: outputs.collect::<Result<_, _>>()?, rest })
     }
 
     fn assume(&mut self, node: &str, usual: usize) -> Result<usize, Error> {
@@ -124,8 +126,9 @@ impl<'a> Engine<'a> for Surveyor<'_> {
         assumed.ok_or(Error::Cancelled)
     }
 
-    fn values_read(&self) -> Option<usize> {
-        Some(self.values_read)
+    fn surveyed(&self) -> Option<Surveyed> {
+        let is_thorough = matches!(self.assuming, Assuming::Bounds(_));
+        Some(Surveyed { values_read: self.values_read, is_thorough })
     }
 }
 
@@ -138,20 +141,35 @@ pub fn survey(
     assuming: Assuming<'_>,
     visit: Visit<'_>,
 ) -> Result<Survey, Error> {
-    let mut surveyor = Surveyor::new(visit, binding, assuming);
-    let outcome =
-        Interpreter::follow(&mut surveyor, inputs, Memory::new(binding, None), &Cancel::default())
-            .map(drop);
-    let Surveyor { mut found, is_cut, visits, output_infos, .. } = surveyor;
-    found.unplanned = match outcome {
-        Err(_) if visits > MOST_SEGMENTS => {
-            Some(format!("its loops have over {MOST_SEGMENTS} segments to follow"))
+    let mut attempt = |is_unrolled| {
+        let mut surveyor = Surveyor::new(visit, binding, assuming);
+        let (memory, cancel) = (RunMemory::new(binding, None), &Cancel::default());
+        let outcome =
+            Interpreter::follow(&mut surveyor, inputs, is_unrolled, memory, cancel).map(drop);
+        let Surveyor { mut found, is_cut, output_infos, .. } = surveyor;
+        match outcome {
+            // The surveyor ended it.
+            Ok(()) | Err(Error::Cancelled) => {}
+            Err(error) if found.unknown_sizes.iter().all(|size| size.is_declared) => {
+                return Err(error);
+            }
+            Err(error) => found.unplanned = Some(error.to_string()),
         }
-        Ok(()) | Err(Error::Cancelled) => None,
-        Err(error) if found.unknown_sizes.iter().all(|size| size.is_declared) => return Err(error),
-        Err(error) => Some(error.to_string()),
+        found.count = found.count.max(1);
+        Ok(Survey { output_infos, segments: is_cut.then_some(found) })
     };
-    Ok(Survey { output_infos, segments: is_cut.then_some(found) })
+    let survey = or_unrolled(attempt(false), binding, || attempt(true))?;
+    if let (Assuming::Bounds(bounds), Some(_)) = (assuming, &survey.output_infos) {
+        let nodes = || survey.segments.iter().flat_map(|it| &it.unknown_sizes).map(|it| &*it.node);
+        for (name, _) in bounds {
+            if !nodes().any(|node| node == name || binding.model.operator_of(node) == Some(name)) {
+                tracing::warn!(
+                    "the bound on {name:?} has no effect, since no size of it comes from data"
+                );
+            }
+        }
+    }
+    Ok(survey)
 }
 
 /// The types of what a body would give, for a loop that has no trips. A body that is never run may
@@ -163,10 +181,10 @@ pub(super) fn rehearse<'a>(
 ) -> Result<Vec<Datum<'a>>, Error> {
     let binding = outer.memory.binding;
     let import =
-        &mut |wanted: &Wanted<'_>| Ok(wanted.import(binding.model, binding.config)?.into());
+        &mut |wanted: &SegmentQuery<'_>| Ok(wanted.import(binding.model, binding.config)?.into());
     let mut follow = |assuming| {
         let (engine, memory) =
-            (&mut Surveyor::new(import, binding, assuming), Memory::new(binding, None));
+            (&mut Surveyor::new(import, binding, assuming), RunMemory::new(binding, None));
         Interpreter { engine, memory, cancel: outer.cancel, bodies: 0, decider: None }
             .body(call, slots.to_vec())
     };

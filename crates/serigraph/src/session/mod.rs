@@ -23,7 +23,8 @@ use serigraph_runtime::input::{Inputs, ReadInput, arrange, missing};
 use serigraph_runtime::outputs::Spares;
 use serigraph_runtime::plans::{Binding, Compilations};
 use serigraph_runtime::run::{Run, RunInputs, RunOptions};
-use serigraph_runtime::{CallbackError, Error, Input, Outputs, segments};
+use serigraph_runtime::segments::{self, Started};
+use serigraph_runtime::{CallbackError, Error, Input, Outputs};
 
 pub use self::builder::SessionBuilder;
 use self::random::Random;
@@ -229,17 +230,12 @@ impl Session {
             }
         }
         let of_batch = of_batch.as_ref().unwrap_or(&inputs);
-        let admitted = self.compilations.start(of_batch, self.binding(), &request.cancel)?;
-        if admitted.plan.rest.is_some() {
-            drop(admitted);
-            return segments::execute(
-                &self.compilations,
-                self.binding(),
-                &self.spares,
-                of_batch,
-                request,
-            );
-        }
+        let (compilations, spares) = (&self.compilations, &self.spares);
+        let admitted =
+            match segments::start(compilations, self.binding(), spares, of_batch, &mut request)? {
+                Started::Admitted(admitted) => admitted,
+                Started::Ended(outputs) => return Ok(outputs),
+            };
         let run = Run::new(admitted, &self.config, &self.executor, &self.spares);
         run.announce(&mut request)?;
         let (whole, of_batch) = (&inputs.values[..], &of_batch.values[..]);

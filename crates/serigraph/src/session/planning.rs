@@ -8,9 +8,9 @@ use serigraph_report::Report;
 use serigraph_runtime::cancel::Cancel;
 use serigraph_runtime::flow::Flow;
 use serigraph_runtime::input::Inputs;
-use serigraph_runtime::plans::{Beside, Planned, Wanted};
+use serigraph_runtime::plans::{Planned, Reserved, SegmentQuery};
 use serigraph_runtime::run::RunOptions;
-use serigraph_runtime::segments::{Assuming, Outline, Survey, survey};
+use serigraph_runtime::segments::{Assuming, Outline, Started, Survey, start, survey};
 use serigraph_runtime::store::executable::Export;
 use serigraph_runtime::{Error, Input, Plan};
 
@@ -34,25 +34,26 @@ impl Session {
             largest.into_iter().filter(|(name, _)| !axes.contains(name)).collect(),
         )?;
         let inputs = self.with_random(Inputs { values, further: Vec::new() })?;
-        self.plan_each(&inputs, |graph, beside| {
+        self.plan_each(&inputs, |graph, beside, _| {
             Planned::new(graph, self.model.weights(), &self.config, beside, &()).map(drop)
         })
         .map(drop)
     }
 
-    /// Imports each segment, with the sizes that are declared or assumed, and hands it to `plan`.
+    /// Imports each segment, with the sizes that are declared or assumed, and hands it to `plan`, with
+    /// whether it starts the model. A survey may start again.
     fn plan_each(
         &self,
         inputs: &Inputs<'_>,
-        mut plan: impl FnMut(&serigraph_graph::Graph, Beside) -> Result<(), Error>,
+        mut plan: impl FnMut(&serigraph_graph::Graph, Reserved, bool) -> Result<(), Error>,
     ) -> Result<Survey, Error> {
         survey(self.binding(), inputs, Assuming::Bounds(&self.bounds), &mut |wanted| {
             let segment = wanted.import(&self.model, &self.config)?;
             let (graph, beside) =
-                (&segment.imported.graph, Beside::new(self.executor.others(), wanted, &segment));
+                (&segment.imported.graph, Reserved::new(self.executor.others(), wanted, &segment));
             self.model
-                .reading(|| plan(graph, beside))
-                .map_err(|error| wanted.explain(error, &self.model, graph))?;
+                .reading(|| plan(graph, beside, wanted.is_first()))
+                .map_err(|error| wanted.explain(error, &self.model, &segment.imported))?;
             Ok(segment.into())
         })
     }
@@ -65,10 +66,11 @@ impl Session {
     ) -> Result<(Plan, Option<Vec<TensorInfo>>), Error> {
         let mut largest: Option<Plan> = None;
         let Survey { output_infos, segments } =
-            survey(self.binding(), inputs, assuming, &mut |wanted: &Wanted<'_>| {
+            survey(self.binding(), inputs, assuming, &mut |wanted: &SegmentQuery<'_>| {
                 let compiled =
                     self.compilations.get(wanted, self.binding(), None, &Cancel::default())?;
-                if largest.as_ref().is_none_or(|plan| plan.peak_bytes < compiled.plan.peak_bytes) {
+                let is_smaller = |plan: &Plan| plan.peak_bytes < compiled.plan.peak_bytes;
+                if wanted.is_first() || largest.as_ref().is_none_or(is_smaller) {
                     largest = Some(compiled.plan.clone());
                 }
                 Ok(Outline::from(&*compiled))
@@ -107,14 +109,11 @@ impl Session {
                 .map(|output| whole.graph.info(output.value).clone())
                 .collect());
         }
-        let outputs = serigraph_runtime::segments::execute(
-            &self.compilations,
-            self.binding(),
-            &self.spares,
-            &inputs,
-            RunOptions::default(),
-        )?;
-        Ok(outputs.iter().map(|(_, tensor)| tensor.info().clone()).collect())
+        let options = &mut RunOptions::default();
+        Ok(match start(&self.compilations, self.binding(), &self.spares, &inputs, options)? {
+            Started::Admitted(admitted) => admitted.plan.output_infos.clone(),
+            Started::Ended(outputs) => outputs.iter().map(|(_, it)| it.info().clone()).collect(),
+        })
     }
 
     /// Tells in detail how `inputs` would run, and why. It packs no weight and loads no program. A
@@ -126,12 +125,12 @@ impl Session {
     ) -> Result<Report, Error> {
         let mut largest: Option<Report> = None;
         let Survey { segments, .. } =
-            self.plan_each(&self.to_compile(inputs)?, |graph, beside| {
+            self.plan_each(&self.to_compile(inputs)?, |graph, beside, is_first| {
                 let report =
                     serigraph_report::explain(graph, self.model.weights(), &self.config, beside)?;
                 largest = largest
                     .take()
-                    .filter(|it| it.plan().peak_bytes >= report.plan().peak_bytes)
+                    .filter(|it| !is_first && it.plan().peak_bytes >= report.plan().peak_bytes)
                     .or(Some(report));
                 Ok(())
             })?;
@@ -175,7 +174,7 @@ impl Session {
     ) -> Result<(), Error> {
         let infos = match self.options().compile_engine() {
             true => self.compile_each(inputs, Assuming::Bounds(&self.bounds))?.1,
-            false => self.plan_each(inputs, |_, _| Ok(()))?.output_infos,
+            false => self.plan_each(inputs, |_, _, _| Ok(()))?.output_infos,
         };
         self.compilations.export(inputs, &infos.unwrap_or_default(), self.binding(), write)
     }

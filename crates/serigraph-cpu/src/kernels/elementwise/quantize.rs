@@ -71,12 +71,12 @@ impl SimdOp for Ends<'_> {
 
 /// One element of one of a step's buffers.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Element {
+pub(crate) struct OneElement {
     pub(crate) slot: usize,
     pub(crate) at: usize,
 }
 
-impl Element {
+impl OneElement {
     fn float(&self, reads: &[&[u8]]) -> f32 {
         f32::from_ne_bytes(reads[self.slot].as_chunks().0[self.at])
     }
@@ -84,7 +84,7 @@ impl Element {
 
 /// From the least and the greatest of a range, it gives a `float32` scale and a `uint8` zero point.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Grid(pub(crate) [Element; 2]);
+pub(crate) struct Grid(pub(crate) [OneElement; 2]);
 
 impl Grid {
     pub(crate) const ZERO_POINT: usize = size_of::<f32>();
@@ -106,7 +106,7 @@ impl Grid {
 pub(crate) struct Quantize {
     pub(crate) source: Floats,
     /// One scale and one zero point, to cast `round(x / scale) + zero` in place of `x`.
-    pub(crate) grid: Option<[Element; 2]>,
+    pub(crate) grid: Option<[OneElement; 2]>,
     pub(crate) signed: bool,
 }
 

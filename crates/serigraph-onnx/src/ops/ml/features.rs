@@ -1,7 +1,7 @@
 //! The steps of a pipeline that prepare its features.
 
 use serigraph_core::{DType, Scalar};
-use serigraph_graph::{ReduceOp, Value};
+use serigraph_graph::{Op, ReduceOp, Value};
 
 use super::{Built, optional, required};
 use crate::error::refuse;
@@ -74,22 +74,41 @@ pub(super) fn scale(n: &mut Node<'_, '_>) -> Results {
     }))
 }
 
-/// For each element of `x`, along a new last axis, whether it is each of the `keys`.
-fn matches(n: &mut Node<'_, '_>, x: Value, keys: Value) -> Built {
-    let (x, keys) = (n.insert_axis(x, n.rank(x))?, n.flatten(keys)?);
-    n.formula([x, keys], |[x, keys]| match x.like(keys) {
-        x if x.dtype().is_float() => x.equals(keys) | x.is_nan() & keys.is_nan(),
-        x => x.equals(keys),
+/// The position of each element of `x` among the `keys`, or -1, by a binary search.
+fn search(n: &mut Node<'_, '_>, x: Value, keys: Value) -> Built {
+    let (x, mut left) = (n.cast_like(x, keys)?, n.len(keys, 0));
+    let order = n.push(Op::Sort { axis: 0, descending: false }, &[keys])?;
+    let sorted = n.take(keys, 0, &[order])?;
+    let shape = n.shape(x);
+    let mut at = n.filled(DType::I32, 0.0, &shape)?;
+    while left > 1 {
+        let probe = n.formula([at], |[at]| at + (left / 2) as i64)?;
+        let key = n.take(sorted, 0, &[probe])?;
+        // NaNs are sorted last.
+        at = n.formula([at, key, x], |[at, key, x]| at.unless(key.le(x) | x.is_nan(), probe))?;
+        left -= left / 2;
+    }
+    let (key, position) = (n.take(sorted, 0, &[at])?, n.take(order, 0, &[at])?);
+    n.formula([position, key, x], |[position, key, x]| {
+        position.unless(!(x.equals(key) | x.is_nan() & key.is_nan()), -1)
     })
 }
 
 /// Of equal keys, the last counts.
 pub(super) fn encode(n: &mut Node<'_, '_>) -> Results {
-    let (x, keys) =
-        (n.input(0)?, required(n, &["keys_int64s", "keys_floats", "keys_tensor", "cats_int64s"])?);
+    let x = n.input(0)?;
+    let (at, count) = if let Some(positions) = optional(n, &["key_positions"])? {
+        let (before, [len]) = (n.int("before_keys", 0), n.dims(positions)?);
+        let after = before.saturating_add(len as i64 - 1);
+        let place = n.formula([x], |[x]| x.cast(DType::I64).clamp(before, after) - before)?;
+        (n.take(positions, 0, &[place])?, n.int("key_count", 0) as usize)
+    } else {
+        let keys = required(n, &["keys_int64s", "keys_floats", "keys_tensor", "cats_int64s"])?;
+        let keys = n.flatten(keys)?;
+        (search(n, x, keys)?, n.len(keys, 0))
+    };
     let values = required(n, &["values_int64s", "values_floats", "values_tensor"])?;
-    let (found, axis, dtype) = (matches(n, x, keys)?, n.rank(x), n.dtype(values));
-    let values = n.expect("values", values, &[n.len(found, axis)])?;
+    let (values, dtype) = (n.expect("values", values, &[count])?, n.dtype(values));
     let usual = if dtype.is_float() {
         Scalar::Float(n.float("default_float", -0.0))
     } else {
@@ -97,19 +116,15 @@ pub(super) fn encode(n: &mut Node<'_, '_>) -> Results {
     };
     let default = optional(n, &["default_tensor"])?.map_or_else(|| n.scalar(dtype, usual), Ok)?;
     let default = n.reshape(default, &[1])?;
-    let (table, positions) =
-        (n.join(&[values, default], 0)?, n.positions(DType::I32, n.len(found, axis), 0, 1)?);
     // An index of -1 is the default's.
-    let at = n.formula([positions, found], |[at, found]| {
-        at.unless(!found, -1).reduce(ReduceOp::Max, &[axis])
-    })?;
-    let at = n.remove_axis(at, axis)?;
+    let table = n.join(&[values, default], 0)?;
     one(n.take(table, 0, &[at]))
 }
 
 pub(super) fn one_hot(n: &mut Node<'_, '_>) -> Results {
     let (x, keys) = (n.input(0)?, required(n, &["cats_int64s"])?);
-    let found = matches(n, x, keys)?;
+    let column = n.insert_axis(x, n.rank(x))?;
+    let found = n.formula([column, keys], |[x, keys]| x.like(keys).equals(keys))?;
     let hot = n.cast(found, DType::F32)?;
     if n.flag("zeros", true) {
         return Ok(vec![hot]);
