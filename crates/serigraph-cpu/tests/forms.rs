@@ -168,3 +168,43 @@ fn the_slope_of_gelu_joins_the_product_before_it() {
     t.output(Op::Binary(BinaryOp::Mul), &factors.map(Result::unwrap));
     assert_eq!(t.kernels(), ["Gemm"]);
 }
+
+#[test]
+fn integers_and_float64_have_elementwise_kernels_that_agree_to_their_extremes() {
+    use BinaryOp::{Add, And, Div, Equal, Less, LessOrEqual, Max, Min, Mul, Or, Sub, Xor};
+    use serigraph_graph::UnaryOp::{Abs, Neg, Not, Sqrt};
+    let numbers = [DType::I16, DType::U16, I32, DType::U32, DType::I64, DType::U64, I8, U8, F64];
+    for dtype in numbers {
+        let mut t = Test::default();
+        let [a, b, column] = [(1, [3, 300]), (5, [300, 3]), (2, [3, 1])].map(|(step, shape)| {
+            let element = |at: usize| match (at * step % 67, dtype.is_float()) {
+                (66, true) => Scalar::Float(f64::NAN),
+                (bit, true) => Scalar::Float((-1.9f64).powi(bit as i32 - 5)),
+                (bit, false) => Scalar::Int((1 << bit) - at as i128 % 3),
+            };
+            let tensor = Tensor::from_fn(TensorInfo::new(dtype, shape).unwrap(), element).unwrap();
+            let value = t.b.input(format!("x{step}"), tensor.info().clone()).unwrap();
+            t.inputs.push(tensor);
+            value
+        });
+        let (b, column) =
+            (t.b.transpose_matrices(b).unwrap(), t.b.broadcast(column, &[3, 300]).unwrap());
+        let (unary, own) = match dtype {
+            F64 => (&[Neg, Abs, Sqrt][..], &[Div][..]),
+            _ if dtype.is_signed() => (&[Not, Neg, Abs][..], &[And, Or, Xor][..]),
+            _ => (&[Not, Abs][..], &[And, Or, Xor][..]),
+        };
+        unary.iter().for_each(|&op| t.output(Op::Unary(op), &[b]));
+        for &op in [Add, Sub, Mul, Max, Min, Equal, Less, LessOrEqual].iter().chain(own) {
+            t.output(Op::Binary(op), &[a, b]);
+            t.output(Op::Binary(op), &[column, a]);
+        }
+        let is_less = t.b.binary(Less, a, b).unwrap();
+        t.output(Op::Select, &[is_less, column, b]);
+        t.output(Op::Cast(dtype), &[is_less]);
+        numbers.iter().for_each(|&to| t.output(Op::Cast(to), &[a]));
+        // One of the casts does nothing.
+        let steps = t.b.graph().outputs().len() - 1;
+        assert_eq!(t.kernels(), vec!["TypedMap"; steps], "{dtype}");
+    }
+}

@@ -113,6 +113,7 @@ impl FastKernel {
             Self::Copy(_) | Self::Pick(_) | Self::PackPanels(_) => 1.5 * lanes * vectors,
             Self::Draw(draw) if draw.is_normal => PLAIN_COST * lanes * vectors,
             Self::Draw(_) => 4.0 * STORE * vectors,
+            Self::TypedMap(map) => 2.0 * map.elements() as f64,
             Self::Narrow(_) => 2.0 * STORE * vectors,
             Self::Recurrent(_) => 2.0 * spelled,
             Self::Trees(_) => 6.0 * flops as f64,

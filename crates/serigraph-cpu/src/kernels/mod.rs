@@ -34,6 +34,7 @@ pub(crate) use self::elementwise::lines::{LineOp, Lines, Unstable};
 pub(crate) use self::elementwise::map::Map;
 pub(crate) use self::elementwise::narrow::Narrow;
 pub(crate) use self::elementwise::quantize::{Extremes, Floats, Grid, OneElement, Quantize};
+pub(crate) use self::elementwise::typed::{Function, TypedMap};
 pub(crate) use self::matmul::gemm::{Gemm, Left};
 pub(crate) use self::matmul::int8::{Coding, IntegerGemm};
 pub(crate) use self::matmul::panels::{PanelRange, Panels};
@@ -69,6 +70,7 @@ pub(crate) enum FastKernel {
     Unpool(Unpool),
     Recurrent(Box<Recurrent>),
     Trees(Trees),
+    TypedMap(TypedMap),
 }
 
 /// A packed operand that a kernel can read piece by piece.
@@ -92,7 +94,7 @@ impl FastKernel {
             Self::Gemm(kernel) => kernel.scratch_floats(simd),
             Self::Lines(kernel) => kernel.scratch_floats(simd),
             Self::Map(kernel) => kernel.chain.scratch_floats(simd),
-            Self::Draw(_) | Self::Narrow(_) => 0,
+            Self::Draw(_) | Self::Narrow(_) | Self::TypedMap(_) => 0,
             Self::Copy(_) | Self::Pick(_) | Self::Pool(_) => 0,
             Self::IntegerGemm(kernel) => kernel.scratch_floats(simd),
             Self::PackPanels(_) | Self::Extremes(_) | Self::Grid(_) | Self::Quantize(_) => 0,
@@ -166,6 +168,7 @@ impl FastKernel {
             Self::Gemm(kernel) => kernel.run(scheduler, reads, result),
             Self::Lines(kernel) => kernel.run(scheduler, reads, result),
             Self::Map(kernel) => kernel.run(scheduler, reads, result),
+            Self::TypedMap(kernel) => kernel.run(scheduler, reads, result),
             Self::Draw(kernel) => kernel.run(scheduler, reads, result),
             Self::Narrow(kernel) => kernel.run(scheduler, reads, result),
             Self::Pick(kernel) => kernel.run(scheduler, reads[0], result),

@@ -1,4 +1,4 @@
-//! Compiles a fusion group's elementwise nodes into a chain.
+//! Lowers elementwise nodes: a fusion group into a chain, and others by themselves.
 
 use foldhash::HashMap;
 use serigraph_core::DType;
@@ -6,7 +6,7 @@ use serigraph_device::lowering::{View, row_major};
 use serigraph_graph::{BinaryOp, Graph, Node, Op, Value};
 
 use super::{Group, Lowering, Reads, Result, row_axes};
-use crate::kernels::{Chain, FastKernel, Instruction, Map, Register};
+use crate::kernels::{Chain, FastKernel, Function, Instruction, Map, Register, TypedMap};
 
 /// Whether a chain, whose registers hold `float32` or `bool`, can compute `node`.
 pub(super) fn can_compute(graph: &Graph, node: &Node) -> bool {
@@ -44,19 +44,41 @@ impl Group<'_> {
     }
 }
 
+/// The order of a result's axes, which is that of the first of its operands' `views` that has one,
+/// and how many of them are rows.
+fn layout(views: &[View], rank: usize) -> (Vec<usize>, usize) {
+    let mut order = row_major(rank);
+    if let Some(leader) = views.iter().find(|view| !view.repeats()) {
+        order = leader.memory_order(order);
+    }
+    let split = row_axes(views, &order);
+    (order, split)
+}
+
 impl Lowering<'_> {
-    /// A group without an anchor. It keeps the layout of its first operand that has one.
+    /// An elementwise node that no chain can compute.
+    pub(super) fn typed(&mut self, node: &Node) -> Result<()> {
+        let (graph, x) = (self.graph, node.inputs());
+        let Some(function) = Function::of(node.op(), graph.info(x[x.len() - 1]).dtype()) else {
+            return self.plain(node);
+        };
+        let views = x.iter().map(|&value| self.view(value)).collect::<Result<Vec<View>>>()?;
+        let ((order, split), mut reads) = (layout(&views, views[0].dims.len()), Reads::default());
+        let operand = |(view, &value)| {
+            (reads.matrix(view, &order[..split], &order[split..]), graph.info(value).dtype())
+        };
+        let map = TypedMap { function, operands: views.iter().zip(x).map(operand).collect() };
+        self.finish(Group::of(&node), FastKernel::TypedMap(map), reads, &order)
+    }
+
+    /// A group without an anchor.
     pub(super) fn map(&mut self, group: Group<'_>) -> Result<()> {
         let graph = self.graph;
         let operands = group.members().flat_map(|node| node.inputs().iter().copied());
         let loaded = operands.filter(|&value| !group.makes(value) && graph.splat(value).is_none());
         let views = loaded.map(|value| self.view(value)).collect::<Result<Vec<View>>>()?;
         let shape = graph.shape(group.result());
-        let mut order = row_major(shape.len());
-        if let Some(leader) = views.iter().find(|view| !view.repeats()) {
-            order = leader.memory_order(order);
-        }
-        let split = row_axes(&views, &order);
+        let (order, split) = layout(&views, shape.len());
         let [rows, columns] =
             [&order[..split], &order[split..]].map(|axes| axes.iter().map(|&i| shape[i]).product());
         let mut reads = Reads::default();

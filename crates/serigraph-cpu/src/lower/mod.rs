@@ -347,6 +347,7 @@ impl Lowering<'_> {
             Op::MaxPoolGradient { windows } => self.max_pool_gradient(node, windows)?,
             Op::Recurrent { cell, reversed } => self.recurrent(node, *cell, reversed)?,
             &Op::TreeEnsemble { op, depth, .. } => self.trees(node, op, depth)?,
+            op if op.is_elementwise() => self.typed(node)?,
             _ => self.plain(node)?,
         }
         Ok(())

@@ -24,7 +24,9 @@ impl Item {
         match self {
             Self::Tensor(value) => Ok(*value),
             Self::Sequence(_) | Self::Held(_) => {
-                refuse!("a sequence stands where Serigraph needs a tensor")
+                refuse!(
+                    "a sequence stands where Serigraph needs a tensor; join it with `ConcatFromSequence`"
+                )
             }
             Self::Absent => refuse!("an absent value stands where Serigraph needs a tensor"),
         }

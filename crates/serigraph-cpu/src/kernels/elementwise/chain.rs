@@ -375,6 +375,12 @@ impl<'a> Evaluation<'a> {
                     let integers: &[i8] = bytemuck::cast_slice(&bytes[first..][..len]);
                     out.iter().zip(integers).for_each(|(out, &x)| out.set(x.into()))
                 }
+                (DType::I32, 1) => {
+                    let integers = bytes.as_chunks().0[first..][..len].iter().copied();
+                    out.iter()
+                        .zip(integers)
+                        .for_each(|(out, x)| out.set(i32::from_ne_bytes(x) as f32))
+                }
                 _ => (0..len).for_each(|column| {
                     out[column].set(match Scalar::read(dtype, bytes, at(column)) {
                         Scalar::Int(int) => int as f32,

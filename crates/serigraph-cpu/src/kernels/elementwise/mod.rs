@@ -8,3 +8,4 @@ pub(super) mod lines;
 pub(super) mod map;
 pub(super) mod narrow;
 pub(super) mod quantize;
+pub(super) mod typed;
