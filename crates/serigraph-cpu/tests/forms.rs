@@ -208,3 +208,32 @@ fn integers_and_float64_have_elementwise_kernels_that_agree_to_their_extremes() 
         assert_eq!(t.kernels(), vec!["TypedMap"; steps], "{dtype}");
     }
 }
+
+#[test]
+fn the_start_of_a_sorted_order_is_found_without_the_rest() {
+    let lines = [
+        (F32, [3, 5000], 1),
+        (F32, [2, 700], 1),
+        (I8, [900, 4], 0),
+        (F64, [2, 70], 1),
+        (U8, [1, 1], 0),
+    ];
+    for (dtype, shape, axis) in lines {
+        let mut t = Test::default();
+        let mut x = t.input(dtype, &shape);
+        if dtype.is_float() && shape[1] != 700 {
+            // Roots of the negative half are NaNs, and the zeros have both signs.
+            x = t.b.unary(serigraph_graph::UnaryOp::Neg, x).unwrap();
+            x = t.b.unary(serigraph_graph::UnaryOp::Sqrt, x).unwrap();
+        }
+        for (descending, start, len) in
+            [(false, 0, 1), (true, shape[axis] / 50, shape[axis].div_ceil(7))]
+        {
+            let order = t.b.push(Op::Sort { axis, descending }, &[x]).unwrap();
+            let range = serigraph_graph::SliceAxis::range(start, len);
+            let first = t.b.slice_axis(order, axis, range).unwrap();
+            t.output(Op::Cast(I32), &[first]);
+        }
+        assert_eq!(t.kernels().iter().filter(|kind| *kind == "Sort").count(), 2, "{dtype}");
+    }
+}

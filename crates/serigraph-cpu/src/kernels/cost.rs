@@ -114,6 +114,7 @@ impl FastKernel {
             Self::Draw(draw) if draw.is_normal => PLAIN_COST * lanes * vectors,
             Self::Draw(_) => 4.0 * STORE * vectors,
             Self::TypedMap(map) => 2.0 * map.elements() as f64,
+            Self::Sort(sort) => 6.0 * sort.elements() as f64 + 30.0 * lanes * vectors,
             Self::Narrow(_) => 2.0 * STORE * vectors,
             Self::Recurrent(_) => 2.0 * spelled,
             Self::Trees(_) => 6.0 * flops as f64,

@@ -14,6 +14,7 @@ mod movement;
 mod recurrent;
 mod scheduler;
 mod simd;
+mod sort;
 mod team;
 mod trees;
 
@@ -44,6 +45,7 @@ pub(crate) use self::movement::pick::Pick;
 pub(crate) use self::recurrent::Recurrent;
 pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::simd::Simd;
+pub(crate) use self::sort::Sort;
 pub use self::team::PoolTeam;
 pub(crate) use self::trees::Trees;
 
@@ -69,6 +71,7 @@ pub(crate) enum FastKernel {
     PackFilters(PackFilters),
     Unpool(Unpool),
     Recurrent(Box<Recurrent>),
+    Sort(Sort),
     Trees(Trees),
     TypedMap(TypedMap),
 }
@@ -90,6 +93,7 @@ impl FastKernel {
             Self::FilterGradient(kernel) => kernel.scratch_floats(simd),
             Self::PackFilters(_) | Self::Trees(_) => 0,
             Self::Recurrent(kernel) => kernel.scratch_floats(),
+            Self::Sort(kernel) => kernel.scratch_floats(),
             Self::Unpool(kernel) => kernel.scratch_floats(),
             Self::Gemm(kernel) => kernel.scratch_floats(simd),
             Self::Lines(kernel) => kernel.scratch_floats(simd),
@@ -169,6 +173,7 @@ impl FastKernel {
             Self::Lines(kernel) => kernel.run(scheduler, reads, result),
             Self::Map(kernel) => kernel.run(scheduler, reads, result),
             Self::TypedMap(kernel) => kernel.run(scheduler, reads, result),
+            Self::Sort(kernel) => kernel.run(scheduler, reads, result),
             Self::Draw(kernel) => kernel.run(scheduler, reads, result),
             Self::Narrow(kernel) => kernel.run(scheduler, reads, result),
             Self::Pick(kernel) => kernel.run(scheduler, reads[0], result),

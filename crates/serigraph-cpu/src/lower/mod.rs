@@ -12,6 +12,7 @@ mod lines;
 mod loops;
 mod moves;
 mod products;
+mod sort;
 #[cfg(test)]
 mod tests;
 
@@ -326,6 +327,7 @@ impl Lowering<'_> {
             &Op::Gather { axis } if fast => self.gather(node, axis)?,
             &Op::Concat { axis } => self.concat(node, axis)?,
             Op::Pad(paddings) if !touches_nothing(self.graph, node) => self.pad(node, paddings)?,
+            &Op::Sort { axis, descending } => self.sort(node, axis, descending)?,
             Op::Random { .. } => self.draw(node)?,
             &Op::Cast(narrow @ (DType::F16 | DType::BF16)) => self.narrow(node, narrow)?,
             &Op::Iota { axis, .. } => self.iota(node, axis)?,

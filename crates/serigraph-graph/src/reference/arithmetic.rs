@@ -107,6 +107,20 @@ pub fn identity(op: ReduceOp, dtype: DType) -> Scalar {
     if dtype.is_float() { Scalar::Float(float) } else { Scalar::Int(int) }
 }
 
+/// A number that sorts as `element` does. The zeros are one, and so are the NaNs, which come last.
+#[inline(always)]
+pub fn sort_key(element: Scalar, dtype: DType) -> u64 {
+    const SIGN: u64 = 1 << 63;
+    match element {
+        Scalar::Int(number) => number as u64 ^ if dtype.is_signed() { SIGN } else { 0 },
+        Scalar::Float(number) if number.is_nan() => u64::MAX,
+        Scalar::Float(number) => {
+            let bits = number.to_bits();
+            std::hint::select_unpredictable(number < 0.0, !bits, bits | SIGN)
+        }
+    }
+}
+
 /// SplitMix64's step from one state to the next.
 pub const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 

@@ -13,7 +13,7 @@ mod whole;
 use std::iter::StepBy;
 use std::ops::Range;
 
-pub use arithmetic::{GOLDEN, identity, mix, normal};
+pub use arithmetic::{GOLDEN, identity, mix, normal, sort_key};
 pub use evaluate::evaluate;
 use serigraph_core::{Scalar, TensorError, TensorInfo};
 use smallvec::SmallVec;

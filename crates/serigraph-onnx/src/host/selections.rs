@@ -2,6 +2,7 @@
 
 use serigraph_core::{DType, Scalar, Tensor, TensorView};
 use serigraph_graph::index::strides;
+use serigraph_graph::reference::sort_key;
 
 use super::{Allocator, HostError};
 
@@ -22,17 +23,6 @@ pub(super) fn non_zero(x: &TensorView<'_>, room: &mut Allocator<'_>) -> Result<T
     Ok(Tensor::new([info.rank(), count], coordinates)?)
 }
 
-/// A number that sorts as `element` does. The zeros are one, and so are the NaNs, which come last.
-fn key(element: Scalar, dtype: DType) -> u64 {
-    const SIGN: u64 = 1 << 63;
-    match element {
-        Scalar::Int(number) => number as u64 ^ if dtype.is_signed() { SIGN } else { 0 },
-        Scalar::Float(number) if number.is_nan() => u64::MAX,
-        Scalar::Float(number) if number < 0.0 => !number.to_bits(),
-        Scalar::Float(number) => number.to_bits() | SIGN,
-    }
-}
-
 pub(super) fn unique(
     x: &TensorView<'_>,
     sorted: bool,
@@ -42,7 +32,7 @@ pub(super) fn unique(
     let (mut keys, mut order) = (room.list(rows * width, 0)?, room.list(rows, 0)?);
     (0..)
         .zip(&mut keys)
-        .for_each(|(at, own)| *own = key(Scalar::read(dtype, x.bytes(), at), dtype));
+        .for_each(|(at, own)| *own = sort_key(Scalar::read(dtype, x.bytes(), at), dtype));
     (0..).zip(&mut order).for_each(|(row, own)| *own = row);
     let row = |row: usize| &keys[row * width..][..width];
     order.sort_unstable_by_key(|&own| (row(own), own));
