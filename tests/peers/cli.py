@@ -13,6 +13,8 @@ import check
 import dynamic
 import dynamic_models
 import fusions
+import operators
+import published
 import ranks
 import runtimes
 import start
@@ -37,6 +39,8 @@ def parse_arguments() -> argparse.Namespace:
         choices=[
             "check",
             "bench",
+            "published",
+            "operators",
             "dynamic",
             "shapes",
             "budget",
@@ -47,6 +51,8 @@ def parse_arguments() -> argparse.Namespace:
             "fetch",
         ],
         help="check: compare results; bench: compare speed and peak memory; "
+        "published: compare the speed of models that nobody tuned for; "
+        "operators: compare the speed of each operator on large tensors; "
         "dynamic: compare results of models whose sizes come from data, and of classical ones; "
         "shapes: time shapes that never repeat; "
         "budget: run inside a memory budget; start: time the first result; "
@@ -59,7 +65,7 @@ def parse_arguments() -> argparse.Namespace:
         "-m",
         "--model",
         action="append",
-        choices=[*(MODELS | dynamic_models.MODELS), "targets", "all"],
+        choices=[*(MODELS | dynamic_models.MODELS | published.CASES), "targets", "all"],
         help="may be repeated; targets: those that have a speed target "
         f"(default: {' and '.join(DEFAULT_MODELS)}; to train, {' and '.join(training.TASKS)})",
     )
@@ -68,6 +74,12 @@ def parse_arguments() -> argparse.Namespace:
         action="append",
         choices=training.PARTS,
         help="of train; may be repeated (default: all)",
+    )
+    parser.add_argument(
+        "--operator",
+        action="append",
+        default=[],
+        help="of operators; may be repeated (default: all)",
     )
     parser.add_argument(
         "--binary", type=Path, help="the serigraph to run (default: build the release binary)"
@@ -92,6 +104,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"train takes the models {' and '.join(training.TASKS)}")
     is_dynamic = arguments.job in ("dynamic", "shapes")
     known = {*dynamic_models.MODELS, "all"} if is_dynamic else {*MODELS, "targets", "all"}
+    if arguments.job == "published":
+        known = {*published.CASES, "all"}
     if unknown := {*(arguments.model or [])} - known:
         parser.error(f"this job does not take {', '.join(unknown)}; README.md lists its models")
     return arguments
@@ -115,8 +129,14 @@ def main() -> int:
         if arguments.job == "fusions":
             return 0 if fusions.compare(ours, peer, scratch) else 1
         settings = bench.Settings(arguments.threads, arguments.rounds, arguments.runs)
+        if arguments.job == "operators":
+            return 0 if operators.compare(arguments.operator, ours, peer, settings, scratch) else 1
+        asked = arguments.model or ["all"]
+        if arguments.job == "published":
+            cases = [case for case in published.CASES.values() if {case.name, "all"} & {*asked}]
+            published.compare(cases, ours, peer, settings, scratch)
+            return 0
         if arguments.job in ("dynamic", "shapes"):
-            asked = arguments.model or ["all"]
             chosen = [
                 model for model in dynamic_models.MODELS.values() if {model.name, "all"} & {*asked}
             ]

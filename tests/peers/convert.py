@@ -57,12 +57,26 @@ def qoperator(source: str, file: str) -> None:
     )
 
 
+def qdq(source: str, file: str) -> None:
+    """A model of images, whose float operators lie between quantising and dequantising."""
+    quantization.quantize_static(
+        source,
+        file,
+        Noise(),
+        quant_format=quantization.QuantFormat.QDQ,
+        activation_type=quantization.QuantType.QUInt8,
+        per_channel=True,
+        reduce_range=True,
+    )
+
+
 CONVERSIONS: dict[str, Callable[[str, str], None]] = {
     "fused": fused,
     "multihead": multihead,
     "extended": extended,
     "float16": halved,
     "qoperator": qoperator,
+    "qdq": qdq,
 }
 
 if __name__ == "__main__":

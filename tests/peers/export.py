@@ -30,6 +30,8 @@ class Recipe:
     by_keyword: bool = True
     """Whether the module's parameters have the same names."""
     output: str = "logits"
+    is_traced: bool = False
+    """Whether it needs the older exporter. The newer unrolls an LSTM, and refuses T5."""
 
 
 class Positional(torch.nn.Module):  # type: ignore[misc]
@@ -67,6 +69,18 @@ def untrained(architecture: str) -> torch.nn.Module:
     return model
 
 
+class Tagger(torch.nn.Module):  # type: ignore[misc]
+    """Two bidirectional LSTM layers, with seeded weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.LSTM(64, 128, num_layers=2, bidirectional=True, batch_first=True)
+
+    def forward(self, steps: torch.Tensor) -> torch.Tensor:
+        return self.layers(steps)[0]
+
+
 # Examples have two rows because the exporter takes an axis of length one to be fixed.
 IMAGES = {"pixel_values": Input(torch.zeros(2, 3, 224, 224), {0: ROWS})}
 
@@ -82,6 +96,29 @@ RECIPES = {
         by_keyword=False,
     ),
     "mobilenetv2": Recipe(partial(untrained, "mobilenetv2_100"), IMAGES, by_keyword=False),
+    "mobilenetv3": Recipe(partial(untrained, "mobilenetv3_large_100"), IMAGES, by_keyword=False),
+    "efficientnet": Recipe(partial(untrained, "efficientnet_b0"), IMAGES, by_keyword=False),
+    "convnext": Recipe(partial(untrained, "convnext_atto"), IMAGES, by_keyword=False),
+    "lstm": Recipe(
+        Tagger, {"steps": Input(torch.zeros(1, 500, 64), {})}, by_keyword=False, is_traced=True
+    ),
+    "detr": Recipe(
+        partial(
+            transformers.AutoModelForObjectDetection.from_pretrained, "facebook/detr-resnet-50"
+        ),
+        {"pixel_values": Input(torch.zeros(1, 3, 480, 640), {})},
+    ),
+    "mpnet": Recipe(
+        partial(transformers.AutoModel.from_pretrained, "sentence-transformers/all-mpnet-base-v2"),
+        text(512),
+        output="last_hidden_state",
+    ),
+    "flan-t5-encoder": Recipe(
+        partial(transformers.T5EncoderModel.from_pretrained, "google/flan-t5-small"),
+        text(512),
+        is_traced=True,
+        output="last_hidden_state",
+    ),
     "vit-base": Recipe(
         partial(
             transformers.AutoModelForImageClassification.from_pretrained,
@@ -143,5 +180,6 @@ def export_torchscript(recipe: Recipe, path: Path) -> None:
 
 if __name__ == "__main__":
     name, file = sys.argv[1:]
-    exporter = export_torchscript if name.endswith("-torchscript") else export
-    exporter(RECIPES[name.removesuffix("-torchscript")], Path(file))
+    recipe = RECIPES[name.removesuffix("-torchscript")]
+    is_traced = recipe.is_traced or name.endswith("-torchscript")
+    (export_torchscript if is_traced else export)(recipe, Path(file))

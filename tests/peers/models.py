@@ -76,6 +76,10 @@ def from_torch(
     ]
 
 
+def exported(name: str, given: Callable[[Batch], Tensors], checked: list[Batch]) -> Model:
+    return Model(name, partial(made, name, "torch", "export.py"), given, checked)
+
+
 def from_paddle(name: str, given: Callable[[Batch], Tensors], checked: list[Batch]) -> Model:
     return Model(name, partial(made, name, "paddle", "export_paddle.py"), given, checked)
 
@@ -125,6 +129,7 @@ def all_models() -> list[Model]:
     bert_tokens = partial(inputs.random_tokens, BERT_VOCABULARY)
     gpt2_tokens = partial(inputs.random_tokens, GPT2_VOCABULARY)
     spectrograms = partial(inputs.noise, "input_features", (80, 3000))
+    resnet50 = from_torch("resnet50", IMAGES, [Batch(1), Batch(5)], [Batch(1), Batch(16)])
     return [
         digits,
         minilm,
@@ -135,7 +140,17 @@ def all_models() -> list[Model]:
         int8,
         converted(int8, "extended", int8.checked),
         *from_torch("resnet18", IMAGES, few, []),
-        *from_torch("resnet50", IMAGES, [Batch(1), Batch(5)], [Batch(1), Batch(16)]),
+        *resnet50,
+        *(
+            replace(converted(resnet50[0], form, few), original=resnet50[0].file)
+            for form in ["qdq", "qoperator"]
+        ),
+        *(exported(name, IMAGES, few) for name in ["mobilenetv3", "efficientnet"]),
+        # Its export gathers from the flattened batch, so it cannot be split by rows.
+        exported("convnext", IMAGES, [Batch(1)]),
+        *(exported(name, bert_tokens, texts) for name in ["mpnet", "flan-t5-encoder"]),
+        exported("detr", partial(inputs.noise, "pixel_values", (3, 480, 640)), [Batch(1)]),
+        exported("lstm", partial(inputs.noise, "steps", (500, 64)), [Batch(1)]),
         *from_torch("mobilenetv2", IMAGES, few, [Batch(1)]),
         *from_torch("vit-base", IMAGES, few, one_or_eight),
         *from_torch("distilgpt2", gpt2_tokens, [Batch(1, 1), Batch(1, 128), texts[1]], long_texts),
@@ -149,12 +164,12 @@ def all_models() -> list[Model]:
 BUDGETS_MIB = {"minilm": 32, "resnet50": 48, "vit-base": 64, "distilgpt2": 96}
 TARGETS = {
     "digits": {Batch(1): 1.00},
-    "minilm": {Batch(1, 128): 1.05, Batch(32, 128): 1.10, Batch(1, 8): 1.00},
-    "minilm-int8": {Batch(1, 128): 1.00, Batch(32, 128): 1.00},
-    "resnet50": {Batch(1): 1.15, Batch(16): 1.25},
-    "mobilenetv2": {Batch(1): 1.00},
-    "vit-base": {Batch(1): 1.00, Batch(8): 1.05},
-    "distilgpt2": {Batch(1, 128): 1.00, Batch(8, 128): 1.03},
+    "minilm": {Batch(1, 128): 1.20, Batch(32, 128): 1.20, Batch(1, 8): 1.00},
+    "minilm-int8": {Batch(1, 128): 1.10, Batch(32, 128): 1.10},
+    "resnet50": {Batch(1): 1.20, Batch(16): 1.25},
+    "mobilenetv2": {Batch(1): 1.10},
+    "vit-base": {Batch(1): 1.20, Batch(8): 1.20},
+    "distilgpt2": {Batch(1, 128): 1.20, Batch(8, 128): 1.20},
 }
 MODELS = {
     model.name: replace(

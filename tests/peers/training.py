@@ -46,7 +46,7 @@ class Task:
 TASKS = {
     task.name: task
     for task in [
-        Task("minilm", 4, Batch(8, 128, padded=True), 2e-5, 1.15, 256, has_head=False),
+        Task("minilm", 4, Batch(8, 128, padded=True), 2e-5, 1.25, 256, has_head=False),
         # At 2e-5, PyTorch's own two memory formats part by 6e-3 within ten steps.
         Task("resnet18", 1000, Batch(8), 1e-6, 1.0, 256, has_images=True),
     ]

@@ -98,8 +98,7 @@ fn measure(arguments: &Arguments, open: impl FnOnce() -> Result<Model>) -> Resul
     let device = DeviceManager::new(Environment::default())
         .acquire(&DeviceRequest::from_options(&options))?;
     let engine = EngineOptions::derive(&options, device.target())?;
-    let backend =
-        &*backend_for(device.target().device_type()).ok_or("the device has no backend")?;
+    let backend = &*backend_for(device.target()).ok_or("the device has no backend")?;
     let context = Context::new(&device, &options, &engine);
     let context = options.memory().map_or(context, |memory| context.within(memory.bytes()));
 

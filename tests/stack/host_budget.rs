@@ -201,15 +201,15 @@ fn peak(writer: ModelWriter, options: &str, shape: &[usize]) -> u64 {
 }
 
 #[test]
-fn the_line_that_a_sort_allocates_is_counted() {
+fn the_space_that_a_sort_works_in_is_counted() {
     let writer = ModelWriter::new(18).input("x", DType::F32, &["1", "a", "b"]);
     let peak = |shape: &[usize], k| {
         let writer = writer.clone().weight("k", &ints(&[1], &[k])).nodes("y i = TopK x k axis=2");
         peak(writer, "threads = 1", shape)
     };
     let (long, short) = (&[1, 1, 1 << 20], &[1, 1 << 10, 1 << 10]);
-    // The whole order adds 6 MiB to the arena, and the line is 8. A few of the best need neither.
-    assert!(peak(long, 1 << 17) > peak(short, 1 << 7) + 13 * MIB);
+    // Both give as many results, but the long line keeps 4 MiB of candidates at once.
+    assert!(peak(long, 1 << 17) > peak(short, 1 << 7) + 3 * MIB);
     assert!(peak(long, 1) < peak(short, 1) + MIB);
 }
 

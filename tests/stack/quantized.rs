@@ -1,17 +1,11 @@
 //! Every spelling of an 8-bit product reaches the integer kernel, and gives the reference's answer
 //! on each instruction set.
 
-use std::sync::Arc;
+use serigraph::core::Scalar;
+use serigraph::{DType, Tensor, TensorInfo};
 
-use serigraph::core::{Capabilities, Scalar};
-use serigraph::cpu::CpuBackend;
-use serigraph::onnx::writer::ModelWriter;
-use serigraph::{DType, Profile, Tensor, TensorInfo};
-
-use crate::support::{Inputs, builder, floats, ints, model, named, run_checked, scalar};
-
-const OFF_CHIP: &str = "weightTensorLocationSettings.location.storage = 'OffChip'
-weightTensorLocationSettings.minElementsForOffChip = 1";
+use crate::kernels::{checked, count, model_of};
+use crate::support::{Inputs, builder, floats, ints, model, scalar};
 
 /// Seeded levels, of which half are the type's extremes.
 fn levels(dtype: DType, shape: &[usize], seed: u64) -> Tensor {
@@ -25,48 +19,11 @@ fn scales(shape: &[usize]) -> Tensor {
     Tensor::from_fn(TensorInfo::new(DType::F32, shape).unwrap(), scale).unwrap()
 }
 
-fn model_of(nodes: &str, inputs: &Inputs<'_>, weights: &Inputs<'_>) -> Vec<u8> {
-    let mut writer = ModelWriter::new(21);
-    for (name, tensor) in inputs {
-        let dims = Vec::from_iter(tensor.shape().iter().map(usize::to_string));
-        let dims = Vec::from_iter(dims.iter().map(String::as_str));
-        writer = writer.input(name, tensor.dtype(), &dims);
-    }
-    let writer = weights.iter().fold(writer, |writer, (name, tensor)| writer.weight(name, tensor));
-    writer.nodes(nodes).finish(&["y"])
-}
-
-/// Checks the results in each way of running, and gives the kinds of the steps in the first.
-#[track_caller]
-fn checked(nodes: &str, inputs: &Inputs<'_>, weights: &Inputs<'_>) -> Vec<String> {
-    let (bytes, mut profile) = (model_of(nodes, inputs, weights), Profile::new());
-    let ways = [
-        (Capabilities::all(), "threads = 1"),
-        (Capabilities::all(), &format!("threads = 3\n{OFF_CHIP}")),
-        (Capabilities::AVX2, "threads = 3\nconstantWeights = false"),
-        (Capabilities::empty(), "threads = 2"),
-    ];
-    for (number, (allowed, options)) in ways.into_iter().enumerate() {
-        println!("{nodes}\n{:?}\n{allowed:?}, {options}", inputs[0].1.info());
-        let backend = Arc::new(CpuBackend::limited_to(allowed));
-        let session = builder(options).backend(backend).build(model(&bytes)).unwrap();
-        run_checked(&session, &bytes, inputs);
-        if number == 0 {
-            session.request(named(inputs)).profile(&mut profile).run().unwrap();
-        }
-    }
-    profile.steps().iter().map(|step| step.kind.clone()).collect()
-}
-
 #[track_caller]
 fn in_integers(nodes: &str, inputs: &Inputs<'_>, weights: &Inputs<'_>) -> Vec<String> {
     let kinds = checked(nodes, inputs, weights);
     assert_eq!((count(&kinds, "IntegerGemm"), count(&kinds, "Gemm")), (1, 0), "{kinds:?}");
     kinds
-}
-
-fn count(kinds: &[String], kind: &str) -> usize {
-    kinds.iter().filter(|own| *own == kind).count()
 }
 
 #[test]
@@ -152,8 +109,60 @@ fn each_spelling_of_a_quantised_layer_is_one_integer_step() {
     for (nodes, depth) in spellings.iter().flat_map(|nodes| [(nodes, 24), (nodes, 300)]) {
         let kinds = in_integers(nodes, &[("x", floats(&[2, 7, depth]))], &layer_weights(depth));
         assert_eq!(count(&kinds, "Extremes"), usize::from(nodes.contains("Dynamic")), "{kinds:?}");
-        assert!(count(&kinds, "Quantize") > 0 && count(&kinds, "PackPanels") == 0, "{kinds:?}");
+        assert_eq!(count(&kinds, "PackPanels") + count(&kinds, "TypedMap"), 0, "{kinds:?}");
     }
+}
+
+#[test]
+fn a_quantised_convolution_adds_its_bias_before_it_scales() {
+    // A sum times 0.1 is often a tie, which any other order of operations would move.
+    let bias = Tensor::new([32], Vec::from_iter((0..32).map(|at| 37 * at - 500))).unwrap();
+    let ones = Tensor::new([32, 1, 1, 1], vec![3i8; 32]).unwrap();
+    for scales in [scalar(0.1), Tensor::new([32], vec![0.1f32; 32]).unwrap()] {
+        let x = Tensor::new([1, 1, 1, 256], Vec::from_iter(0..=255u8)).unwrap();
+        let weights = [
+            ("w", ones.clone()),
+            ("bias", bias.clone()),
+            ("sw", scales),
+            ("one", scalar(1.0)),
+            ("z", Tensor::new([], vec![60u8]).unwrap()),
+            ("zw", Tensor::new([], vec![0i8]).unwrap()),
+        ];
+        in_integers("y = QLinearConv x one z w sw zw one z bias", &[("x", x)], &weights);
+    }
+}
+
+#[test]
+fn a_bias_that_cancels_a_large_sum_leaves_the_exact_rest() {
+    let weights = [
+        ("w", Tensor::new([1, 4097, 1, 1], vec![127i8; 4097]).unwrap()),
+        ("bias", Tensor::new([1], vec![51 - 4097 * 127 * 255]).unwrap()),
+        ("one", scalar(1.0)),
+        ("z", Tensor::new([], vec![0u8]).unwrap()),
+        ("zw", Tensor::new([], vec![0i8]).unwrap()),
+    ];
+    let inputs = [("x", Tensor::new([1, 4097, 1, 1], vec![255u8; 4097]).unwrap())];
+    let nodes = "y = QLinearConv x one z w one zw one z bias";
+    in_integers(nodes, &inputs, &weights);
+    let session = builder("").build(model(&model_of(nodes, &inputs, &weights))).unwrap();
+    assert_eq!(session.run(inputs).unwrap().get("y").unwrap().bytes(), [51]);
+}
+
+#[test]
+fn a_depthwise_layer_between_quantised_ones_is_one_step() {
+    let weights = [
+        ("w", levels(DType::I8, &[32, 5, 1, 1], 1)),
+        ("d", levels(DType::I8, &[32, 1, 3, 3], 2)),
+        ("sw", scales(&[32])),
+        ("s", scalar(0.5)),
+        ("z", Tensor::new([], vec![60u8]).unwrap()),
+        ("zw", Tensor::new([], vec![0i8]).unwrap()),
+    ];
+    let nodes = "a = QLinearConv x s z w sw zw s z\ny = QLinearConv a s z d sw zw s z group=32 pads=1,1,1,1";
+    let mut kinds = checked(nodes, &[("x", levels(DType::U8, &[2, 5, 6, 7], 3))], &weights);
+    kinds.retain(|kind| kind != "Copy");
+    kinds.sort();
+    assert_eq!(kinds, ["Conv", "IntegerGemm"]);
 }
 
 #[test]
@@ -192,7 +201,7 @@ fn quantisation_rounds_and_saturates_as_the_reference_does() {
         "y = Cast x to=2",
         "y = Cast x to=3",
     ] {
-        assert_eq!(count(&checked(nodes, &x, &weights), "Quantize"), 1, "{nodes}");
+        assert_eq!(count(&checked(nodes, &x, &weights), "Map"), 1, "{nodes}");
     }
     let ends = "low = ReduceMin x\nhigh = ReduceMax x\ny = Concat low high axis=0";
     for last in special.into_iter().chain([0.0]) {

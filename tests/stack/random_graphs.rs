@@ -43,6 +43,9 @@ fn the_generator_reaches_every_primitive_of_a_model() {
         Primitive::Quantize,
         Primitive::QuantizationScale,
         Primitive::QuantizationZero,
+        Primitive::QuantizedConv,
+        Primitive::MaskedAttention,
+        Primitive::Fourier,
     ];
     assert_eq!(missing, Vec::from_iter(&fixed));
 }

@@ -132,6 +132,8 @@ bitflags::bitflags! {
         const FLOAT8 = 1 << 4;
         /// Matrix products in TF32.
         const TF32 = 1 << 5;
+        /// Dot products of bytes on the widest vectors: x86 VNNI, or Arm's dot product extension.
+        const BYTE_DOTS = 1 << 6;
     }
 }
 

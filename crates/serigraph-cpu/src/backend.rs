@@ -8,10 +8,10 @@ use serigraph_device::{
     AlignedBytes, Backend, BackendError, Context, Effort, HostProgram, Kernel, LoadedProgram,
     Lowered, Packing, Program, Sender, Step, WeightPart, WeightSpec, Worker,
 };
-use serigraph_graph::{Graph, Primitive, SharedBytes, Weights};
+use serigraph_graph::{Graph, GraphError, Primitive, SharedBytes, Weights};
 
 use crate::kernels::{
-    FastKernel, PLAIN_COST, PanelRange, Panels, PoolTeam, Scheduler, Simd, TASK_COST, Unstable,
+    Failure, FastKernel, PanelRange, Panels, PoolTeam, Scheduler, Simd, TASK_COST, Unstable,
     calibrate, load,
 };
 use crate::lower::lower;
@@ -77,7 +77,7 @@ impl Backend for CpuBackend {
 
     fn effort(&self, program: &Program, step: &Step) -> Effort {
         let bytes = step.writes.iter().map(|id| program.buffers()[id.0].bytes).sum();
-        let (mut effort, lanes) = (Effort::plain(step), self.simd.lanes());
+        let mut effort = Effort::plain(step);
         effort.beats = match &step.kernel {
             Kernel::Custom(kernel) => {
                 decode::<(String, FastKernel)>(kernel).ok().map(|(_, kernel)| {
@@ -88,8 +88,6 @@ impl Backend for CpuBackend {
                     cost
                 })
             }
-            Kernel::Primitive(..) if step.flops > 0 => Some(PLAIN_COST * step.flops as f64),
-            Kernel::Primitive(..) => Some(2.0 * bytes as f64 / lanes as f64),
             _ => None,
         };
         effort
@@ -216,14 +214,20 @@ impl CpuProgram {
         write: &mut [u8],
     ) -> Result<(), BackendError> {
         let off_chip = |slot| self.host.off_chip(position, slot);
-        let Some(kernel) = &self.kernels[position] else {
-            let is_load = self.host.program().steps()[position].kernel == Kernel::Load;
-            return match off_chip(0).filter(|_| is_load) {
-                Some(weight) => load(scheduler, weight, write).map_err(BackendError::Read),
-                None => self.host.run_plainly(position, reads, write),
-            };
+        let step = &self.host.program().steps()[position];
+        let outcome = match (&self.kernels[position], &step.kernel, off_chip(0)) {
+            (Some(kernel), ..) => kernel.run(scheduler, reads, off_chip, write),
+            (_, Kernel::Load, Some(weight)) => {
+                load(scheduler, weight, write).map_err(Failure::Read)
+            }
+            _ => return Err(BackendError::Mismatch(format!("step {position} has no kernel"))),
         };
-        kernel.run(scheduler, reads, off_chip, write).map_err(BackendError::Read)
+        outcome.map_err(|failure| match failure {
+            Failure::Read(error) => BackendError::Read(error),
+            Failure::Fault(fault) => {
+                GraphError::Node { node: step.origin.name.to_string(), fault }.into()
+            }
+        })
     }
 }
 

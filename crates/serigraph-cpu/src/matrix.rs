@@ -19,6 +19,21 @@ impl Matrix {
         self.rows.at(self.start, row).wrapping_add_signed(column as isize * self.columns.stride)
     }
 
+    /// The distance from a row to the next, as far as they are evenly spaced.
+    #[inline]
+    pub(crate) fn row_stride(&self) -> isize {
+        self.rows.dims().last().map_or(0, |rows| rows.stride)
+    }
+
+    /// How many rows from `row` on are evenly spaced, at least.
+    #[inline]
+    pub(crate) fn even_rows(&self, row: usize) -> usize {
+        match self.rows.dims() {
+            [_, .., inner] => inner.len - row % inner.len,
+            _ => usize::MAX,
+        }
+    }
+
     /// Whether it lies as a result does: row after row, from the start of its buffer.
     pub(crate) fn is_dense(&self) -> bool {
         let follow = |rows: Dim| rows.len == 1 || rows.stride == self.columns.len as isize;

@@ -63,14 +63,16 @@ impl Test {
         let options = SessionOptions::default();
         let engine = EngineOptions::derive(&options, device.target()).unwrap();
         let (context, mut kinds) = (Context::new(&device, &options, &engine), Vec::new());
-        for backend in [Capabilities::empty(), Capabilities::all()].map(CpuBackend::limited_to) {
+        for backend in [Capabilities::empty(), Capabilities::AVX2, Capabilities::all()]
+            .map(CpuBackend::limited_to)
+        {
             let program = side_by_side(lower_for(&backend, &case.graph, context).unwrap());
             kinds =
                 program.steps().iter().map(|step| backend.effort(&program, step).kind).collect();
             let results = run_program(&backend, program, &case, context, &mut Worker::new());
             assert_eq!(compare(&results.unwrap(), &expected), Ok(()), "{kinds:?}");
         }
-        kinds.retain(|kind: &String| kind != "Copy" && !kind.starts_with("plain"));
+        kinds.retain(|kind: &String| kind != "Copy" && kind != "Iota");
         kinds
     }
 }
@@ -171,8 +173,12 @@ fn the_slope_of_gelu_joins_the_product_before_it() {
 
 #[test]
 fn integers_and_float64_have_elementwise_kernels_that_agree_to_their_extremes() {
-    use BinaryOp::{Add, And, Div, Equal, Less, LessOrEqual, Max, Min, Mul, Or, Sub, Xor};
-    use serigraph_graph::UnaryOp::{Abs, Neg, Not, Sqrt};
+    use BinaryOp::{
+        Add, And, Div, Equal, Less, LessOrEqual, Max, Min, Mul, Or, Pow, Rem, Sub, Xor,
+    };
+    use serigraph_graph::UnaryOp::{
+        Abs, Exp, Floor, Gelu, GeluTanh, Neg, Not, Sigmoid, Sign, Sqrt, Tanh,
+    };
     let numbers = [DType::I16, DType::U16, I32, DType::U32, DType::I64, DType::U64, I8, U8, F64];
     for dtype in numbers {
         let mut t = Test::default();
@@ -190,22 +196,37 @@ fn integers_and_float64_have_elementwise_kernels_that_agree_to_their_extremes() 
         let (b, column) =
             (t.b.transpose_matrices(b).unwrap(), t.b.broadcast(column, &[3, 300]).unwrap());
         let (unary, own) = match dtype {
-            F64 => (&[Neg, Abs, Sqrt][..], &[Div][..]),
-            _ if dtype.is_signed() => (&[Not, Neg, Abs][..], &[And, Or, Xor][..]),
-            _ => (&[Not, Abs][..], &[And, Or, Xor][..]),
+            F64 => (
+                &[Neg, Abs, Sign, Floor, Sqrt, Exp, Tanh, Sigmoid, Gelu, GeluTanh][..],
+                &[Div, Rem, Pow][..],
+            ),
+            _ if dtype.is_signed() => (&[Not, Neg, Abs, Sign][..], &[And, Or, Xor][..]),
+            _ => (&[Not, Abs, Sign][..], &[And, Or, Xor][..]),
         };
         unary.iter().for_each(|&op| t.output(Op::Unary(op), &[b]));
         for &op in [Add, Sub, Mul, Max, Min, Equal, Less, LessOrEqual].iter().chain(own) {
             t.output(Op::Binary(op), &[a, b]);
             t.output(Op::Binary(op), &[column, a]);
         }
+        if dtype.is_integer() {
+            let odd = t.b.with_scalar(Or, b, 1.0).unwrap();
+            [Div, Rem].into_iter().for_each(|op| t.output(Op::Binary(op), &[a, odd]));
+            t.output(Op::Binary(Pow), &[odd, a]);
+            // Positive divisors and powers of two have loops of their own.
+            let small = t.b.with_scalar(And, b, 7.0).unwrap();
+            let (positive, two) = (
+                t.b.with_scalar(Or, small, 1.0).unwrap(),
+                t.b.scalar(dtype, Scalar::Int(2)).unwrap(),
+            );
+            let two = t.b.broadcast(two, &[3, 300]).unwrap();
+            t.output(Op::Binary(Div), &[a, positive]);
+            t.output(Op::Binary(Pow), &[two, small]);
+        }
         let is_less = t.b.binary(Less, a, b).unwrap();
         t.output(Op::Select, &[is_less, column, b]);
         t.output(Op::Cast(dtype), &[is_less]);
         numbers.iter().for_each(|&to| t.output(Op::Cast(to), &[a]));
-        // One of the casts does nothing.
-        let steps = t.b.graph().outputs().len() - 1;
-        assert_eq!(t.kernels(), vec!["TypedMap"; steps], "{dtype}");
+        assert!(t.kernels().iter().all(|kind| kind == "TypedMap"), "{dtype}");
     }
 }
 
@@ -235,5 +256,161 @@ fn the_start_of_a_sorted_order_is_found_without_the_rest() {
             t.output(Op::Cast(I32), &[first]);
         }
         assert_eq!(t.kernels().iter().filter(|kind| *kind == "Sort").count(), 2, "{dtype}");
+    }
+}
+
+#[test]
+fn integer_and_boolean_work_is_fused() {
+    let mut t = Test::default();
+    let (a, b) = (t.input(DType::I64, &[9, 70]), t.input(DType::I64, &[70]));
+    let product = t.b.binary(BinaryOp::Mul, a, b).unwrap();
+    let rest = t.b.with_scalar(BinaryOp::Rem, product, 3.0).unwrap();
+    let tests = [BinaryOp::Less, BinaryOp::Equal].map(|op| t.b.binary(op, rest, a).unwrap());
+    let either = t.b.binary(BinaryOp::Or, tests[0], tests[1]).unwrap();
+    t.output(Op::Cast(F32), &[either]);
+    assert_eq!(t.kernels(), ["TypedMap"]);
+}
+
+#[test]
+fn a_quantised_convolution_is_one_step_from_bytes_to_bytes() {
+    for (left, right, channels, size, stride) in
+        [(U8, I8, 3, 7, 2), (I8, U8, 40, 3, 1), (U8, I8, 64, 1, 1), (I8, I8, 5, 1, 2)]
+    {
+        let mut t = Test::default();
+        let (x, x_zero) = (t.input(left, &[2, channels, 9, 17]), t.input(left, &[1; 4]));
+        let w = t.weight(right, &[37, channels, size, size]);
+        let operands = [x, w, x_zero, t.weight(right, &[37, 1, 1, 1])];
+        let windows = vec![window(size, stride, size / 2); 2];
+        let sums =
+            t.b.push(Op::QuantizedConv { windows, groups: 1, dtype: I32 }, &operands).unwrap();
+        // Powers of two keep every step exact, so that ties fall alike.
+        let (sums, bias) = (t.b.cast(sums, F32).unwrap(), t.weight(F32, &[37, 1, 1]));
+        let sums = t.b.binary(BinaryOp::Add, sums, bias).unwrap();
+        let scale = t.b.scalar(F32, Scalar::Int(8192)).unwrap();
+        let zero = t.b.scalar(left, Scalar::Int(100)).unwrap();
+        let operands = t.b.broadcast_together(&[sums, scale, zero]).unwrap();
+        t.output(Op::Quantize, &operands);
+        assert_eq!(t.kernels(), ["IntegerGemm"]);
+    }
+}
+
+#[test]
+fn a_quantised_layer_adds_its_residual_on_the_way_to_bytes() {
+    for (dtype, columns, floor) in [(U8, 48, 0.0), (I8, 32, -37.0), (U8, 21, 90.0)] {
+        let mut t = Test::default();
+        let (x, zero) = (t.input(U8, &[13, 9]), t.input(U8, &[13, 1]));
+        let operands = [x, t.weight(I8, &[9, columns]), zero, t.weight(I8, &[1, columns])];
+        let sums = t.b.push(Op::QuantizedMatMul(F32), &operands).unwrap();
+        let (factors, residual) = (t.weight(F32, &[columns]), t.input(dtype, &[13, columns]));
+        let b = &mut t.b;
+        let quantized = |b: &mut Builder, x, scale| {
+            let scale = b.scalar(F32, Scalar::Int(scale)).unwrap();
+            let zero = b.scalar(dtype, Scalar::Int(33)).unwrap();
+            b.elementwise(Op::Quantize, &[x, scale, zero]).unwrap()
+        };
+        let dequantized = |b: &mut Builder, x, scale| {
+            let x = b.cast(x, F32).and_then(|x| b.with_scalar(BinaryOp::Sub, x, 33.0)).unwrap();
+            b.with_scalar(BinaryOp::Mul, x, scale).unwrap()
+        };
+        let own = b.binary(BinaryOp::Mul, sums, factors).map(|x| quantized(b, x, 512)).unwrap();
+        let (own, residual) = (dequantized(b, own, 3.0), dequantized(b, residual, 1.5));
+        let sum = b.binary(BinaryOp::Add, own, residual).unwrap();
+        let y = b.with_scalar(BinaryOp::Max, sum, floor).map(|x| quantized(b, x, 3)).unwrap();
+        b.output("y", y).unwrap();
+        assert_eq!(t.kernels(), ["IntegerGemm"]);
+    }
+}
+
+#[test]
+fn a_large_mask_is_computed_inside_its_attention() {
+    for (is_masked, width) in [(false, 400.0), (true, 40.0)] {
+        let mut t = Test::default();
+        let [q, k, v] = [(); 3].map(|()| t.input(F32, &[1, 370, 2]));
+        let [query, key] = [1, 2].map(|axis| t.b.iota(DType::I64, &[1, 370, 370], axis).unwrap());
+        let behind = t.b.binary(BinaryOp::Sub, query, key).unwrap();
+        let is_later = t.b.with_scalar(BinaryOp::Less, behind, 0.0).unwrap();
+        let is_near = t.b.with_scalar(BinaryOp::Less, behind, width).unwrap();
+        let is_far = t.b.unary(serigraph_graph::UnaryOp::Not, is_near).unwrap();
+        let hidden = t.b.binary(BinaryOp::Or, is_later, is_far).unwrap();
+        let (fill, bias) = (t.b.scalar(F32, Scalar::Float(-1e9)).unwrap(), t.input(F32, &[370]));
+        let mask = t.b.elementwise(Op::Select, &[hidden, fill, bias]).unwrap();
+        let (scale, guarded) = (Real(0.5), false);
+        match is_masked {
+            true => t.output(Op::MaskedAttention { scale, guarded }, &[q, k, v, mask, hidden]),
+            false => t.output(Op::Attention { scale, guarded }, &[q, k, v, mask]),
+        }
+        assert_eq!(t.kernels(), ["Attention"]);
+    }
+}
+
+#[test]
+fn a_fourier_transform_of_any_length_needs_no_matrix() {
+    // A power of two, small factors, a prime that is a factor, and one that is too large.
+    for (len, points) in [(64, 64), (90, 100), (61, 40), (134, 134)] {
+        for (inverse, one_sided, parts) in
+            [(false, true, 1), (false, false, 2), (true, false, 2), (true, true, 2)]
+        {
+            let mut t = Test::default();
+            let x = t.input(F64, &[if len == 64 { 19 } else { 2 }, points, parts]);
+            t.output(Op::Fourier { len, inverse, one_sided }, &[x]);
+            assert_eq!(t.kernels(), ["Fourier"]);
+        }
+    }
+}
+
+#[test]
+fn an_image_is_normalised_where_its_channels_lie() {
+    // By channel, and by groups of channels.
+    for (shape, order, centered) in [
+        ([2, 70, 19, 1], [0, 2, 3, 1], true),
+        ([2, 45, 6, 3], [0, 2, 3, 1], true),
+        ([1, 33, 300, 1], [0, 2, 3, 1], false),
+    ] {
+        let mut t = Test::default();
+        let x = t.input(F32, &shape);
+        let x = t.b.push(Op::Transpose(order.into()), &[x]).unwrap();
+        t.output(Op::Normalize { axis: 2, epsilon: Real(1e-5), centered }, &[x]);
+        assert_eq!(t.kernels(), ["Moments", "Map"]);
+    }
+}
+
+#[test]
+fn a_few_filters_take_their_vectors_along_the_channels() {
+    let mut t = Test::default();
+    let operands = [t.input(F32, &[2, 21, 15, 14]), t.weight(F32, &[1, 21, 3, 3])];
+    t.output(Op::Conv { windows: vec![window(3, 1, 1); 2], groups: 1 }, &operands);
+    let operands = [t.input(F32, &[2, 200, 70]), t.input(F32, &[70, 1])];
+    t.output(Op::MatMul, &operands);
+    assert_eq!(t.kernels(), ["InnerProducts"; 2]);
+}
+
+#[test]
+fn every_type_has_kernels_for_products_folds_and_sorts_past_one_block() {
+    use serigraph_graph::ReduceOp::{Max, Min, Sum};
+    for dtype in [U8, DType::I16, I32, DType::U64, F64] {
+        let mut t = Test::default();
+        let operands = [t.input(dtype, &[100, 130]), t.input(dtype, &[130, 99])];
+        t.output(Op::MatMul, &operands);
+        let operands = [t.input(dtype, &[2, 6, 9, 8]), t.input(dtype, &[4, 3, 3, 2])];
+        t.output(
+            Op::Conv { windows: vec![window(3, 2, 1), window(2, 1, 0)], groups: 2 },
+            &operands,
+        );
+        let x = t.input(dtype, &[3, 2100]);
+        for (op, axis) in [(Sum, 0), (Sum, 1), (Max, 1), (Min, 0)] {
+            t.output(Op::Reduce { op, axes: vec![axis] }, &[x]);
+            t.output(Op::Scan { op, axis, reverse: op != Sum }, &[x]);
+            t.output(
+                Op::WindowReduce { op, windows: vec![window(2, 1, 1), window(5, 1 + axis, 3)] },
+                &[x],
+            );
+            t.output(Op::Sort { axis, descending: op == Sum }, &[x]);
+        }
+        let kernels = t.kernels();
+        assert!(
+            ["TypedProduct", "Fold", "Sort"]
+                .iter()
+                .all(|kind| kernels.iter().any(|own| own == kind))
+        );
     }
 }

@@ -62,7 +62,7 @@ impl Backend for CudaBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        primitive != Primitive::Checked
+        !matches!(primitive, Primitive::Checked | Primitive::MaskedAttention | Primitive::Fourier)
             && !primitive.is_quantized()
             && !primitive.is_loop()
             && !primitive.is_gradient()

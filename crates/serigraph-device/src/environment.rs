@@ -3,15 +3,32 @@
 use std::collections::BTreeMap;
 use std::env::{self, VarError};
 
-use serigraph_core::DeviceType;
+use serigraph_core::{Capabilities, DeviceType};
+
+use crate::DeviceError;
 
 const IPU_MODEL: &str = "POPLAR_IPUMODEL";
 const COMPILE_ONLY: &str = "IPU_COMPILE_ONLY";
 const POPART_CACHE_DIR: &str = "POPART_CACHE_DIR";
 const POPXL_CACHE_DIR: &str = "POPXL_CACHE_DIR";
 const ENGINE_OPTIONS: &str = "POPLAR_ENGINE_OPTIONS";
-const NAMES: [&str; 5] =
-    [IPU_MODEL, COMPILE_ONLY, POPART_CACHE_DIR, POPXL_CACHE_DIR, ENGINE_OPTIONS];
+const INSTRUCTIONS: &str = "SERIGRAPH_INSTRUCTIONS";
+const NAMES: [&str; 6] =
+    [IPU_MODEL, COMPILE_ONLY, POPART_CACHE_DIR, POPXL_CACHE_DIR, ENGINE_OPTIONS, INSTRUCTIONS];
+
+/// The values of `SERIGRAPH_INSTRUCTIONS`, and what each allows.
+const INSTRUCTION_SETS: [(&str, Capabilities); 7] = {
+    use Capabilities as Set;
+    [
+        ("portable", Set::empty()),
+        ("avx2", Set::AVX2),
+        ("avx-vnni", Set::AVX2.union(Set::BYTE_DOTS)),
+        ("avx512", Set::AVX2.union(Set::AVX512)),
+        ("avx512-vnni", Set::AVX2.union(Set::AVX512).union(Set::BYTE_DOTS)),
+        ("neon", Set::NEON),
+        ("neon-dot", Set::NEON.union(Set::BYTE_DOTS)),
+    ]
+};
 
 /// A snapshot of the environment variables that Serigraph obeys. The default has none set.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -64,6 +81,20 @@ impl Environment {
     /// `POPLAR_ENGINE_OPTIONS`, unparsed.
     pub fn poplar_engine_options(&self) -> Option<&str> {
         self.get(ENGINE_OPTIONS)
+    }
+
+    /// The instructions that `SERIGRAPH_INSTRUCTIONS` lets the host's processor use: all, if it is
+    /// unset or empty.
+    pub fn instructions(&self) -> Result<Capabilities, DeviceError> {
+        let Some(given) = self.get(INSTRUCTIONS).map(str::trim).filter(|given| !given.is_empty())
+        else {
+            return Ok(Capabilities::all());
+        };
+        let known = INSTRUCTION_SETS.iter().find(|(name, _)| name.eq_ignore_ascii_case(given));
+        known.map(|&(_, set)| set).ok_or_else(|| DeviceError::UnknownInstructions {
+            given: given.into(),
+            known: INSTRUCTION_SETS.map(|(name, _)| name).join(", "),
+        })
     }
 
     fn get(&self, name: &str) -> Option<&str> {

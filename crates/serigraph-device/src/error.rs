@@ -27,6 +27,8 @@ pub enum DeviceError {
     Busy,
     #[error("there is no {device_type} device {id}; the only id of that type is 0")]
     NoSuchId { device_type: DeviceType, id: usize },
+    #[error("`SERIGRAPH_INSTRUCTIONS` is {given:?}; unset it, or set it to one of {known}")]
+    UnknownInstructions { given: String, known: String },
     #[error("cannot use {value} {what}; ask for 1 to {most}")]
     OutOfRange { what: &'static str, value: usize, most: usize },
     #[error(

@@ -18,10 +18,19 @@ pub(crate) fn capabilities() -> Capabilities {
     let mut found = Capabilities::empty();
     found.set(Capabilities::AVX2, has!("avx2", "fma", "f16c"));
     found.set(Capabilities::AVX512, has!("avx512f", "avx512vl", "avx512bw", "avx512dq"));
+    let is_wide = found.contains(Capabilities::AVX512);
+    found.set(Capabilities::BYTE_DOTS, if is_wide { has!("avx512vnni") } else { has!("avxvnni") });
     found
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
 pub(crate) fn capabilities() -> Capabilities {
-    if cfg!(target_feature = "neon") { Capabilities::NEON } else { Capabilities::empty() }
+    let mut found = Capabilities::NEON;
+    found.set(Capabilities::BYTE_DOTS, std::arch::is_aarch64_feature_detected!("dotprod"));
+    found
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub(crate) fn capabilities() -> Capabilities {
+    Capabilities::empty()
 }

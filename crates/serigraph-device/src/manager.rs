@@ -58,7 +58,8 @@ impl DeviceManager {
             let target = Target::ipu(device_type, IpuVersion::default(), 1);
             return vec![DeviceInfo::new(0, target)];
         }
-        let cpu = DeviceInfo::new(0, Target::cpu(host::threads(), host::capabilities()));
+        let allowed = self.environment.instructions().unwrap_or(Capabilities::all());
+        let cpu = DeviceInfo::new(0, Target::cpu(host::threads(), host::capabilities() & allowed));
         let cards = cards::discover(&self.sysfs).into_iter().enumerate().map(|(id, card)| {
             DeviceInfo::new(id, Target::ipu(DeviceType::Ipu, card.version, 1))
                 .with_pci_address(card.address)
@@ -147,7 +148,8 @@ impl DeviceManager {
             Some(threads) => in_range("threads", threads, MOST_THREADS)?,
             None => host::threads(),
         };
-        Ok(Resolved { asked, device_type, connection, count, threads })
+        let instructions = self.environment.instructions()?;
+        Ok(Resolved { asked, device_type, connection, count, threads, instructions })
     }
 
     fn discovered(&self, request: &Resolved) -> Result<Device, DeviceError> {
@@ -199,6 +201,7 @@ struct Resolved<'a> {
     connection: ConnectionType,
     count: usize,
     threads: usize,
+    instructions: Capabilities,
 }
 
 impl Resolved<'_> {
@@ -207,7 +210,8 @@ impl Resolved<'_> {
             return self.ipu_target(self.asked.ipu_version.unwrap_or_default(), self.count);
         }
         let threads_each = (self.threads / self.count).max(1);
-        Ok(Target::cpu(threads_each, host::capabilities()).with_device_count(self.count))
+        let capabilities = host::capabilities() & self.instructions;
+        Ok(Target::cpu(threads_each, capabilities).with_device_count(self.count))
     }
 
     fn ipu_target(&self, version: IpuVersion, count: usize) -> Result<Target, DeviceError> {

@@ -30,7 +30,10 @@ impl Backend for ReferenceBackend {
     }
 
     fn supports(&self, primitive: Primitive) -> bool {
-        !primitive.is_quantized() && !primitive.is_loop() && !primitive.is_gradient()
+        !matches!(primitive, Primitive::MaskedAttention | Primitive::Fourier)
+            && !primitive.is_quantized()
+            && !primitive.is_loop()
+            && !primitive.is_gradient()
     }
 
     fn load(

@@ -83,6 +83,19 @@ fn a_switch_is_on_for_exactly_four_spellings() {
 }
 
 #[test]
+fn the_environment_caps_the_instructions() {
+    use serigraph_core::Capabilities;
+    let machine = Machine::with_cards(&[]);
+    let under = |cap| {
+        let manager = machine.manager_in(&[("SERIGRAPH_INSTRUCTIONS", cap)]);
+        manager.target(&DeviceRequest::new()).map(|target| target.capabilities())
+    };
+    assert_eq!(under("portable"), Ok(Capabilities::empty()));
+    assert_eq!(under(" AVX2"), under("").map(|all| all & Capabilities::AVX2));
+    assert!(under("sse").unwrap_err().to_string().contains("one of portable, avx2"));
+}
+
+#[test]
 fn the_environment_keeps_only_what_is_obeyed() {
     let pairs =
         [("POPART_CACHE_DIR", ""), ("POPXL_CACHE_DIR", "xl"), ("POPLAR_ENGINE_OPTIONS", "{}")];

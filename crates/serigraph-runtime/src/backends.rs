@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serigraph_core::DeviceType;
+use serigraph_core::{DeviceType, Target};
 use serigraph_cpu::CpuBackend;
 use serigraph_device::{Backend, DeviceManager, Environment};
 
@@ -14,12 +14,11 @@ pub fn device_manager(environment: Environment) -> DeviceManager {
     manager
 }
 
-/// The built-in backend for a type of device, if there is one.
-pub fn backend_for(device_type: DeviceType) -> Option<Arc<dyn Backend>> {
-    match device_type {
-        DeviceType::Cpu | DeviceType::IpuModel | DeviceType::OfflineIpu => {
-            Some(Arc::new(CpuBackend::new()))
-        }
+/// The built-in backend for a target, if there is one.
+pub fn backend_for(target: &Target) -> Option<Arc<dyn Backend>> {
+    match target.device_type() {
+        DeviceType::Cpu => Some(Arc::new(CpuBackend::limited_to(target.capabilities()))),
+        DeviceType::IpuModel | DeviceType::OfflineIpu => Some(Arc::new(CpuBackend::new())),
         #[cfg(feature = "cuda")]
         DeviceType::Cuda => Some(Arc::new(serigraph_cuda::CudaBackend::new())),
         _ => None,

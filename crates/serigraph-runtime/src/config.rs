@@ -100,7 +100,7 @@ impl Config {
         let target = device.target();
         let engine = engine_for(&options, target, &manager)?;
         check_replica_flags(&options, &engine)?;
-        let backend = backend.or_else(|| backend_for(target.device_type()));
+        let backend = backend.or_else(|| backend_for(target));
         let backend = backend.ok_or(Error::NoBackend(target.device_type()))?;
         let effect =
             |key: &str| effect_in_training(key).filter(|_| trains).or(backend.option_effect(key));

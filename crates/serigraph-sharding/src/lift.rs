@@ -152,13 +152,19 @@ impl Lift<'_> {
             Op::MatMul | Op::QuantizedMatMul(_) if self.single.info(x[1]).rank() == 2 => {
                 return Ok(self.product(node)?);
             }
-            Op::Conv { .. } if !self.lifted.contains(&x[1]) => return Ok(self.conv(node)?),
+            Op::Conv { .. } | Op::QuantizedConv { .. }
+                if !x[1..].iter().any(|x| self.lifted.contains(x)) =>
+            {
+                return Ok(self.conv(node)?);
+            }
             &mut Op::Gather { axis } => return Ok(self.gather(x, axis)?),
             &mut Op::Scatter { axis, .. } => return Ok(self.indexed(node.op(), x, 2, axis)?),
             Op::MatMul
             | Op::BitCast(_)
             | Op::QuantizedMatMul(_)
             | Op::Attention { .. }
+            | Op::MaskedAttention { .. }
+            | Op::Fourier { .. }
             | Op::AttentionGradient { .. } => {}
             op if op.is_elementwise() => {}
             _ => shared = 0,
@@ -207,11 +213,11 @@ impl Lift<'_> {
 
     /// The rows join the convolution's own batch.
     fn conv(&mut self, node: &Node) -> Built {
-        let (x, weight) = (node.inputs()[0], self.copies[&node.inputs()[1]]);
-        let mut merged = self.single.shape(x).to_vec();
+        let mut operands = Vec::from_iter(node.inputs().iter().map(|x| self.copies[x]));
+        let mut merged = self.single.shape(node.inputs()[0]).to_vec();
         merged[0] *= self.rows;
-        let x = self.b.reshape(self.copies[&x], &merged)?;
-        let y = self.b.push(node.op().clone(), &[x, weight])?;
+        operands[0] = self.b.reshape(operands[0], &merged)?;
+        let y = self.b.push(node.op().clone(), &operands)?;
         self.b.reshape(y, &behind(self.rows, self.single.shape(node.result())))
     }
 

@@ -152,17 +152,21 @@ pub(crate) fn links(graph: &Graph, node: &Node) -> Vec<Link> {
             links.push(link(&[query, None, None, query, query, query], flow));
             links
         }
-        Op::Conv { groups, .. } => {
+        Op::Conv { groups, .. } | Op::QuantizedConv { groups, .. } => {
             let mut links = straight(1, &|axis| axis == 0);
             if *groups == 1 {
-                links.push(link(&[None, Some(0)], Axis(1)));
+                links.push(link(&[None, Some(0), None, Some(0), Some(0)], Axis(1)));
+            }
+            // Each part would add the bias.
+            if *groups == 1 && count < 5 {
                 links.push(link(&[Some(1), Some(1)], Partial(ReduceOp::Sum)));
             }
             links
         }
-        Op::Attention { .. } => {
-            let mut links = straight(count, &|axis| axis + 2 < rank);
-            links.push(link(&[Some(rank - 2), None, None, Some(rank - 2)], Axis(rank - 2)));
+        Op::Fourier { .. } => straight(1, &|axis| axis + 2 < rank),
+        Op::Attention { .. } | Op::MaskedAttention { .. } => {
+            let (mut links, query) = (straight(count, &|axis| axis + 2 < rank), Some(rank - 2));
+            links.push(link(&[query, None, None, query, query], Axis(rank - 2)));
             links.push(link(&[None, None, Some(rank - 1)], Axis(rank - 1)));
             links
         }

@@ -58,6 +58,7 @@ fn each_primitive_says_where_a_split_axis_goes() {
             vec![bytes(&[2, 3, 4]), bytes(&[2, 4, 5]), bytes(&[2, 3, 1]), bytes(&[2, 1, 5])],
             "01+ 0+2 01- 0-2",
         ),
+        (Op::Fourier { len: 3, inverse: false, one_sided: false }, vec![floats(&[2, 3, 2])], "0--"),
         (gradient(AttentionOperand::Queries), attended(), "01- 0-- 0-- 01- 01- 01-"),
         (gradient(AttentionOperand::Keys), attended(), "0+- 0-- 0-- 0+- 0+- 0+-"),
         (filters(1), vec![x(), floats(&[2, 6, 3])], "+1- +0-"),

@@ -150,7 +150,8 @@ fn delayed_updates_hold_all_gradients_and_summed_gradients_all_their_parts() {
     let batch = Batch::of_text(1, 1);
     let [parts, whole] =
         [true, false].map(|on| ipu(&bytes, &batch, &format!("decomposeGradSum = {on}")));
-    assert!(whole >= parts + 4 * 4 * 256 * 256, "{whole} {parts}");
+    // The two peaks fall at different steps, and so differ in a row of activations too.
+    assert!(whole + 4 * 256 >= parts + 4 * 4 * 256 * 256, "{whole} {parts}");
 }
 
 #[test]

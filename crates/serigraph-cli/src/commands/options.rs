@@ -25,7 +25,7 @@ pub(crate) fn options(
     options.validate().map_err(serigraph::Error::from)?;
     let engine = derive_engine_options(&options, &device_manager(Environment::from_process()))?;
     let device_type = engine.target().device_type();
-    let backend = backend_for(device_type);
+    let backend = backend_for(engine.target());
     let listed = options.list(device_type, &|key| {
         effect_in_training(key)
             .filter(|_| args.train)

@@ -18,8 +18,7 @@ pub(crate) fn selftest(settings: &Settings, out: &mut impl Write) -> Result<(), 
     options.validate().map_err(Error::from)?;
     let device = manager.acquire(&DeviceRequest::from_options(&options)).map_err(Error::from)?;
     let (target, threads) = (device.target(), device.host_threads());
-    let backend =
-        backend_for(target.device_type()).ok_or(Error::NoBackend(target.device_type()))?;
+    let backend = backend_for(target).ok_or(Error::NoBackend(target.device_type()))?;
     let effect = |key: &str| backend.option_effect(key);
     options.check_effects(target.device_type(), &effect).map_err(Error::from)?;
 

@@ -71,7 +71,8 @@ impl Work {
                 work.weight_bytes += graph.info(right).bytes() as u128;
             }
             // An 8-bit product is so much quicker that a weight holds it up as a float one would.
-            if let (Op::QuantizedMatMul(_), &[_, right, ..]) = (node.op(), node.inputs())
+            if let (Op::QuantizedMatMul(_) | Op::QuantizedConv { .. }, &[_, right, ..]) =
+                (node.op(), node.inputs())
                 && !varies[right.index()]
             {
                 work.weight_bytes +=

@@ -10,17 +10,15 @@ use std::time::{Duration, Instant};
 
 use serigraph_device::threads::lock;
 use serigraph_device::{AlignedBytes, BackendError};
-use serigraph_graph::UnaryOp;
 
-use super::matmul::int8_tile::Multiplier;
 use super::matmul::tile::{TILE_ROWS, Tile};
-use super::{Chain, FastKernel, Instruction, Simd};
+use super::{Action, Chain, FastKernel, Instruction, Simd};
 
 /// To store a vector of a result, with its share of starting a tile or a line.
 const STORE: f64 = 7.0;
 
-/// For one element on the reference evaluator.
-pub(crate) const PLAIN_COST: f64 = 60.0;
+/// For one element, by a function of the C library.
+const CALL: f64 = 40.0;
 
 /// About the least that is handed to another thread.
 pub(crate) const TASK_COST: f64 = 16e3;
@@ -63,13 +61,15 @@ fn time_tiles(simd: Simd) -> Result<f64, BackendError> {
 impl Chain {
     /// For each vector of its result.
     fn cost(&self) -> f64 {
-        let each = if self.epilogue().is_some() { 0.5 } else { 3.0 };
-        let cost = |(instruction, _): &(Instruction, _)| match instruction {
-            Instruction::Unary(UnaryOp::Not | UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Round, _) => {
-                each
+        use Action::*;
+        let cost = |instruction: &Instruction| match instruction.action {
+            Rem | Pow => 8.0 * CALL,
+            Exp | Log | Sin | Cos | Tanh | Sigmoid | Erf | Gelu | GeluTanh | GeluSlope | Silu => {
+                25.0
             }
-            Instruction::Unary(..) | Instruction::GeluSlope(_) => 25.0,
-            _ => each,
+            Div | DivInto | Sqrt | Quantize => 8.0,
+            Set => 0.0,
+            _ => 1.0,
         };
         STORE + self.code().iter().map(cost).sum::<f64>()
     }
@@ -97,7 +97,7 @@ impl FastKernel {
                 rows * gemm.shape.words() as f64 / lanes + vectors * gemm.chain.cost()
             }
             Self::IntegerGemm(gemm) => {
-                let each = if Multiplier::best(simd).parts() == 1 { 0.125 } else { 0.5 };
+                let each = if simd.parts().1 { 0.125 } else { 0.25 };
                 each * spelled + vectors * (STORE + gemm.chain.as_ref().map_or(0.0, Chain::cost))
             }
             Self::Lines(lines) => {
@@ -109,13 +109,21 @@ impl FastKernel {
             Self::Copy(copy) if copy.parts.iter().all(|part| part.columns.stride <= 1) => {
                 STORE * vectors
             }
-            Self::Pick(pick) if pick.run >= simd.lanes() => STORE * vectors,
-            Self::Copy(_) | Self::Pick(_) | Self::PackPanels(_) => 1.5 * lanes * vectors,
-            Self::Draw(draw) if draw.is_normal => PLAIN_COST * lanes * vectors,
+            Self::Gather(gather) => STORE * vectors * (1.0 + lanes / gather.addresses.run as f64),
+            Self::Scatter(scatter) => {
+                STORE * vectors
+                    + flops as f64 * (1.0 / lanes + STORE / scatter.addresses.run.max(1) as f64)
+            }
+            Self::Copy(_) | Self::Iota(_) | Self::PackPanels(_) => 1.5 * lanes * vectors,
+            Self::Draw(draw) if draw.is_normal => 2.0 * CALL * lanes * vectors,
             Self::Draw(_) => 4.0 * STORE * vectors,
-            Self::TypedMap(map) => 2.0 * map.elements() as f64,
+            Self::TypedMap(map) => map.weight() as f64 * map.elements() as f64,
             Self::Sort(sort) => 6.0 * sort.elements() as f64 + 30.0 * lanes * vectors,
-            Self::Narrow(_) => 2.0 * STORE * vectors,
+            Self::Fourier(_) => flops as f64 / 2.0,
+            Self::InnerProducts(_) => spelled + 4.0 * lanes * vectors,
+            Self::Fold(fold) => fold.work() as f64,
+            Self::Moments(moments) => 4.0 * moments.sizes.iter().product::<usize>() as f64 / lanes,
+            Self::TypedProduct(_) => 2.0 * spelled + lanes * vectors,
             Self::Recurrent(_) => 2.0 * spelled,
             Self::Trees(_) => 6.0 * flops as f64,
             Self::Extremes(_) => 3.0 * spelled,

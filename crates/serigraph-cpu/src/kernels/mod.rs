@@ -9,6 +9,7 @@ mod attention;
 mod conv;
 mod cost;
 mod elementwise;
+mod fourier;
 mod matmul;
 mod movement;
 mod recurrent;
@@ -21,27 +22,31 @@ mod trees;
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use serigraph_graph::SharedBytes;
+use serigraph_graph::{Fault, SharedBytes};
 
-pub(crate) use self::attention::forward::Attention;
+pub(crate) use self::attention::forward::{Attention, Mask};
 pub(crate) use self::attention::gradient::{AttentionGradient, Mixture, Scores};
 pub(crate) use self::conv::pool::{Pool, Sliding, SlidingAxis};
 pub(crate) use self::conv::unpool::Unpool;
-pub(crate) use self::conv::{Conv, FilterGradient, PackFilters};
-pub(crate) use self::cost::{PLAIN_COST, TASK_COST, calibrate};
-pub(crate) use self::elementwise::chain::{Chain, Instruction, Register};
+pub(crate) use self::conv::{Conv, FilterGradient, InnerProducts, PackFilters};
+pub(crate) use self::cost::{TASK_COST, calibrate};
+pub(crate) use self::elementwise::chain::Chain;
 pub(crate) use self::elementwise::draw::{Counter, Draw};
+pub(crate) use self::elementwise::fold::{Fold, Span};
+pub(crate) use self::elementwise::instruction::{Action, Instruction, Source};
 pub(crate) use self::elementwise::lines::{LineOp, Lines, Unstable};
 pub(crate) use self::elementwise::map::Map;
-pub(crate) use self::elementwise::narrow::Narrow;
+pub(crate) use self::elementwise::moments::Moments;
 pub(crate) use self::elementwise::quantize::{Extremes, Floats, Grid, OneElement, Quantize};
-pub(crate) use self::elementwise::typed::{Function, TypedMap};
+pub(crate) use self::elementwise::typed::{Iota, TypedMap, TypedStep};
+pub(crate) use self::fourier::Fourier;
 pub(crate) use self::matmul::gemm::{Gemm, Left};
-pub(crate) use self::matmul::int8::{Coding, IntegerGemm};
+pub(crate) use self::matmul::int8::{Coding, IntegerGemm, IntegerRows};
 pub(crate) use self::matmul::panels::{PanelRange, Panels};
+pub(crate) use self::matmul::typed::TypedProduct;
 pub(crate) use self::movement::copy::Copy;
+pub(crate) use self::movement::indexed::{Addresses, Gather, Index, Scatter};
 pub(crate) use self::movement::load::load;
-pub(crate) use self::movement::pick::Pick;
 pub(crate) use self::recurrent::Recurrent;
 pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::simd::Simd;
@@ -59,8 +64,14 @@ pub(crate) enum FastKernel {
     Gemm(Gemm),
     Lines(Lines),
     Map(Map),
-    Narrow(Narrow),
-    Pick(Pick),
+    Moments(Moments),
+    Gather(Gather),
+    Scatter(Box<Scatter>),
+    Fold(Fold),
+    Fourier(Fourier),
+    InnerProducts(Box<InnerProducts>),
+    Iota(Iota),
+    TypedProduct(Box<TypedProduct>),
     Pool(Pool),
     IntegerGemm(Box<IntegerGemm>),
     PackPanels(Panels),
@@ -76,6 +87,26 @@ pub(crate) enum FastKernel {
     TypedMap(TypedMap),
 }
 
+/// Why a kernel stopped.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// A weight that is off chip could not be read.
+    Read(io::Error),
+    Fault(Fault),
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Read(error)
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
 /// A packed operand that a kernel can read piece by piece.
 pub(crate) struct Pieces {
     pub(crate) slot: usize,
@@ -88,7 +119,7 @@ impl FastKernel {
     pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
         match self {
             Self::AttentionGradient(kernel) => kernel.scratch_floats(),
-            Self::Attention(kernel) => kernel.scratch_floats(),
+            Self::Attention(kernel) => kernel.scratch_floats(simd),
             Self::Conv(kernel) => kernel.scratch_floats(simd),
             Self::FilterGradient(kernel) => kernel.scratch_floats(simd),
             Self::PackFilters(_) | Self::Trees(_) => 0,
@@ -98,8 +129,15 @@ impl FastKernel {
             Self::Gemm(kernel) => kernel.scratch_floats(simd),
             Self::Lines(kernel) => kernel.scratch_floats(simd),
             Self::Map(kernel) => kernel.chain.scratch_floats(simd),
-            Self::Draw(_) | Self::Narrow(_) | Self::TypedMap(_) => 0,
-            Self::Copy(_) | Self::Pick(_) | Self::Pool(_) => 0,
+            Self::Moments(kernel) => kernel.scratch_floats(),
+            Self::Gather(kernel) => kernel.addresses.scratch_floats(),
+            Self::Scatter(kernel) => kernel.addresses.scratch_floats(),
+            Self::Fold(kernel) => kernel.scratch_floats(),
+            Self::Fourier(kernel) => kernel.scratch_floats(),
+            Self::InnerProducts(kernel) => kernel.scratch_floats(simd),
+            Self::TypedMap(kernel) => kernel.scratch_floats(),
+            Self::TypedProduct(kernel) => kernel.scratch_floats(),
+            Self::Draw(_) | Self::Iota(_) | Self::Copy(_) | Self::Pool(_) => 0,
             Self::IntegerGemm(kernel) => kernel.scratch_floats(simd),
             Self::PackPanels(_) | Self::Extremes(_) | Self::Grid(_) | Self::Quantize(_) => 0,
         }
@@ -118,6 +156,7 @@ impl FastKernel {
             }
             Self::Map(kernel) => kernel.chain.can_overwrite(slot),
             Self::IntegerGemm(kernel) => kernel.can_overwrite(slot),
+            Self::Scatter(kernel) => kernel.can_overwrite(slot),
             _ => false,
         }
     }
@@ -142,47 +181,47 @@ impl FastKernel {
         reads: &[&[u8]],
         off_chip: impl Fn(usize) -> Option<&'w SharedBytes>,
         result: &mut [u8],
-    ) -> io::Result<()> {
-        let in_pieces = match self {
-            Self::Conv(kernel) => off_chip(kernel.filters)
-                .map(|weight| kernel.run_off_chip(scheduler, reads, weight, result)),
-            Self::Gemm(kernel) => off_chip(kernel.right)
-                .map(|weight| kernel.run_off_chip(scheduler, reads, weight, result)),
-            Self::IntegerGemm(kernel) => off_chip(kernel.right)
-                .map(|weight| kernel.run_off_chip(scheduler, reads, weight, result)),
-            _ => None,
-        };
-        in_pieces.unwrap_or_else(|| {
-            self.run_on_chip(scheduler, reads, result);
-            Ok(())
-        })
-    }
-
-    fn run_on_chip(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
+    ) -> Result<(), Failure> {
         match self {
+            Self::Conv(kernel) => match off_chip(kernel.filters) {
+                Some(weight) => kernel.run_off_chip(scheduler, reads, weight, result)?,
+                None => kernel.run(scheduler, reads, result),
+            },
+            Self::Gemm(kernel) => match off_chip(kernel.right) {
+                Some(weight) => kernel.run_off_chip(scheduler, reads, weight, result)?,
+                None => kernel.run(scheduler, reads, result),
+            },
+            Self::IntegerGemm(kernel) => match off_chip(kernel.right) {
+                Some(weight) => kernel.run_off_chip(scheduler, reads, weight, result)?,
+                None => kernel.run(scheduler, reads, result),
+            },
+            Self::Gather(kernel) => kernel.run(scheduler, reads, off_chip(0), result)?,
+            Self::Scatter(kernel) => kernel.run(scheduler, reads, result)?,
+            Self::TypedMap(kernel) => kernel.run(scheduler, reads, result)?,
+            Self::TypedProduct(kernel) => kernel.run(scheduler, reads, result),
+            Self::Moments(kernel) => kernel.run(scheduler, reads[0], result),
+            Self::Fold(kernel) => kernel.run(scheduler, reads[0], result),
+            Self::Fourier(kernel) => kernel.run(scheduler, reads, result),
+            Self::InnerProducts(kernel) => kernel.run(scheduler, reads, result),
+            Self::Iota(kernel) => kernel.run(scheduler, result),
             Self::AttentionGradient(kernel) => kernel.run(scheduler, reads, result),
             Self::Attention(kernel) => kernel.run(scheduler, reads, result),
-            Self::Conv(kernel) => kernel.run(scheduler, reads, result),
             Self::FilterGradient(kernel) => kernel.run(scheduler, reads, result),
             Self::PackFilters(kernel) => kernel.run(scheduler, reads[0], result),
             Self::Unpool(kernel) => kernel.run(scheduler, reads, result),
             Self::Recurrent(kernel) => kernel.run(scheduler, reads, result),
             Self::Trees(kernel) => kernel.run(scheduler, reads, result),
             Self::Copy(kernel) => kernel.run(scheduler, reads, result),
-            Self::Gemm(kernel) => kernel.run(scheduler, reads, result),
             Self::Lines(kernel) => kernel.run(scheduler, reads, result),
             Self::Map(kernel) => kernel.run(scheduler, reads, result),
-            Self::TypedMap(kernel) => kernel.run(scheduler, reads, result),
             Self::Sort(kernel) => kernel.run(scheduler, reads, result),
             Self::Draw(kernel) => kernel.run(scheduler, reads, result),
-            Self::Narrow(kernel) => kernel.run(scheduler, reads, result),
-            Self::Pick(kernel) => kernel.run(scheduler, reads[0], result),
             Self::Pool(kernel) => kernel.run(scheduler, reads, result),
-            Self::IntegerGemm(kernel) => kernel.run(scheduler, reads, result),
             Self::PackPanels(panels) => panels.run(scheduler, reads[0], result),
             Self::Extremes(kernel) => kernel.run(scheduler, reads, result),
             Self::Grid(kernel) => kernel.run(reads, result),
             Self::Quantize(kernel) => kernel.run(scheduler, reads, result),
         }
+        Ok(())
     }
 }

@@ -3,16 +3,25 @@
 
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp, SimdUnaryOp};
-use rten_vecmath::{Sigmoid, Tanh};
+use rten_vecmath::Sigmoid;
 use serde::{Deserialize, Serialize};
 use serigraph_graph::Cell;
 
 use super::matmul::panels::PanelShape;
-use super::matmul::tile::{TILE_ROWS, Tile};
+use super::matmul::tile::{TILE_ROWS, Tile, Wide};
 use super::scheduler::{Shared, share};
 use super::simd::load_or;
 use super::{Scheduler, Simd};
 use crate::matrix::Matrix;
+
+struct Tanh;
+
+impl SimdUnaryOp<f32> for Tanh {
+    #[inline(always)]
+    fn eval<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
+        super::elementwise::curves::tanh(isa, [x])[0]
+    }
+}
 
 /// The rows of a task. They share each panel while it is in the first-level cache.
 const MOST_ROWS: usize = 4 * TILE_ROWS;
@@ -91,7 +100,7 @@ impl SimdOp for Gates<'_> {
                     let added = ops.mul(gate!(Sigmoid, 0), gate!(Tanh, 3));
                     let cell = ops.mul_add(gate!(Sigmoid, 2), ops.load(&second[at..]), added);
                     ops.store(cell, &mut second[at..]);
-                    ops.mul(gate!(Sigmoid, 1), Tanh {}.eval(isa, cell))
+                    ops.mul(gate!(Sigmoid, 1), Tanh.eval(isa, cell))
                 }
             };
             ops.store(new, &mut first[at..]);
@@ -109,22 +118,28 @@ impl Recurrent {
         let (shape, tiles) = (self.shape, rows.div_ceil(TILE_ROWS));
         let (a_stride, c_stride) =
             (2 * shape.padded_columns(), self.cell.gates() * shape.padded_columns());
-        for panel in 0..shape.count() {
+        let mut panel = 0;
+        while panel < shape.count() {
             let (columns, width) = shape.panel(panel);
+            let fits =
+                |panels: &usize| columns.start + panels * shape.width <= shape.padded_columns();
+            let wide = Wide::panels(simd, rows).filter(fits);
             for rows in (0..tiles).map(|tile| share(rows, tiles, tile)) {
-                simd.run(Tile {
+                let tile = Tile {
                     rows: rows.len(),
                     columns: width,
                     depth: shape.depth,
                     a: &state[rows.start * a_stride..],
                     a_stride,
-                    b: &matrix[shape.span(panel..panel + 1)],
+                    b: &matrix[shape.span(panel..shape.count())],
                     c: &mut sums[rows.start * c_stride + columns.start..],
                     c_stride,
                     accumulate: false,
                     upcoming: &[],
-                });
+                };
+                if wide.is_some() { simd.run(Wide(tile, width)) } else { simd.run(tile) }
             }
+            panel += wide.unwrap_or(1);
         }
     }
 
@@ -170,8 +185,11 @@ impl Recurrent {
                         simd.run(Gates { cell, phase, x, bias, sums, states });
                     }
                 };
-                for gate in 0..gates {
-                    let is_reset = gate == 2 && cell == Cell::Gru { resets_last: false };
+                let resets_first = cell == Cell::Gru { resets_last: false };
+                // Going to and fro, a step starts with the matrices that are still in the cache.
+                let goes_back = count % 2 == 1 && !resets_first;
+                for gate in (0..gates).map(|gate| if goes_back { gates - 1 - gate } else { gate }) {
+                    let is_reset = gate == 2 && resets_first;
                     if is_reset {
                         finish(Phase::Reset, sums, states);
                     }

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serigraph_device::Team;
+use serigraph_device::threads::lock;
 
 use super::{Simd, Unstable};
 
@@ -93,6 +94,24 @@ impl<'a> Scheduler<'a> {
         }
     }
 
+    /// As [`run`](Self::run), for tasks that can fail. It gives the failure of the first that does.
+    pub(super) fn try_run<E: Send>(
+        &mut self,
+        tasks: usize,
+        run: impl Fn(usize, &mut [f32]) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        let first = Mutex::new(None::<(usize, E)>);
+        self.run(tasks, |task, scratch| {
+            if let Err(failure) = run(task, scratch) {
+                let mut first = lock(&first);
+                if first.as_ref().is_none_or(|(earlier, _)| task < *earlier) {
+                    *first = Some((task, failure));
+                }
+            }
+        });
+        lock(&first).take().map_or(Ok(()), |(_, failure)| Err(failure))
+    }
+
     /// As [`run`](Self::run), but each thread's last task comes in parts, so that the threads end
     /// together. `run` is also given which part to do.
     pub(super) fn run_tapered(
@@ -147,6 +166,11 @@ impl Drop for Scheduler<'_> {
 pub(super) fn share(total: usize, parts: usize, part: usize) -> Range<usize> {
     let start = |part: usize| total / parts * part + part.min(total % parts);
     start(part)..start(part + 1)
+}
+
+/// Cuts a thread's scratch into parts.
+pub(super) fn carve<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
+    lens.map(|len| scratch.split_off_mut(..len).expect("the step declared its scratch"))
 }
 
 /// Part number `index` of a task that is cut into `count`.

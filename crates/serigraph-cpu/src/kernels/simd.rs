@@ -6,9 +6,9 @@ use rten_simd::{Isa, Simd as _, SimdOp};
 use serigraph_core::Capabilities;
 use serigraph_graph::ReduceOp;
 
-/// An instruction set. Holding one proves that this processor has it.
+/// A set of vector instructions. Holding one proves that this processor has it.
 #[derive(Clone, Copy)]
-pub(crate) enum Simd {
+pub(super) enum Vectors {
     #[cfg(target_arch = "x86_64")]
     Avx512(isa::Avx512Isa),
     #[cfg(target_arch = "x86_64")]
@@ -18,31 +18,61 @@ pub(crate) enum Simd {
     Portable(GenericIsa),
 }
 
+impl Vectors {
+    /// Whether this processor has dot products of bytes on these vectors.
+    fn have_dots(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => is_x86_feature_detected!("avx512vnni"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => is_x86_feature_detected!("avxvnni"),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => std::arch::is_aarch64_feature_detected!("dotprod"),
+            Self::Portable(_) => false,
+        }
+    }
+}
+
+/// The instructions that kernels use.
+#[derive(Clone, Copy)]
+pub(crate) struct Simd {
+    vectors: Vectors,
+    has_dots: bool,
+}
+
 impl Simd {
     pub(crate) fn widest(allowed: Capabilities) -> Self {
-        let candidates: [(Capabilities, Option<Self>); _] = [
+        let candidates: [(Capabilities, Option<Vectors>); _] = [
             #[cfg(target_arch = "x86_64")]
-            (Capabilities::AVX512, isa::Avx512Isa::new().map(Self::Avx512)),
+            (Capabilities::AVX512, isa::Avx512Isa::new().map(Vectors::Avx512)),
             #[cfg(target_arch = "x86_64")]
-            (Capabilities::AVX2, isa::Avx2Isa::new().map(Self::Avx2)),
+            (Capabilities::AVX2, isa::Avx2Isa::new().map(Vectors::Avx2)),
             #[cfg(target_arch = "aarch64")]
-            (Capabilities::NEON, isa::ArmNeonIsa::new().map(Self::Neon)),
+            (Capabilities::NEON, isa::ArmNeonIsa::new().map(Vectors::Neon)),
         ];
         let mut usable = candidates.into_iter().filter(|(needs, _)| allowed.contains(*needs));
-        usable.find_map(|(_, simd)| simd).unwrap_or(Self::Portable(GenericIsa::new()))
+        let vectors =
+            usable.find_map(|(_, found)| found).unwrap_or(Vectors::Portable(GenericIsa::new()));
+        Self { vectors, has_dots: allowed.contains(Capabilities::BYTE_DOTS) && vectors.have_dots() }
+    }
+
+    /// Its vectors, and whether this processor's dot products of bytes may be used on them.
+    #[inline]
+    pub(super) fn parts(self) -> (Vectors, bool) {
+        (self.vectors, self.has_dots)
     }
 
     /// The backend's name, the floats in a vector, and how many vectors wide a tile can be with
     /// all its sums in registers.
     fn facts(self) -> (&'static str, usize, usize) {
-        match self {
+        match self.vectors {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(isa) => ("cpu-avx512", isa.f32().len(), 4),
+            Vectors::Avx512(isa) => ("cpu-avx512", isa.f32().len(), 4),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(isa) => ("cpu-avx2", isa.f32().len(), 2),
+            Vectors::Avx2(isa) => ("cpu-avx2", isa.f32().len(), 2),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(isa) => ("cpu-neon", isa.f32().len(), 4),
-            Self::Portable(isa) => ("cpu-portable", isa.f32().len(), 2),
+            Vectors::Neon(isa) => ("cpu-neon", isa.f32().len(), 4),
+            Vectors::Portable(isa) => ("cpu-portable", isa.f32().len(), 2),
         }
     }
 
@@ -85,17 +115,34 @@ impl Simd {
         fn baseline<Op: SimdOp>(isa: impl Isa, op: Op) -> Op::Output {
             op.eval(isa)
         }
-        match self {
+        match self.vectors {
             // SAFETY: the token is only made on a processor with these features.
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(isa) => unsafe { avx512(isa, op) },
+            Vectors::Avx512(isa) => unsafe { avx512(isa, op) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(isa) => unsafe { avx2(isa, op) },
+            Vectors::Avx2(isa) => unsafe { avx2(isa, op) },
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(isa) => baseline(isa, op),
-            Self::Portable(isa) => baseline(isa, op),
+            Vectors::Neon(isa) => baseline(isa, op),
+            Vectors::Portable(isa) => baseline(isa, op),
         }
+    }
+
+    /// Runs plain loops, which the compiler vectorises. `loops` must be `#[inline(always)]`. They
+    /// mostly wait on memory, so AVX-512 shares AVX2's copy.
+    #[inline(always)]
+    pub(crate) fn run_loops<T>(self, loops: impl FnOnce() -> T) -> T {
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn avx2<T>(loops: impl FnOnce() -> T) -> T {
+            loops()
+        }
+        #[cfg(target_arch = "x86_64")]
+        if self.lanes() >= 8 {
+            // SAFETY: both instruction sets with so many lanes have these features.
+            return unsafe { avx2(loops) };
+        }
+        loops()
     }
 }
 
@@ -151,14 +198,21 @@ pub(super) fn combine<I: Isa>(isa: I, op: ReduceOp, a: I::F32, b: I::F32) -> I::
 
 /// `op` over the lanes of one vector.
 #[inline(always)]
-pub(super) fn across<I: Isa>(isa: I, op: ReduceOp, vector: I::F32) -> f32 {
-    let lanes = vector.to_array().into_iter();
-    match op {
-        ReduceOp::Max => lanes.fold(identity(op), |a, b| if a >= b || a.is_nan() { a } else { b }),
-        ReduceOp::Min => lanes.fold(identity(op), |a, b| if a <= b || a.is_nan() { a } else { b }),
-        ReduceOp::Product => lanes.product(),
-        _ => isa.f32().sum(vector),
+pub(super) fn across<I: Isa>(_: I, op: ReduceOp, vector: I::F32) -> f32 {
+    let mut lanes = [identity(op); 16];
+    lanes.iter_mut().zip(vector.to_array()).for_each(|(lane, value)| *lane = value);
+    for half in [8, 4, 2, 1] {
+        for at in 0..half {
+            let (a, b) = (lanes[at], lanes[at + half]);
+            lanes[at] = match op {
+                ReduceOp::Max => std::hint::select_unpredictable(a >= b || a.is_nan(), a, b),
+                ReduceOp::Min => std::hint::select_unpredictable(a <= b || a.is_nan(), a, b),
+                ReduceOp::Product => a * b,
+                _ => a + b,
+            };
+        }
     }
+    lanes[0]
 }
 
 pub(super) fn identity(op: ReduceOp) -> f32 {
@@ -167,5 +221,18 @@ pub(super) fn identity(op: ReduceOp) -> f32 {
         ReduceOp::Min => f32::INFINITY,
         ReduceOp::Product => 1.0,
         _ => 0.0,
+    }
+}
+
+/// The greater or the lesser of `x` and `bound`. A NaN stays, and so does the sign of a zero.
+#[inline(always)]
+pub(super) fn bounded<I: Isa>(isa: I, op: ReduceOp, x: I::F32, bound: I::F32) -> I::F32 {
+    let ops = isa.f32();
+    // AVX's own instructions give their second operand in both cases.
+    match (op, cfg!(target_arch = "x86_64") && ops.len() >= 8) {
+        (ReduceOp::Max, true) => ops.max(bound, x),
+        (ReduceOp::Max, false) => ops.select(bound, x, ops.gt(bound, x)),
+        (_, true) => ops.min(bound, x),
+        (_, false) => ops.select(bound, x, ops.lt(bound, x)),
     }
 }

@@ -1,4 +1,4 @@
-//! The positions of the first few elements of each line in sorted order, or of all of a short one.
+//! The positions of the first few elements of each line in sorted order, or of all of them.
 
 use serde::{Deserialize, Serialize};
 use serigraph_core::{DType, Scalar};
@@ -30,7 +30,14 @@ impl Sort {
         self.source.columns.len.min(2 * self.count + SPARE)
     }
 
+    fn is_whole(&self) -> bool {
+        self.count == self.source.columns.len
+    }
+
     pub(crate) fn scratch_floats(&self) -> usize {
+        if self.is_whole() {
+            return 0;
+        }
         (self.candidates() * size_of::<Entry>() / size_of::<f32>()).next_multiple_of(16)
     }
 
@@ -45,6 +52,10 @@ impl Sort {
             rows,
             self.elements().saturating_mul(4),
             |rows, out, scratch| {
+                if self.is_whole() {
+                    let lines = bytemuck::cast_slice_mut(out).chunks_exact_mut(self.count);
+                    return rows.zip(lines).for_each(|(row, out)| self.all_of(bytes, row, out));
+                }
                 let entries = bytemuck::cast_slice_mut(&mut scratch[..self.scratch_floats()]);
                 let entries = &mut entries[..self.candidates()];
                 for (row, out) in rows.zip(out.as_chunks_mut().0.chunks_exact_mut(self.count)) {
@@ -55,6 +66,32 @@ impl Sort {
                 }
             },
         );
+    }
+
+    /// Sorts a whole row within its result.
+    fn all_of(&self, bytes: &[u8], row: usize, out: &mut [u64]) {
+        let (start, stride) = (self.source.at(row, 0), self.source.columns.stride);
+        let element = |column: u64| {
+            Scalar::read(self.dtype, bytes, start.wrapping_add_signed(column as isize * stride))
+        };
+        let flip = if self.descending { u64::MAX } else { 0 };
+        let key = |column: u64| sort_key(element(column), self.dtype) ^ flip;
+        // A position shares its word with the leading bits in which the keys differ.
+        let columns = 0..out.len() as u64;
+        out.iter_mut().zip(columns.clone()).for_each(|(out, column)| *out = key(column));
+        let least = out.iter().copied().min().unwrap_or(0);
+        let varied = out.iter().fold(0, |bits, key| bits | (key - least));
+        let (shift, positions) = (varied.leading_zeros() % 64, columns.end.next_power_of_two() - 1);
+        for (out, column) in out.iter_mut().zip(columns) {
+            *out = (*out - least) << shift & !positions | column;
+        }
+        out.sort_unstable();
+        if varied << shift & positions != 0 {
+            for ties in out.chunk_by_mut(|a, b| (a ^ b) & !positions == 0) {
+                ties.sort_unstable_by_key(|word| (key(word & positions), word & positions));
+            }
+        }
+        out.iter_mut().for_each(|word| *word &= positions);
     }
 
     /// Whether `floats` all come after `worst` or tie with it. It has no branch, so it is vectorised.

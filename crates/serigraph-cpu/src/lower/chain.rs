@@ -1,89 +1,172 @@
-//! Lowers elementwise nodes: a fusion group into a chain, and others by themselves.
+//! Lowers groups of elementwise nodes: as chains of `float32`, or as typed maps.
+
+use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
-use serigraph_core::DType;
-use serigraph_device::lowering::{View, row_major};
-use serigraph_graph::{BinaryOp, Graph, Node, Op, Value};
+use serigraph_core::{DType, Scalar};
+use serigraph_device::lowering::{Dim, View, row_major};
+use serigraph_graph::{Node, Op, Value};
 
+use super::formula::{Formula, Id, Term};
 use super::{Group, Lowering, Reads, Result, row_axes};
-use crate::kernels::{Chain, FastKernel, Function, Instruction, Map, Register, TypedMap};
+use crate::kernels::{Chain, FastKernel, Map, TypedMap, TypedStep};
 
-/// Whether a chain, whose registers hold `float32` or `bool`, can compute `node`.
-pub(super) fn can_compute(graph: &Graph, node: &Node) -> bool {
-    let fits = |value: Value| matches!(graph.info(value).dtype(), DType::F32 | DType::Bool);
-    let operands_fit = node.inputs().iter().copied().all(fits);
-    match *node.op() {
-        Op::Unary(op) => operands_fit && Instruction::has_unary(op),
-        Op::Binary(BinaryOp::Equal | BinaryOp::Less | BinaryOp::LessOrEqual)
-            if node.inputs().iter().all(|&value| counts_exactly(graph, value)) =>
-        {
-            true
-        }
-        Op::Binary(op) => operands_fit && Instruction::has_binary(op),
-        Op::Select | Op::GeluSlope => operands_fit,
-        // Loading converts any type, but a tiny `float64` would become zero, and so `false`.
-        Op::Cast(_) => fits(node.result()) && graph.info(node.inputs()[0]).dtype() != DType::F64,
-        _ => false,
-    }
-}
+/// A shorter row leaves vectors part empty.
+const SHORT_ROW: usize = 32;
 
-/// Whether `value` counts positions, as causal masks do, and `float32` holds them all.
-fn counts_exactly(graph: &Graph, value: Value) -> bool {
-    let Op::Iota { info, axis } = graph.producer(value).op() else { return false };
-    info.shape()[*axis] <= 1 << f32::MANTISSA_DIGITS
-}
+/// An operand that is read fewer times does not repay a step that copies it.
+const LEAST_REPEATS: usize = 256;
 
 impl Group<'_> {
     fn members(&self) -> impl Iterator<Item = &Node> {
         let anchor = self.anchor.map(Node::result);
         self.nodes.iter().copied().filter(move |node| Some(node.result()) != anchor)
     }
-
-    fn makes(&self, value: Value) -> bool {
-        self.nodes.iter().any(|node| node.result() == value)
-    }
 }
 
-/// The order of a result's axes, which is that of the first of its operands' `views` that has one,
-/// and how many of them are rows.
-fn layout(views: &[View], rank: usize) -> (Vec<usize>, usize) {
-    let mut order = row_major(rank);
-    if let Some(leader) = views.iter().find(|view| !view.repeats()) {
-        order = leader.memory_order(order);
+/// How a map over some views lays out its result.
+struct Layout {
+    /// The axes, in the order of the first view that has one.
+    order: Vec<usize>,
+    /// What is computed. An axis along which every view repeats has size 1, there and in the views.
+    shape: Vec<usize>,
+}
+
+impl Layout {
+    fn new(shape: &[usize], views: &mut [&mut View]) -> Self {
+        let (mut order, mut shape) = (row_major(shape.len()), shape.to_vec());
+        if let Some(leader) = views.iter().find(|view| !view.repeats()) {
+            order = leader.memory_order(order);
+        }
+        for (axis, len) in shape.iter_mut().enumerate() {
+            if !views.is_empty() && views.iter().all(|view| view.dims[axis].stride == 0) {
+                *len = 1;
+                views.iter_mut().for_each(|view| view.dims[axis].len = 1);
+            }
+        }
+        Self { order, shape }
     }
-    let split = row_axes(views, &order);
-    (order, split)
 }
 
 impl Lowering<'_> {
-    /// An elementwise node that no chain can compute.
-    pub(super) fn typed(&mut self, node: &Node) -> Result<()> {
-        let (graph, x) = (self.graph, node.inputs());
-        let Some(function) = Function::of(node.op(), graph.info(x[x.len() - 1]).dtype()) else {
-            return self.plain(node);
+    /// A group whose nodes are each done in their own type.
+    pub(super) fn typed(&mut self, group: Group<'_>) -> Result<()> {
+        let (graph, mut values) = (self.graph, Vec::new());
+        let is_made = |value: Value| group.nodes.iter().any(|node| node.result() == value);
+        for &value in group.nodes.iter().flat_map(|node| node.inputs()) {
+            if !is_made(value) && !values.contains(&value) {
+                values.push(value);
+            }
+        }
+        let mut views = values.iter().map(|&value| self.view(value)).collect::<Result<Vec<_>>>()?;
+        let layout = Layout::new(graph.shape(group.result()), &mut Vec::from_iter(&mut views));
+        let (mut reads, dtype) = (Reads::default(), |value: Value| graph.info(value).dtype());
+        let load = |(view, &value)| (reads.strided(view, &layout.order), dtype(value));
+        let loads = views.iter().zip(&values).map(load).collect();
+        values.extend(group.nodes.iter().map(|node| node.result()));
+        let step = |node: &&Node| {
+            let operand = |at: usize| {
+                let value = node.inputs()[at.min(node.inputs().len() - 1)];
+                values.iter().position(|&known| known == value).expect("it is loaded or made")
+            };
+            TypedStep {
+                op: node.op().clone(),
+                operands: [0, 1, 2].map(operand),
+                dtype: dtype(node.result()),
+            }
         };
-        let views = x.iter().map(|&value| self.view(value)).collect::<Result<Vec<View>>>()?;
-        let ((order, split), mut reads) = (layout(&views, views[0].dims.len()), Reads::default());
-        let operand = |(view, &value)| {
-            (reads.matrix(view, &order[..split], &order[split..]), graph.info(value).dtype())
-        };
-        let map = TypedMap { function, operands: views.iter().zip(x).map(operand).collect() };
-        self.finish(Group::of(&node), FastKernel::TypedMap(map), reads, &order)
+        let map = TypedMap { loads, steps: group.nodes.iter().map(step).collect() };
+        self.finish_as(group, FastKernel::TypedMap(map), reads, &layout.shape, &layout.order)
     }
 
-    /// A group without an anchor.
-    pub(super) fn map(&mut self, group: Group<'_>) -> Result<()> {
-        let graph = self.graph;
-        let operands = group.members().flat_map(|node| node.inputs().iter().copied());
-        let loaded = operands.filter(|&value| !group.makes(value) && graph.splat(value).is_none());
-        let views = loaded.map(|value| self.view(value)).collect::<Result<Vec<View>>>()?;
-        let shape = graph.shape(group.result());
-        let (order, split) = layout(&views, shape.len());
-        let [rows, columns] =
-            [&order[..split], &order[split..]].map(|axes| axes.iter().map(|&i| shape[i]).product());
+    /// The term for a value that a chain does not compute.
+    pub(super) fn leaf(&mut self, value: Value) -> Result<Term> {
+        if let Some(number) = self.graph.splat(value) {
+            return Ok(Term::Number(match number {
+                Scalar::Int(number) => number as f32,
+                Scalar::Float(number) => number as f32,
+            }));
+        }
+        Ok(match self.graph.producer(value).op() {
+            // Positions are counted as they are needed.
+            Op::Iota { .. } if self.ranges.is_small(value) => {
+                Term::Load(self.iota(value, DType::F32)?, DType::F32)
+            }
+            _ => Term::Load(self.view(value)?, self.graph.info(value).dtype()),
+        })
+    }
+
+    /// Adds a group's members to `formula`, in which its anchor is `fed`, and gives its result.
+    fn spell(
+        &mut self,
+        group: Group<'_>,
+        formula: &mut Formula,
+        fed: Option<Id>,
+        mut leaf: impl FnMut(&mut Self, Value) -> Result<Term>,
+    ) -> Result<(Id, DType)> {
+        let mut terms = HashMap::from_iter(group.anchor.map(Node::result).zip(fed));
+        for node in group.members() {
+            for &value in node.inputs() {
+                if let Entry::Vacant(unknown) = terms.entry(value) {
+                    unknown.insert(formula.push(leaf(self, value)?));
+                }
+            }
+            let x = Vec::from_iter(node.inputs().iter().map(|value| terms[value]));
+            terms.insert(node.result(), formula.apply(self.graph, node, &x));
+        }
+        Ok((terms[&group.result()], self.graph.info(group.result()).dtype()))
+    }
+
+    /// A group that no kernel feeds. Its anchor, if it has one, is the term `anchor` of `formula`.
+    pub(super) fn map(
+        &mut self,
+        group: Group<'_>,
+        mut formula: Formula,
+        anchor: Option<Id>,
+    ) -> Result<()> {
+        let result = self.spell(group, &mut formula, anchor, Self::leaf)?;
+        let mut views = Vec::from_iter(formula.views());
+        let Layout { order, shape } = Layout::new(self.graph.shape(group.result()), &mut views);
+        self.lengthen_rows(group, &mut formula, &order, &shape)?;
+        let (down, across) =
+            order.split_at(row_axes(Vec::from_iter(formula.views().map(|view| &*view)), &order));
+        let [rows, columns] = [down, across].map(|axes| axes.iter().map(|&i| shape[i]).product());
         let mut reads = Reads::default();
-        let chain = self.chain(group, &mut reads, &order, split)?;
-        self.finish(group, FastKernel::Map(Map { rows, columns, chain }), reads, &order)
+        let chain = formula.chain(result, &mut reads, [down, across]);
+        self.finish_as(group, FastKernel::Map(Map { rows, columns, chain }), reads, &shape, &order)
+    }
+
+    /// An operand with a number for each small group of channels would keep a map's rows as short as
+    /// a group. Where all such operands are small, they are copied with a number for each channel.
+    fn lengthen_rows(
+        &mut self,
+        group: Group<'_>,
+        formula: &mut Formula,
+        order: &[usize],
+        shape: &[usize],
+    ) -> Result<()> {
+        let mut long = order.iter().rev().filter(|&&axis| shape[axis] > 1);
+        let (Some(&inner), Some(&outer)) = (long.next(), long.next()) else { return Ok(()) };
+        let once = |view: &View| {
+            let len = |(axis, dim): (usize, &Dim)| {
+                if dim.stride == 0 && axis != inner && axis != outer { 1 } else { dim.len }
+            };
+            Vec::from_iter(view.dims.iter().enumerate().map(len))
+        };
+        let breaks = |view: &View| view.walk(&[outer, inner]).single().is_none();
+        let most = shape.iter().product::<usize>() / LEAST_REPEATS;
+        let is_large = |view: &View| once(view).iter().product::<usize>() > most;
+        if shape[inner] >= SHORT_ROW || formula.views().any(|view| breaks(view) && is_large(view)) {
+            return Ok(());
+        }
+        for (view, dtype) in formula.loads().filter(|(view, _)| breaks(view)) {
+            let (lens, mut source) = (once(view), view.clone());
+            source.dims.iter_mut().zip(&lens).for_each(|(dim, &len)| dim.len = len);
+            let buffer = self.copy(group.nodes[0], &source, order, dtype)?;
+            let copy = View::dense(buffer, &lens, order).apply(&Op::Broadcast(shape.to_vec()));
+            *view = copy.expect("a broadcast is a view");
+        }
+        Ok(())
     }
 
     /// The chain for a matrix whose rows are the first `row_axes` axes of `order`.
@@ -94,56 +177,17 @@ impl Lowering<'_> {
         order: &[usize],
         row_axes: usize,
     ) -> Result<Chain> {
-        let graph = self.graph;
-        let (rows, columns) = order.split_at(row_axes);
-        let members = Vec::from_iter(group.members());
-        let mut held: HashMap<Value, Register> =
-            group.anchor.map(|node| (node.result(), 0)).into_iter().collect();
-        let mut code = Vec::new();
-        let free = |held: &HashMap<Value, Register>| {
-            (0..).find(|r| held.values().all(|used| used != r)).unwrap_or(0)
-        };
-        for (position, node) in members.iter().enumerate() {
-            for &value in node.inputs() {
-                if held.contains_key(&value) {
-                    continue;
+        let ((rows, columns), mut formula) = (order.split_at(row_axes), Formula::default());
+        let merges = |view: &View| view.walk(columns).single().is_some();
+        let fed = formula.push(Term::Fed);
+        let result = self.spell(group, &mut formula, Some(fed), |this, value| {
+            Ok(match this.leaf(value)? {
+                Term::Load(view, _) if !merges(&view) => {
+                    Term::Load(this.arranged(value, order, merges)?, this.graph.info(value).dtype())
                 }
-                let load = match graph.splat(value) {
-                    Some(number) => Instruction::Splat(number.to_f64() as f32),
-                    None => {
-                        let view = self
-                            .arranged(value, order, |view| view.walk(columns).single().is_some())?;
-                        Instruction::Load(
-                            reads.matrix(&view, rows, columns),
-                            graph.info(value).dtype(),
-                        )
-                    }
-                };
-                let register = free(&held);
-                held.insert(value, register);
-                code.push((load, register));
-            }
-            let x: Vec<Register> = node.inputs().iter().map(|value| held[value]).collect();
-            let instruction = match *node.op() {
-                Op::GeluSlope => Instruction::GeluSlope(x[0]),
-                Op::Unary(op) => Instruction::Unary(op, x[0]),
-                Op::Binary(op) => Instruction::Binary(op, x[0], x[1]),
-                Op::Select => Instruction::Select(x[0], x[1], x[2]),
-                Op::Cast(DType::Bool) => Instruction::IsNonZero(x[0]),
-                // A register already holds any value as `float32`.
-                _ => {
-                    held.insert(node.result(), x[0]);
-                    continue;
-                }
-            };
-            held.retain(|value, _| {
-                members[position + 1..].iter().any(|later| later.inputs().contains(value))
-            });
-            let register = free(&held);
-            held.insert(node.result(), register);
-            code.push((instruction, register));
-        }
-        let boolean = graph.info(group.result()).dtype() == DType::Bool;
-        Ok(Chain::new(code, held[&group.result()], boolean))
+                term => term,
+            })
+        })?;
+        Ok(formula.chain(result, reads, [rows, columns]))
     }
 }

@@ -38,11 +38,19 @@ impl Lowering<'_> {
         let (x, info) = (node.inputs()[0], self.graph.info(node.result()));
         let axes =
             Vec::from_iter((0..info.rank()).filter(|&at| paddings[at] != Padding::default()));
+        let fill = self.view(node.inputs()[1])?;
+        if self.graph.info(x).elements() == 0 {
+            let dims = info.shape().iter().map(|&len| Dim { len, stride: 0 }).collect();
+            self.views[node.result().index()] = Some(View { dims, ..fill });
+            return Ok(());
+        }
         let is_at_ends = paddings.iter().all(|padding| padding.between == 0);
         let Some((&last, others)) = axes.split_last().filter(|_| is_at_ends) else {
-            return self.plain(node);
+            let (buffer, _) = self.spread(node.origin(), x, &fill, paddings)?;
+            self.define_dense(node.result(), buffer);
+            return Ok(());
         };
-        let (mut view, fill) = (self.view(x)?, self.view(node.inputs()[1])?);
+        let mut view = self.view(x)?;
         let padded = |view: View, axis: usize| {
             let side = |len| {
                 let mut dims =
@@ -85,7 +93,7 @@ impl Joined {
         }
         let outer = order.iter().take_while(|&&other| other != axis).count();
         let part = |view: &View| {
-            let inner = row_axes(std::slice::from_ref(view), &order[outer..]);
+            let inner = row_axes([view], &order[outer..]);
             let (rows, columns) = order.split_at(outer + inner);
             Reads::default().matrix(view, rows, columns)
         };

@@ -51,7 +51,9 @@ pub(super) fn drawn(graph: &Graph, node: &Node) -> Option<(u64, Counter, Vec<Val
 
 impl Lowering<'_> {
     pub(super) fn draw(&mut self, node: &Node) -> Result<()> {
-        let Some((seed, counter, given)) = drawn(self.graph, node) else { return self.plain(node) };
+        let Some((seed, counter, given)) = drawn(self.graph, node) else {
+            return self.typed(Group::of(&node));
+        };
         let (shape, mut reads) = (self.graph.shape(node.result()), Reads::default());
         let (order, last) = (row_major(shape.len()), shape.len() - 1);
         let column = |value| Ok(reads.matrix(&self.view(value)?, &order[..last], &[]));

@@ -15,6 +15,9 @@ const MOST_FILTER_TAPS: usize = 1 << 10;
 /// A float holds the number of each tap of a pooling.
 const MOST_POOLING_TAPS: usize = 1 << f32::MANTISSA_DIGITS;
 
+/// Up to here a Fourier transform is quickest as a product with its matrix.
+const LONGEST_MATRIX: usize = 32;
+
 fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
     let operand = |at: usize| graph.shape(node.inputs()[at]);
     match node.op() {
@@ -22,8 +25,17 @@ fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
             let may_wrap = operand(0).last().is_some_and(|&depth| depth > INT32_DEPTH);
             touches_nothing(graph, node) || *dtype == DType::F32 && may_wrap
         }
-        Op::Quantize | Op::QuantizationScale | Op::QuantizationZero => {
-            !int8::has_one_grid(graph, node)
+        Op::QuantizedConv { groups, dtype, .. } => {
+            let may_wrap = operand(1)[1..].iter().product::<usize>() > INT32_DEPTH;
+            touches_nothing(graph, node) || *groups > 1 || *dtype == DType::F32 && may_wrap
+        }
+        Op::Fourier { len, .. } => *len <= LONGEST_MATRIX || touches_nothing(graph, node),
+        Op::QuantizationScale | Op::QuantizationZero => !int8::has_one_range(graph, node),
+        Op::Softmax { .. }
+        | Op::Normalize { .. }
+        | Op::Attention { .. }
+        | Op::MaskedAttention { .. } => {
+            !is_fast(graph, node) && graph.info(node.result()).elements() > 0
         }
         Op::Recurrent { .. } => !is_fast(graph, node),
         Op::TreeEnsemble { .. } => {
@@ -48,9 +60,11 @@ fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
 
 /// `graph`, in which each whole form has a kernel.
 pub(super) fn with_kernels(graph: &Graph) -> Result<Cow<'_, Graph>> {
-    let declines = |node: &Node| lacks_kernel(graph, node);
-    if !graph.nodes().iter().any(declines) {
-        return Ok(Cow::Borrowed(graph));
+    let mut graph = Cow::Borrowed(graph);
+    // An expansion may hold another form.
+    while graph.nodes().iter().any(|node| lacks_kernel(&graph, node)) {
+        let expanded = expand_nodes(&graph, |node| lacks_kernel(&graph, node))?;
+        graph = Cow::Owned(expanded.simplified()?);
     }
-    Ok(Cow::Owned(expand_nodes(graph, declines)?.simplified()?))
+    Ok(graph)
 }

@@ -1,18 +1,17 @@
-//! Lowers products of 8-bit integers, and the quantisation that feeds them.
+//! Lowers products and convolutions of 8-bit integers, and the quantisation that feeds them.
 
 use serigraph_core::DType;
 use serigraph_device::BufferId;
 use serigraph_device::lowering::{Dim, Source, View, row_major};
-use serigraph_graph::{Graph, Node, Op, ReduceOp, Value};
+use serigraph_graph::{Graph, Node, Op, ReduceOp, Value, Window};
 
-use super::{Group, Lowering, Reads, Result, touches_nothing};
+use super::conv::sliding;
+use super::{Group, Lowering, Reads, Result};
 use crate::kernels::{
-    Coding, Extremes, FastKernel, Floats, Grid, IntegerGemm, OneElement, Panels, Quantize,
+    Chain, Coding, Extremes, FastKernel, Floats, Grid, IntegerGemm, IntegerRows, OneElement,
+    Panels, Quantize,
 };
-
-fn is_8_bit(graph: &Graph, value: Value) -> bool {
-    matches!(graph.info(value).dtype(), DType::I8 | DType::U8)
-}
+use crate::matrix::Matrix;
 
 /// The shape of `value` before it was broadcast.
 fn own_shape(graph: &Graph, value: Value) -> &[usize] {
@@ -20,22 +19,21 @@ fn own_shape(graph: &Graph, value: Value) -> &[usize] {
     graph.shape(if matches!(node.op(), Op::Broadcast(_)) { node.inputs()[0] } else { value })
 }
 
-pub(super) fn quantizes(graph: &Graph, node: &Node) -> bool {
-    matches!(node.op(), Op::Cast(_))
-        && is_8_bit(graph, node.result())
-        && graph.info(node.inputs()[0]).dtype() == DType::F32
-        && !touches_nothing(graph, node)
+fn is_one(shape: &[usize]) -> bool {
+    shape.iter().all(|&len| len == 1)
 }
 
-/// Whether a kernel takes this form of quantisation: it has one scale, and one zero point.
-pub(super) fn has_one_grid(graph: &Graph, node: &Node) -> bool {
-    let is_one = |shape: &[usize]| shape.iter().all(|&len| len == 1);
-    let x = node.inputs();
-    match node.op() {
-        _ if touches_nothing(graph, node) => false,
-        Op::Quantize => x[1..].iter().all(|&setting| is_one(own_shape(graph, setting))),
-        _ => graph.info(x[0]).dtype() == DType::F32 && is_one(graph.shape(x[0])),
-    }
+/// Whether `node` quantises by one scale and one zero point, which are not constants.
+pub(super) fn has_computed_grid(graph: &Graph, node: &Node) -> bool {
+    let grid = &node.inputs()[1..];
+    grid.iter().all(|&setting| is_one(own_shape(graph, setting)))
+        && grid.iter().any(|&setting| graph.splat(setting).is_none())
+}
+
+/// Whether the scale or the zero point that `node` makes is for one range of `float32`.
+pub(super) fn has_one_range(graph: &Graph, node: &Node) -> bool {
+    let least = graph.info(node.inputs()[0]);
+    least.dtype() == DType::F32 && is_one(least.shape())
 }
 
 /// Whether `node` is the least or the greatest of a whole tensor.
@@ -49,17 +47,11 @@ impl Lowering<'_> {
     fn packed_integers(
         &mut self,
         right: Value,
-        zeros: Option<&View>,
+        describe: impl Fn(usize, &[Dim]) -> Panels,
     ) -> Result<(BufferId, Panels)> {
         let (graph, simd) = (self.graph, self.simd);
-        let (dtype, rank) = (graph.info(right).dtype(), graph.info(right).rank());
-        let repeats =
-            |dims: &[Dim]| dims[..rank - 2].iter().all(|dim| dim.len == 1 || dim.stride == 0);
-        let describe = |start: usize, dims: &[Dim]| {
-            // A matrix that is only repeated is packed once.
-            let shared = repeats(dims) && zeros.is_none_or(|zeros| repeats(&zeros.dims));
-            let batch = if shared { &[] } else { &dims[..rank - 2] };
-            Panels::new(simd, start, batch, &[dims[rank - 2]], dims[rank - 1]).of_integers(dtype)
+        let describe = |start, dims: &[Dim]| {
+            describe(start, dims).of_integers(simd, graph.info(right).dtype())
         };
         if self.constant_weights && self.sources[right.index()] == Source::Weight {
             return self.packed(right, describe);
@@ -77,38 +69,90 @@ impl Lowering<'_> {
     }
 
     pub(super) fn quantized_matmul(&mut self, group: Group<'_>, node: &Node) -> Result<()> {
-        let (graph, [a, b, a_zero, b_zero]) =
-            (self.graph, [0, 1, 2, 3].map(|at| node.inputs()[at]));
-        let order = row_major(graph.info(a).rank());
+        let (simd, [a, b, a_zero, b_zero]) = (self.simd, [0, 1, 2, 3].map(|at| node.inputs()[at]));
+        let (order, mut reads) = (row_major(self.graph.info(a).rank()), Reads::default());
         let last = order.len() - 1;
         let left = self.arranged(a, &order, |view| view.is_adjacent(&[last]))?;
-        let (a_zero, b_zero) = (self.zero_points(a_zero)?, self.zero_points(b_zero)?);
-        let ((right, panels), mut reads) =
-            (self.packed_integers(b, b_zero.as_ref())?, Reads::default());
-        let mut coding = |operand: Value, zeros: Option<View>| {
-            let last = graph.info(operand).rank() - 1;
-            let zeros = zeros.map(|view| reads.matrix(&view, &row_major(last), &[last]));
-            Coding { signed: graph.info(operand).dtype().is_signed(), zeros }
+        let left = IntegerRows::Matrix(reads.matrix(&left, &order[..last], &[last]));
+        let zeros = [self.zero_points(a_zero)?, self.zero_points(b_zero)?];
+        let repeats =
+            |dims: &[Dim]| dims.iter().rev().skip(2).all(|dim| dim.len == 1 || dim.stride == 0);
+        let right = self.packed_integers(b, |start, dims| {
+            let (batch, &[rows, columns]) = dims.split_last_chunk().expect("it takes matrices");
+            // A matrix that is only repeated is packed once.
+            let shared =
+                repeats(dims) && zeros[1].as_ref().is_none_or(|zeros| repeats(&zeros.dims));
+            Panels::new(simd, start, if shared { &[] } else { batch }, &[rows], columns)
+        })?;
+        let zeros = zeros.map(|view| {
+            let last = view.as_ref()?.dims.len() - 1;
+            Some(reads.matrix(&view?, &row_major(last), &[last]))
+        });
+        self.integer_gemm(group, (left, right), zeros, reads, &order)
+    }
+
+    /// It has one group. Like a convolution of floats, it leaves its channels innermost.
+    pub(super) fn quantized_conv(
+        &mut self,
+        group: Group<'_>,
+        node: &Node,
+        windows: &[Window],
+    ) -> Result<()> {
+        let (simd, [x, w, x_zero, w_zero]) = (self.simd, [0, 1, 2, 3].map(|at| node.inputs()[at]));
+        let ((x, order), mut reads) = (self.image(x)?, Reads::default());
+        let sliding = sliding(&x, windows, self.graph.shape(node.result()), &mut reads);
+        let left = match &sliding.axes[..] {
+            axes if axes.iter().all(|axis| axis.window == Window::of_size(1)) => {
+                IntegerRows::Matrix(reads.matrix(&x, &order[..order.len() - 1], &[1]))
+            }
+            _ => IntegerRows::Windows(sliding),
         };
-        let gives_integers = graph.info(group.result()).dtype() == DType::I32;
+        let right = self.packed_integers(w, |start, dims| {
+            Panels::new(simd, start, &[], &[&dims[2..], &dims[1..2]].concat(), dims[0])
+        })?;
+        let zeros = [self.zero_points(x_zero)?, self.zero_points(w_zero)?];
+        let zeros = zeros.map(|view| Some(reads.matrix(&view?, &[], &[0])));
+        self.integer_gemm(group, (left, right), zeros, reads, &order)
+    }
+
+    fn integer_gemm(
+        &mut self,
+        group: Group<'_>,
+        (left, (right, panels)): (IntegerRows, (BufferId, Panels)),
+        mut zeros: [Option<Matrix>; 2],
+        mut reads: Reads,
+        order: &[usize],
+    ) -> Result<()> {
+        let (graph, node) = (self.graph, group.anchor.unwrap_or(group.nodes[0]));
+        let coding = |at: usize| Coding {
+            signed: graph.info(node.inputs()[at]).dtype().is_signed(),
+            zeros: zeros[at].take(),
+        };
+        let gives_integers =
+            group.nodes.len() == 1 && graph.info(node.result()).dtype() == DType::I32;
+        let mut chain = (!gives_integers)
+            .then(|| self.chain(group, &mut reads, order, order.len() - 1))
+            .transpose()?;
+        let (affine, scale) = chain.as_mut().map_or(([None, None, None], 1.0), Chain::take_affine);
+        let bias = node.inputs().get(4).map(|&bias| self.view(bias)).transpose()?;
         let gemm = IntegerGemm {
-            codings: [coding(a, a_zero), coding(b, b_zero)],
-            left: reads.matrix(&left, &order[..last], &[last]),
+            bias: bias.map(|view| reads.matrix(&view, &[], &[0])),
+            codings: [0, 1].map(coding),
+            left,
             right: reads.slot(right),
             batches: panels.batches(),
             shape: panels.shape,
-            chain: (!gives_integers)
-                .then(|| self.chain(group, &mut reads, &order, last))
-                .transpose()?,
+            affine,
+            scale,
+            chain,
         };
-        self.finish(group, FastKernel::IntegerGemm(Box::new(gemm)), reads, &order)
+        self.finish(group, FastKernel::IntegerGemm(Box::new(gemm)), reads, order)
     }
 
     /// All of `value`, and the order of its axes in memory.
     fn floats(&mut self, value: Value, reads: &mut Reads) -> Result<(Floats, Vec<usize>)> {
-        let info = self.graph.info(value);
-        let order = self.view(value)?.memory_order(row_major(info.rank()));
-        let View { buffer, start, .. } = self.arranged(value, &order, |x| x.is_adjacent(&order))?;
+        let (info, (View { buffer, start, .. }, order)) =
+            (self.graph.info(value), self.compact(value)?);
         Ok((Floats { slot: reads.slot(buffer), range: start..start + info.elements() }, order))
     }
 
@@ -144,10 +188,7 @@ impl Lowering<'_> {
     pub(super) fn quantize(&mut self, node: &Node) -> Result<()> {
         let mut reads = Reads::default();
         let (source, order) = self.floats(node.inputs()[0], &mut reads)?;
-        let grid = match *node.inputs() {
-            [_, scale, zero] => Some(self.elements([scale, zero], &mut reads)?),
-            _ => None,
-        };
+        let grid = self.elements([node.inputs()[1], node.inputs()[2]], &mut reads)?;
         let signed = self.graph.info(node.result()).dtype().is_signed();
         let kernel = FastKernel::Quantize(Quantize { source, grid, signed });
         self.finish(Group::of(&node), kernel, reads, &order)

@@ -7,32 +7,42 @@ mod concat;
 mod conv;
 mod draw;
 mod forms;
+mod formula;
+mod indexed;
 mod int8;
 mod lines;
 mod loops;
+mod masks;
 mod moves;
 mod products;
+mod roles;
 mod sort;
 #[cfg(test)]
 mod tests;
+mod typed;
 
 use foldhash::HashMap;
 use serde::Serialize;
-use serigraph_core::{DType, TensorInfo};
+use serigraph_core::{DType, Scalar};
 use serigraph_device::lowering::{
-    Source, View, computed_from, row_major, sources, weights_are_constant,
+    Dim, Source, View, computed_from, row_major, sources, weights_are_constant,
 };
 use serigraph_device::{BackendError, BufferId, Kernel, Lowered, Packing, Place, Step, WeightSpec};
 use serigraph_graph::passes::{Fusion, fusion_groups, integer_products};
+use serigraph_graph::reference::identity;
 use serigraph_graph::{Graph, Node, Op, Origin, Value};
 
+use self::formula::Formula;
+use self::masks::Masks;
+use self::roles::Ranges;
 use crate::kernels::{Copy, FastKernel, Pieces, Simd};
 use crate::matrix::Matrix;
+use crate::strided::Strided;
 
 type Result<T> = std::result::Result<T, BackendError>;
 
 /// Longer chains gain nothing, and their registers would leave the first-level cache.
-const LONGEST_CHAIN: usize = 24;
+const LONGEST_CHAIN: usize = 48;
 
 pub(crate) fn lower(
     graph: &Graph,
@@ -44,11 +54,15 @@ pub(crate) fn lower(
     let graph = &*integer_products(&graph)?;
     let constant_weights = weights_are_constant(graph, constant_weights);
     let sources = sources(graph, constant_weights);
-    let computed = computed_from(graph, &sources, |node| Some(draw::drawn(graph, node)?.2));
+    let ranges = Ranges::new(graph);
+    let masks = Masks { graph, ranges: &ranges, sources: &sources };
+    let reads = |node: &Node| masks.reads(node).or_else(|| Some(draw::drawn(graph, node)?.2));
+    let computed = computed_from(graph, &sources, reads);
     let runs =
         |node: &Node| computed[node.result().index()] && !matches!(node.op(), Op::Input { .. });
     let is_attention_gradient =
         |node: &&Node| matches!(node.op(), Op::AttentionGradient { .. }) && runs(node);
+    let roles = roles::roles(&ranges, runs);
     let views = vec![None; graph.value_count()];
     let (sole_readers, lowered) = (graph.sole_readers(), Lowered::new());
     let mut lowering = Lowering {
@@ -56,6 +70,7 @@ pub(crate) fn lower(
         simd,
         constant_weights,
         sources,
+        ranges,
         sole_readers,
         exact: conv::exact_values(graph, allows_winograd),
         views,
@@ -63,6 +78,7 @@ pub(crate) fn lower(
         weights: HashMap::default(),
         extremes: HashMap::default(),
         grids: HashMap::default(),
+        streamed: HashMap::default(),
         attention_gradients: graph.nodes().iter().filter(is_attention_gradient).collect(),
         lowered,
     };
@@ -70,9 +86,6 @@ pub(crate) fn lower(
         let buffer = lowering.lowered.add_buffer(Place::Input(position), graph.info(input).bytes());
         lowering.define_dense(input, buffer);
     }
-    let role = |node: &Node| if runs(node) { role(graph, node) } else { Fusion::Alone };
-    let mut roles = vec![Fusion::Alone; graph.value_count()];
-    graph.nodes().iter().for_each(|node| roles[node.result().index()] = role(node));
     let role = |node: &Node| roles[node.result().index()];
     for nodes in fusion_groups(graph, LONGEST_CHAIN, role) {
         let root = nodes[nodes.len() - 1];
@@ -80,6 +93,7 @@ pub(crate) fn lower(
         match role(root) {
             _ if !runs(root) => {}
             Fusion::Alone => lowering.alone(root)?,
+            Fusion::Apart => lowering.typed(Group { nodes: &nodes, anchor })?,
             _ => lowering.fused(Group { nodes: &nodes, anchor })?,
         }
     }
@@ -88,8 +102,7 @@ pub(crate) fn lower(
         values.filter_map(|value| Some((value, lowering.views[value.index()].as_ref()?.buffer)));
     lowering.lowered.name_activations(graph, held.chain(lowering.copied_from.drain(..)));
     for (position, output) in graph.outputs().iter().enumerate() {
-        let buffer = lowering.whole_buffer(output.value)?;
-        lowering.lowered.add_output(graph, output.value, position, buffer);
+        lowering.output(output.value, position)?;
     }
     Ok(lowering.lowered)
 }
@@ -102,20 +115,6 @@ fn touches_nothing(graph: &Graph, node: &Node) -> bool {
 
 fn is_fast(graph: &Graph, node: &Node) -> bool {
     graph.info(node.result()).dtype() == DType::F32 && !touches_nothing(graph, node)
-}
-
-fn role(graph: &Graph, node: &Node) -> Fusion {
-    match node.op() {
-        _ if touches_nothing(graph, node) => Fusion::Alone,
-        _ if chain::can_compute(graph, node) => Fusion::Member,
-        Op::QuantizedMatMul(_) => Fusion::Anchor,
-        Op::MatMul | Op::Conv { .. } | Op::Softmax { .. } | Op::Normalize { .. }
-            if is_fast(graph, node) =>
-        {
-            Fusion::Anchor
-        }
-        _ => Fusion::Alone,
-    }
 }
 
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
@@ -151,6 +150,10 @@ impl Reads {
         })
     }
 
+    fn strided(&mut self, view: &View, order: &[usize]) -> Strided {
+        Strided { slot: self.slot(view.buffer), start: view.start, walk: view.walk(order) }
+    }
+
     /// `view` as a matrix. Its `columns` must walk as one axis.
     fn matrix(&mut self, view: &View, rows: &[usize], columns: &[usize]) -> Matrix {
         let columns = view.walk(columns).single().expect("the caller chose columns that merge");
@@ -159,9 +162,10 @@ impl Reads {
 }
 
 /// How many of the leading axes of `order` must be rows, for the rest to be one axis of every view.
-fn row_axes(views: &[View], order: &[usize]) -> usize {
-    let merges =
-        |&rows: &usize| views.iter().all(|view| view.walk(&order[rows..]).single().is_some());
+fn row_axes<'v>(views: impl IntoIterator<Item = &'v View> + Clone, order: &[usize]) -> usize {
+    let merges = |&rows: &usize| {
+        views.clone().into_iter().all(|view| view.walk(&order[rows..]).single().is_some())
+    };
     (0..order.len()).find(merges).unwrap_or(0)
 }
 
@@ -170,6 +174,7 @@ struct Lowering<'g> {
     simd: Simd,
     constant_weights: bool,
     sources: Vec<Source>,
+    ranges: Ranges<'g>,
     sole_readers: Vec<Option<&'g Node>>,
     exact: Vec<bool>,
     /// Where each value is, once it has been computed or, for a weight, asked for.
@@ -182,6 +187,7 @@ struct Lowering<'g> {
     extremes: HashMap<Value, BufferId>,
     /// The buffer that holds the scale and the zero point of a range.
     grids: HashMap<[Value; 2], BufferId>,
+    streamed: HashMap<Value, conv::Streamed<'g>>,
     /// The attention gradients that a run needs.
     attention_gradients: Vec<&'g Node>,
     lowered: Lowered,
@@ -203,6 +209,10 @@ impl Lowering<'_> {
     fn view(&mut self, value: Value) -> Result<View> {
         if let Some(view) = &self.views[value.index()] {
             return Ok(view.clone());
+        }
+        if let Op::Iota { info, .. } = self.graph.producer(value).op() {
+            let view = self.iota(value, info.dtype())?;
+            return Ok(self.views[value.index()].insert(view).clone());
         }
         let buffer = self.weight(value, Packing::Dense, self.graph.info(value).bytes())?;
         Ok(self.define_dense(value, buffer))
@@ -244,14 +254,48 @@ impl Lowering<'_> {
         reads: Reads,
         order: &[usize],
     ) -> Result<()> {
+        self.finish_as(group, kernel, reads, self.graph.shape(group.result()), order)
+    }
+
+    /// The same, for a kernel that fills only `shape`, which repeats to make the result.
+    fn finish_as(
+        &mut self,
+        group: Group<'_>,
+        kernel: FastKernel,
+        reads: Reads,
+        shape: &[usize],
+        order: &[usize],
+    ) -> Result<()> {
         let (graph, result) = (self.graph, group.result());
         let origin = group.anchor.unwrap_or(graph.producer(result)).origin();
-        let (buffer, step) = self.step(origin, kernel, reads, graph.info(result).bytes())?;
+        let bytes = shape.iter().product::<usize>() * graph.info(result).dtype().size();
+        let (buffer, step) = self.step(origin, kernel, reads, bytes)?;
         group.nodes.iter().for_each(|node| step.fuse(node));
         step.flops =
             group.nodes.iter().fold(0, |sum, node| sum.saturating_add(graph.node_flops(node)));
-        self.views[result.index()] = Some(View::dense(buffer, graph.shape(result), order));
+        let mut view = View::dense(buffer, shape, order);
+        for (dim, &len) in
+            view.dims.iter_mut().zip(graph.shape(result)).filter(|(dim, len)| dim.len != **len)
+        {
+            *dim = Dim { len, stride: 0 };
+        }
+        self.views[result.index()] = Some(view);
         Ok(())
+    }
+
+    /// Copies `source` for `node`, with its axes in `order`.
+    fn copy(
+        &mut self,
+        node: &Node,
+        source: &View,
+        order: &[usize],
+        dtype: DType,
+    ) -> Result<BufferId> {
+        let (rows, columns) = order.split_at(row_axes([source], order));
+        let mut reads = Reads::default();
+        let parts = vec![reads.matrix(source, rows, columns)];
+        let copy = FastKernel::Copy(Copy { parts, blocks: 1, element_size: dtype.size() });
+        Ok(self.step(node.origin(), copy, reads, source.walk(order).len() * dtype.size())?.0)
     }
 
     /// `value` as it lies if that `suits` the kernel, or else a copy with its axes in `order`.
@@ -276,13 +320,7 @@ impl Lowering<'_> {
             once.dims[axis].len = 1;
         }
         let source = if suits(&copied(view.buffer, &once)) { &once } else { &view };
-        let (rows, columns) = order.split_at(row_axes(std::slice::from_ref(source), order));
-        let mut reads = Reads::default();
-        let parts = vec![reads.matrix(source, rows, columns)];
-        let element_size = info.dtype().size();
-        let bytes = source.walk(order).len() * element_size;
-        let copy = FastKernel::Copy(Copy { parts, blocks: 1, element_size });
-        let (buffer, _) = self.step(self.graph.producer(value).origin(), copy, reads, bytes)?;
+        let buffer = self.copy(self.graph.producer(value), source, order, info.dtype())?;
         // Later readers take the copy too, unless the original is the smaller.
         if !view.repeats() {
             self.copied_from.push((value, view.buffer));
@@ -303,10 +341,26 @@ impl Lowering<'_> {
         Ok(self.arranged(value, &all, |view| fills && view.is_adjacent(&all))?.buffer)
     }
 
+    /// Makes the step that computes `value` write the output at `position`, or else copies it there.
+    fn output(&mut self, value: Value, position: usize) -> Result<()> {
+        let (mut buffer, info) = (self.whole_buffer(value)?, self.graph.info(value));
+        if self.lowered.buffers[buffer.0].place != Place::Arena {
+            let mut reads = Reads::default();
+            let parts =
+                vec![reads.matrix(&View::dense(buffer, &[info.elements()], &[0]), &[], &[0])];
+            let copy =
+                FastKernel::Copy(Copy { parts, blocks: 1, element_size: info.dtype().size() });
+            buffer = self.step(self.graph.producer(value).origin(), copy, reads, info.bytes())?.0;
+        }
+        self.lowered.add_output(self.graph, value, position, buffer);
+        Ok(())
+    }
+
     fn fused(&mut self, group: Group<'_>) -> Result<()> {
-        let Some(anchor) = group.anchor else { return self.map(group) };
+        let Some(anchor) = group.anchor else { return self.map(group, Formula::default(), None) };
         match anchor.op() {
             Op::QuantizedMatMul(_) => self.quantized_matmul(group, anchor),
+            Op::QuantizedConv { windows, .. } => self.quantized_conv(group, anchor, windows),
             Op::MatMul => self.matmul(group, anchor),
             Op::Conv { windows, groups } => self.conv(group, anchor, windows, *groups),
             _ => self.lines(group, anchor),
@@ -324,22 +378,45 @@ impl Lowering<'_> {
             // Nothing reads an empty tensor but through `whole_buffer`.
             _ if info.elements() == 0 => {}
             op if op.is_view() => self.as_view(node)?,
-            &Op::Gather { axis } if fast => self.gather(node, axis)?,
+            // It is counted when something reads it.
+            Op::Iota { .. } => {}
+            Op::BitCast(_) => self.views[result.index()] = Some(self.view(node.inputs()[0])?),
+            &Op::Gather { axis } => self.gather(node, axis)?,
+            &Op::Scatter { axis, combine } => self.scatter(node, axis, combine)?,
+            &Op::DynamicSlice { axis, len } => self.dynamic_slice(node, axis, len)?,
+            &Op::DynamicUpdate { axis } => self.dynamic_update(node, axis)?,
             &Op::Concat { axis } => self.concat(node, axis)?,
-            Op::Pad(paddings) if !touches_nothing(self.graph, node) => self.pad(node, paddings)?,
+            Op::Pad(paddings) => self.pad(node, paddings)?,
+            // What is left of these reduces nothing.
+            op if touches_nothing(self.graph, node) => {
+                let number = match *op {
+                    Op::Reduce { op, .. } | Op::WindowReduce { op, .. } => {
+                        identity(op, info.dtype())
+                    }
+                    _ => Scalar::Int(0),
+                };
+                self.views[result.index()] = Some(self.filled(result, number)?);
+            }
             &Op::Sort { axis, descending } => self.sort(node, axis, descending)?,
+            &Op::Scan { op, axis, reverse } => self.scan(node, op, axis, reverse)?,
+            Op::MatMul => self.typed_matmul(node)?,
+            Op::Conv { windows, groups } => self.typed_conv(node, windows, *groups)?,
+            &Op::Fourier { len, inverse, one_sided } => {
+                self.fourier(node, len, inverse, one_sided)?
+            }
             Op::Random { .. } => self.draw(node)?,
-            &Op::Cast(narrow @ (DType::F16 | DType::BF16)) => self.narrow(node, narrow)?,
-            &Op::Iota { axis, .. } => self.iota(node, axis)?,
-            Op::Attention { scale, guarded } if fast => self.attention(node, scale.0, *guarded)?,
+            Op::Attention { scale, guarded } | Op::MaskedAttention { scale, guarded } => {
+                self.attention(node, scale.0, *guarded)?
+            }
             Op::Quantize => self.quantize(node)?,
             Op::QuantizationScale | Op::QuantizationZero => self.grid(node)?,
-            _ if int8::quantizes(self.graph, node) => self.quantize(node)?,
             Op::Reduce { op, .. } if fast && int8::is_extreme(self.graph, node) => {
                 self.extreme(node, *op)?
             }
             Op::Reduce { op, axes } if fast => self.reduce(node, *op, axes)?,
+            Op::Reduce { op, axes } => self.typed_reduce(node, *op, axes)?,
             Op::WindowReduce { op, windows } if fast => self.pool(node, *op, windows)?,
+            Op::WindowReduce { op, windows } => self.typed_pool(node, *op, windows)?,
             Op::AttentionGradient { scale, guarded, .. } => {
                 self.attention_gradient(node, scale.0, *guarded)?
             }
@@ -349,52 +426,13 @@ impl Lowering<'_> {
             Op::MaxPoolGradient { windows } => self.max_pool_gradient(node, windows)?,
             Op::Recurrent { cell, reversed } => self.recurrent(node, *cell, reversed)?,
             &Op::TreeEnsemble { op, depth, .. } => self.trees(node, op, depth)?,
-            op if op.is_elementwise() => self.typed(node)?,
-            _ => self.plain(node)?,
-        }
-        Ok(())
-    }
-
-    /// Counts along one line, and repeats it by strides.
-    fn iota(&mut self, node: &Node, axis: usize) -> Result<()> {
-        let info = self.graph.info(node.result());
-        let mut line = vec![1; info.rank()];
-        line[axis] = info.shape()[axis];
-        let line =
-            TensorInfo::new(info.dtype(), line).map_err(serigraph_graph::GraphError::from)?;
-        let buffer = self.lowered.add_buffer(Place::Arena, line.bytes());
-        let view = View::dense(buffer, line.shape(), &row_major(info.rank()));
-        self.views[node.result().index()] = view.apply(&Op::Broadcast(info.shape().to_vec()));
-        let kernel = Kernel::Primitive(Op::Iota { info: line, axis }, Vec::new());
-        self.lowered.steps.push(Step::new(node.origin().clone(), kernel, Vec::new(), buffer));
-        Ok(())
-    }
-
-    /// Leaves `node` to the reference evaluator.
-    fn plain(&mut self, node: &Node) -> Result<()> {
-        let mut reads = Vec::new();
-        for &input in node.inputs() {
-            // The evaluator reads any address, so an embedding table stays in its file.
-            reads.push(match self.graph.producer(input).op() {
-                Op::Parameter { info, .. } if self.views[input.index()].is_none() => {
-                    self.weight(input, Packing::Unaligned, info.bytes())?
-                }
-                _ => self.whole_buffer(input)?,
-            });
-        }
-        let buffer = self.lowered.add_buffer(Place::Arena, self.graph.info(node.result()).bytes());
-        let mut step = Step::primitive(self.graph, node, reads, buffer);
-        if let [first, others @ ..] = &step.reads[..]
-            && !others.contains(first)
-        {
-            match node.op() {
-                Op::Gather { .. } => step.sparse_reads.push(*first),
-                Op::Scatter { .. } | Op::DynamicUpdate { .. } => step.may_overwrite.push(*first),
-                _ => {}
+            op if op.is_elementwise() => self.typed(Group::of(&node))?,
+            op => {
+                let (backend, what) = (self.simd.backend_name().into(), op.label());
+                let node = node.origin().name.to_string();
+                return Err(BackendError::Unsupported { backend, node, what });
             }
         }
-        self.lowered.steps.push(step);
-        self.define_dense(node.result(), buffer);
         Ok(())
     }
 }

@@ -1,14 +1,18 @@
-//! Lowers views, gathers and roundings so that they keep the layout of their source, where they can.
+//! Lowers views, so that they keep the layout of their source where they can, and what is made of
+//! no operand.
 
-use serigraph_core::{DType, Scalar};
-use serigraph_device::lowering::{Source, View, row_major};
-use serigraph_graph::{Node, Op};
+use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
+use serigraph_device::lowering::{Dim, View, row_major};
+use serigraph_device::{BufferId, Place};
+use serigraph_graph::{GraphError, Node, Op, Value};
 
-use super::{Group, Lowering, Reads, Result};
-use crate::kernels::{FastKernel, Floats, Narrow, Pick};
+use super::{Lowering, Reads, Result};
+use crate::kernels::{FastKernel, Iota};
 
-/// A longer list of indices stays a constant, and out of the kernel's description.
-const MOST_PICKS: usize = 1 << 14;
+/// The one element at the start of `buffer`, repeated to fill `shape`.
+fn repeated(buffer: BufferId, shape: &[usize]) -> View {
+    View { buffer, start: 0, dims: shape.iter().map(|&len| Dim { len, stride: 0 }).collect() }
+}
 
 impl Lowering<'_> {
     pub(super) fn as_view(&mut self, node: &Node) -> Result<()> {
@@ -27,42 +31,23 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn narrow(&mut self, node: &Node, dtype: DType) -> Result<()> {
-        let (x, info) = (node.inputs()[0], self.graph.info(node.inputs()[0]));
-        if info.dtype() != DType::F32 {
-            return self.plain(node);
-        }
-        let order = self.view(x)?.memory_order(row_major(info.rank()));
-        let view = self.arranged(x, &order, |view| view.is_adjacent(&order))?;
-        let floats = Floats { slot: 0, range: view.start..view.start + info.elements() };
-        let kernel = FastKernel::Narrow(Narrow(floats, dtype));
-        self.finish(Group::of(&node), kernel, Reads(vec![view.buffer]), &order)
+    /// Counts along one line of an iota as `dtype`, and repeats it by strides.
+    pub(super) fn iota(&mut self, value: Value, dtype: DType) -> Result<View> {
+        let (node, shape) = (self.graph.producer(value), self.graph.shape(value));
+        let &Op::Iota { axis, .. } = node.op() else { unreachable!("the caller saw an iota") };
+        let (kernel, bytes) = (FastKernel::Iota(Iota(dtype)), shape[axis] * dtype.size());
+        let mut view =
+            repeated(self.step(node.origin(), kernel, Reads::default(), bytes)?.0, shape);
+        view.dims[axis].stride = 1;
+        Ok(view)
     }
 
-    /// The indices of a gather from a computed tensor, if they are one constant list in range.
-    fn picks(&self, node: &Node, axis: usize) -> Option<Vec<usize>> {
-        let &[x, indices] = node.inputs() else { return None };
-        let Op::Constant(indices) = self.graph.producer(indices).op() else { return None };
-        let (info, len) = (indices.info(), self.graph.shape(x)[axis] as i128);
-        let suits = self.sources[x.index()] == Source::Run
-            && info.rank() == 1
-            && info.elements() <= MOST_PICKS;
-        let pick = |at| {
-            let index = Scalar::read(info.dtype(), indices.bytes(), at).to_i128();
-            (-len..len).contains(&index).then(|| index.rem_euclid(len) as usize)
-        };
-        suits.then(|| (0..info.elements()).map(pick).collect())?
-    }
-
-    pub(super) fn gather(&mut self, node: &Node, axis: usize) -> Result<()> {
-        let Some(picks) = self.picks(node, axis) else { return self.plain(node) };
-        let (x, shape) = (node.inputs()[0], self.graph.shape(node.inputs()[0]));
-        let order = self.view(x)?.memory_order(row_major(shape.len()));
-        let view = self.arranged(x, &order, |view| view.is_adjacent(&order))?;
-        let outer = order.iter().take_while(|&&other| other != axis).count();
-        let [blocks, run] = [&order[..outer], &order[outer + 1..]]
-            .map(|axes| axes.iter().map(|&axis| shape[axis]).product());
-        let pick = Pick { start: view.start, blocks, len: shape[axis], run, picks };
-        self.finish(Group::of(&node), FastKernel::Pick(pick), Reads(vec![view.buffer]), &order)
+    /// A tensor of the type and the shape of `like`, which is all `number`.
+    pub(super) fn filled(&mut self, like: Value, number: Scalar) -> Result<View> {
+        let info = TensorInfo::scalar(self.graph.info(like).dtype());
+        let tensor = Tensor::from_fn(info, |_| number).map_err(GraphError::from)?;
+        let bytes = tensor.info().bytes();
+        let buffer = self.lowered.add_buffer(Place::Constant(tensor.into()), bytes);
+        Ok(repeated(buffer, self.graph.shape(like)))
     }
 }

@@ -2,10 +2,12 @@
 
 use serigraph_device::lowering::{Dim, Source, View, Walk, dense_dims, pick, row_major};
 use serigraph_device::{BufferId, Packing};
-use serigraph_graph::{Node, Op, Value};
+use serigraph_graph::{Node, Op, Value, Window};
 
 use super::{Group, Lowering, Reads, Result, encode};
-use crate::kernels::{Attention, FastKernel, Gemm, Left, Panels};
+use crate::kernels::{
+    Attention, FastKernel, Gemm, InnerProducts, Left, Panels, Sliding, SlidingAxis,
+};
 
 /// The distance between rows, if they are evenly spaced and go forwards, with adjacent columns.
 pub(super) fn row_stride(view: &View, rows: &[usize], column: usize) -> Option<usize> {
@@ -38,6 +40,21 @@ impl Lowering<'_> {
         let order = row_major(self.graph.info(a).rank());
         let (rows, last) = (&order[..order.len() - 1], order.len() - 1);
         let a = self.arranged(a, &order, |view| row_stride(view, rows, last).is_some())?;
+        let (len, mut reads) = (a.walk(rows).len(), Reads::default());
+        let stride = row_stride(&a, rows, last).expect("it was arranged so");
+        if let &[_, columns] = self.graph.shape(b) {
+            let (window, input) = (Window::of_size(1), Dim { len, stride: stride as isize });
+            let axes = vec![SlidingAxis { window, input, outputs: len }];
+            let sliding = Sliding {
+                slot: reads.slot(a.buffer),
+                start: a.start,
+                axes,
+                channels: a.dims[last],
+            };
+            if InnerProducts::suit(simd, &sliding, columns) {
+                return self.inner_products(group, (sliding, reads), (b, &[1, 0]), &order);
+            }
+        }
         let describe = |start, dims: &[Dim]| {
             let (batch, matrix) = dims.split_at(dims.len() - 2);
             // A matrix that is only repeated is packed once.
@@ -49,13 +66,8 @@ impl Lowering<'_> {
             true => self.packed(b, describe)?,
             false => self.view(b).map(|view| (view.buffer, describe(view.start, &view.dims)))?,
         };
-        let (batches, shape, mut reads) = (panels.batches(), panels.shape, Reads::default());
-        let left = Left {
-            slot: reads.slot(a.buffer),
-            start: a.start,
-            stride: row_stride(&a, rows, last).expect("it was arranged so"),
-            rows: a.walk(rows).len() / batches,
-        };
+        let (batches, shape) = (panels.batches(), panels.shape);
+        let left = Left { slot: reads.slot(a.buffer), start: a.start, stride, rows: len / batches };
         let chain = self.chain(group, &mut reads, &order, last)?;
         let unpacked = (!is_packed).then_some(panels);
         let gemm = Gemm { left, right: reads.slot(right), unpacked, batches, shape, chain };
@@ -79,9 +91,11 @@ impl Lowering<'_> {
         };
         let (keys, values) =
             (panels(operands[1], [last, last - 1])?, panels(operands[2], [last - 1, last])?);
-        let mask = operands
-            .get(3)
-            .map(|&mask| self.arranged(mask, &all, |view| view.is_adjacent(&[last])));
+        let mut masks = [None, None];
+        for (mask, &operand) in masks.iter_mut().zip(&operands[3..]) {
+            *mask = Some(self.mask(operand, &mut reads)?);
+        }
+        let [mask, hidden] = masks;
         let mut order = q.memory_order(rows.to_vec());
         let attention = Attention {
             scale: scale as f32,
@@ -90,7 +104,8 @@ impl Lowering<'_> {
             query_stride: row_stride(&q, &query, last).expect("it was arranged so"),
             keys,
             values,
-            mask: mask.transpose()?.map(|mask| reads.matrix(&mask, rows, &[last])),
+            mask,
+            hidden,
             result_rows: Walk::new(&dense_dims(&shape[..last], &order)),
         };
         order.push(last);

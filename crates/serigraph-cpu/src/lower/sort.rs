@@ -7,7 +7,7 @@ use super::{Lowering, Reads, Result};
 use crate::kernels::{FastKernel, Sort};
 
 /// Each thread holds 32 bytes for each position that is wanted. So where more than this many are,
-/// and over a sixteenth of the line, the reference evaluator takes less memory.
+/// and over a sixteenth of the line, sorting all of it takes less memory.
 const MOST_WANTED: usize = 2048;
 
 impl Lowering<'_> {
@@ -19,10 +19,10 @@ impl Lowering<'_> {
         {
             shape[axis] = start + taken;
         }
-        let count = shape[axis];
-        if count > MOST_WANTED.max(len / 16) {
-            return self.plain(node);
+        if shape[axis] > MOST_WANTED.max(len / 16) || 4 * shape[axis] > len {
+            shape[axis] = len;
         }
+        let count = shape[axis];
         let (mut order, mut reads) = (row_major(shape.len()), Reads::default());
         order[axis..].rotate_left(1);
         let source = reads.matrix(&self.view(x)?, &order[..order.len() - 1], &[axis]);

@@ -63,9 +63,11 @@ fn split_multipliers(graph: &Graph) -> Vec<bool> {
         let (result, elements) = (node.result().index(), graph.info(node.result()).elements());
         split[result] = slices[result].0 <= MOST_SLICES && slices[result].1 == elements;
         let operands = match node.op() {
-            Op::MatMul | Op::QuantizedMatMul(_) | Op::Conv { .. } | Op::Recurrent { .. } => {
-                &node.inputs()[1..2]
-            }
+            Op::MatMul
+            | Op::QuantizedMatMul(_)
+            | Op::Conv { .. }
+            | Op::QuantizedConv { .. }
+            | Op::Recurrent { .. } => &node.inputs()[1..2],
             _ if !multiplies[result] && !split[result] => &[],
             Op::Reshape(_) | Op::Transpose(_) | Op::Concat { .. } | Op::Cast(_) => node.inputs(),
             Op::Slice(_) => {

@@ -167,6 +167,27 @@ fn attentions(cases: &mut Cases) -> Result<(), GraphError> {
             },
         )?;
     }
+    // The first query sees no key, and the last key is no number.
+    for fill in [-1e4f32, 3.0, f32::NEG_INFINITY] {
+        cases.add(format!("attention whose hidden scores become {fill}"), |d| {
+            let (q, v, bias) = (d.input(&[2, 7, 4])?, d.input(&[2, 90, 3])?, d.input(&[2, 7, 90])?);
+            let (known, unknown) =
+                (d.input(&[2, 89, 4])?, d.given(Tensor::new([2, 1, 4], vec![f32::NAN; 8])?)?);
+            let k = d.b.push(Op::Concat { axis: 1 }, &[known, unknown])?;
+            let flags = (0..2 * 7 * 90).map(|at| !(70..70 + at / 90 % 7).contains(&(at % 90)));
+            let hidden = d.given(Tensor::new([2, 7, 90], flags.collect())?)?;
+            let fill = d.given(Tensor::new([1], vec![fill])?)?;
+            let mask = d.b.elementwise(Op::Select, &[hidden, fill, bias])?;
+            d.b.push(
+                Op::MaskedAttention { scale: Real(0.5), guarded: true },
+                &[q, k, v, mask, hidden],
+            )
+        })?;
+    }
+    cases.add("the spectra of real signals".into(), |d| {
+        let x = d.input(&[3, 48, 1])?;
+        d.b.push(Op::Fourier { len: 48, inverse: false, one_sided: true }, &[x])
+    })?;
     // A backend may skip hidden keys only where they cannot count.
     for (hidden, last_key, last_value) in [
         (f32::MIN, 1.0, 1.0),

@@ -16,13 +16,17 @@ fn widened(b: &mut Builder, operands: &[Value]) -> Result<Vec<Value>, GraphError
 }
 
 impl Attention {
-    /// How much of each key's value each query takes.
-    fn shares(&self, b: &mut Builder, q: Value, k: Value, mask: Option<&Value>) -> Built {
+    /// How much of each key's value each query takes. `masks` has the mask, if there is one, and
+    /// then perhaps what it hides.
+    fn shares(&self, b: &mut Builder, q: Value, k: Value, masks: &[Value]) -> Built {
         let keys = b.transpose_matrices(k)?;
         let product = b.push(Op::MatMul, &[q, keys])?;
         let mut scores = b.with_scalar(BinaryOp::Mul, product, self.scale)?;
-        if let Some(&mask) = mask {
+        if let Some(&mask) = masks.first() {
             scores = b.binary(BinaryOp::Add, scores, mask)?;
+        }
+        if let &[mask, hidden] = masks {
+            scores = b.push(Op::Select, &[hidden, mask, scores])?;
         }
         let axis = b.info(scores)?.rank() - 1;
         let shares = match self.keeps_softmax {
@@ -40,7 +44,7 @@ impl Attention {
 
     pub(super) fn result(&self, b: &mut Builder, operands: &[Value]) -> Built {
         let x = widened(b, operands)?;
-        let shares = self.shares(b, x[0], x[1], x.get(3))?;
+        let shares = self.shares(b, x[0], x[1], &x[3..])?;
         let mixed = b.push(Op::MatMul, &[shares, x[2]])?;
         b.converted(mixed, b.info(operands[0])?.dtype())
     }
@@ -54,7 +58,7 @@ impl Attention {
     ) -> Built {
         let x = widened(b, operands)?;
         let (q, k, v, dy, expected) = (x[0], x[1], x[2], x[3], x[4]);
-        let shares = self.shares(b, q, k, x.get(5))?;
+        let shares = self.shares(b, q, k, &x[5..])?;
         let gradient = if of == AttentionOperand::Values {
             let shares = b.transpose_matrices(shares)?;
             b.push(Op::MatMul, &[shares, dy])?

@@ -5,6 +5,7 @@
 
 mod attention;
 mod filters;
+mod fourier;
 mod gelu;
 mod lines;
 mod pooling;
@@ -12,6 +13,7 @@ mod quantized;
 mod recurrent;
 mod trees;
 
+pub use fourier::HAIR;
 pub use pooling::WindowTable;
 pub use quantized::{EXACT_DEPTH, INT32_DEPTH};
 use serigraph_core::{Scalar, TensorInfo};
@@ -50,7 +52,15 @@ pub(crate) fn expand(
         Op::Normalize { axis, epsilon, centered } => {
             lines::normalize(b, x[0], axis, epsilon.0, centered)
         }
-        Op::Attention { scale, guarded } => attention(scale.0, guarded).result(b, x),
+        Op::Attention { scale, guarded } | Op::MaskedAttention { scale, guarded } => {
+            attention(scale.0, guarded).result(b, x)
+        }
+        Op::Fourier { len, inverse, one_sided } => {
+            fourier::transform(b, x[0], len, inverse, one_sided)
+        }
+        Op::QuantizedConv { ref windows, groups, dtype } => {
+            quantized::convolution(b, x, (windows, groups), dtype)
+        }
         Op::AttentionGradient { scale, guarded, of } => {
             attention(scale.0, guarded).gradient(b, x, of)
         }

@@ -4,7 +4,7 @@
 use serigraph_core::{DType, Scalar};
 
 use super::Built;
-use crate::{BinaryOp, Builder, Op, SliceAxis, UnaryOp, Value};
+use crate::{BinaryOp, Builder, Op, SliceAxis, UnaryOp, Value, Window};
 
 /// `float32` adds this many products of two 8-bit differences exactly: 256 · 255² < 2²⁴.
 pub const EXACT_DEPTH: usize = 256;
@@ -62,17 +62,61 @@ pub(super) fn product(b: &mut Builder, x: &[Value], dtype: DType) -> Built {
         let sums = b.push(Op::MatMul, &[left, right])?;
         return b.cast(sums, dtype);
     }
-    let each = depth.div_ceil(parts);
-    let part = |b: &mut Builder, start: usize| {
-        let range = SliceAxis::range(start, each.min(depth - start));
+    sum_of_parts(b, depth, parts, dtype, |b, range| {
         let factors =
             [b.slice_axis(left, left_axis, range)?, b.slice_axis(right, right_axis, range)?];
-        let sums = b.push(Op::MatMul, &factors)?;
+        b.push(Op::MatMul, &factors)
+    })
+}
+
+/// The same for a convolution, whose parts are made of channels.
+pub(super) fn convolution(
+    b: &mut Builder,
+    x: &[Value],
+    (windows, groups): (&[Window], usize),
+    dtype: DType,
+) -> Built {
+    if let Some(&bias) = x.get(4) {
+        let sums = convolution(b, &x[..4], (windows, groups), DType::I32)?;
+        let each = b.graph().shape(bias)[..=windows.len()].to_vec();
+        let bias = b.reshape(bias, &each)?;
+        let sums = b.binary(BinaryOp::Add, sums, bias)?;
+        return b.cast(sums, dtype);
+    }
+    let (shape, filters) = (b.graph().shape(x[0]).to_vec(), b.graph().shape(x[1]));
+    let (depth, taps) = (filters[1], filters[2..].iter().product::<usize>());
+    let parts = depth.div_ceil((EXACT_DEPTH / taps.max(1)).max(1));
+    let work = if parts > MOST_PARTS || taps > EXACT_DEPTH { dtype } else { DType::F32 };
+    let (left, right) = (centered(b, x[0], x[2], work)?, centered(b, x[1], x[3], work)?);
+    let op = Op::Conv { windows: windows.into(), groups };
+    if work == dtype || parts <= 1 {
+        let sums = b.push(op, &[left, right])?;
+        return b.cast(sums, dtype);
+    }
+    let grouped = b.reshape(left, &[&[shape[0], groups, depth], &shape[2..]].concat())?;
+    sum_of_parts(b, depth, parts, dtype, |b, range| {
+        let (left, right) = (b.slice_axis(grouped, 2, range)?, b.slice_axis(right, 1, range)?);
+        let left = b.reshape(left, &[&[shape[0], groups * range.len], &shape[2..]].concat())?;
+        b.push(op.clone(), &[left, right])
+    })
+}
+
+/// The sum, as `dtype`, of `part` over each of about `parts` ranges that make up `depth`.
+fn sum_of_parts(
+    b: &mut Builder,
+    depth: usize,
+    parts: usize,
+    dtype: DType,
+    part: impl Fn(&mut Builder, SliceAxis) -> Built,
+) -> Built {
+    let each = depth.div_ceil(parts);
+    let integers = |b: &mut Builder, start: usize| {
+        let sums = part(b, SliceAxis::range(start, each.min(depth - start)))?;
         b.cast(sums, dtype)
     };
-    let first = part(b, 0)?;
+    let first = integers(b, 0)?;
     (each..depth).step_by(each).try_fold(first, |sum, start| {
-        let next = part(b, start)?;
+        let next = integers(b, start)?;
         b.binary(BinaryOp::Add, sum, next)
     })
 }

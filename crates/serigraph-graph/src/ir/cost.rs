@@ -37,11 +37,13 @@ impl Graph {
             Op::Random { .. } | Op::Softmax { .. } | Op::Normalize { .. } => (results, 5),
             Op::Sort { axis, .. } => (results, operand(0)[*axis].max(2).ilog2().into()),
             Op::MatMul | Op::QuantizedMatMul(_) => (results, last(operand(0)).saturating_mul(2)),
-            Op::Conv { .. } => (results, count(&operand(1)[1..]).saturating_mul(2)),
+            Op::Conv { .. } | Op::QuantizedConv { .. } => {
+                (results, count(&operand(1)[1..]).saturating_mul(2))
+            }
             Op::WindowReduce { windows, .. } => {
                 (results, count(&windows.iter().map(|window| window.size).collect::<Vec<_>>()))
             }
-            Op::Attention { .. } => {
+            Op::Attention { .. } | Op::MaskedAttention { .. } => {
                 let keys = operand(1)[operand(1).len() - 2] as u64;
                 (elements(node.inputs[0]).saturating_add(results), keys.saturating_mul(2))
             }
@@ -61,6 +63,10 @@ impl Graph {
                 let taps =
                     windows.iter().zip(operand(0)).map(|(window, &len)| window.size.min(len));
                 (elements(node.inputs[1]), count(&Vec::from_iter(taps)))
+            }
+            Op::Fourier { len, .. } => {
+                let lines = count(&operand(0)[..operand(0).len() - 2]);
+                (lines.saturating_mul(*len as u64), 5 * u64::from(len.max(&2).ilog2()))
             }
             Op::GeluSlope => (results, 10),
             Op::Quantize | Op::QuantizationScale | Op::QuantizationZero => (results, 5),

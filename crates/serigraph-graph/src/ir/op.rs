@@ -434,6 +434,20 @@ primitives! {
     QuantizationScale,
     /// `(least, greatest)`, element by element: the `uint8` that stands for 0 at that scale.
     QuantizationZero,
+    /// `(x, w, x_zero, w_zero)`: the [`Op::Conv`] of `x - x_zero` and `w - w_zero`, for 8-bit
+    /// integers, as `dtype`. Zero points have their operand's type and rank. There is one for `x`,
+    /// and one for each filter. A fifth operand, shaped like the last, is an `int32` bias. With that, or
+    /// as `int32`, the sum is exact unless it wraps.
+    QuantizedConv { windows: Vec<Window>, groups: usize, dtype: DType },
+    /// `(q, k, v, mask, hidden)`: an [`Op::Attention`] whose score is the mask alone wherever the
+    /// boolean `hidden: […, s, t]` is true.
+    MaskedAttention { scale: Real, guarded: bool },
+    /// `(x)`: the discrete Fourier transform of `len` points, for `x: […, points, parts]`, whose parts
+    /// are the real one and perhaps the imaginary. Missing points are zeros, and further ones ignored.
+    ///
+    /// If `one_sided`, the spectrum lacks the half that mirrors the other, and the signal is real.
+    /// A negative real result gets an imaginary part a hair above zero, so that its phase is π.
+    Fourier { len: usize, inverse: bool, one_sided: bool },
 }
 
 impl Primitive {
@@ -447,6 +461,7 @@ impl Primitive {
         matches!(
             self,
             Self::QuantizedMatMul
+                | Self::QuantizedConv
                 | Self::Quantize
                 | Self::QuantizationScale
                 | Self::QuantizationZero

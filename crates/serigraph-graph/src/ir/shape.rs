@@ -130,6 +130,41 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Shape)> {
             like_floats(operands)?;
             (q.dtype(), attention(q.shape(), k.shape(), v.shape(), mask.first().copied())?)
         }
+        (Op::MaskedAttention { .. }, [q, k, v, mask, hidden]) => {
+            like_floats(&operands[..4])?;
+            let fits = hidden.dtype() == DType::Bool && hidden.shape() == mask.shape();
+            require(fits, "what it hides must be bool, of the mask's shape")?;
+            (q.dtype(), attention(q.shape(), k.shape(), v.shape(), Some(mask))?)
+        }
+        (&Op::Fourier { len, inverse, one_sided }, [x]) => {
+            let [batch @ .., _, 1 | 2] = x.shape() else {
+                return Err("each point needs a real and perhaps an imaginary part");
+            };
+            require(matches!(x.dtype(), DType::F32 | DType::F64), "it takes float32 or float64")?;
+            require(len > 0, "it needs at least one point")?;
+            let points = if one_sided && !inverse { len / 2 + 1 } else { len };
+            (x.dtype(), joined(&[batch, &[points, if one_sided && inverse { 1 } else { 2 }]]))
+        }
+        (Op::QuantizedConv { windows, groups, dtype }, [x, w, x_zero, w_zero, bias @ ..]) => {
+            let fits = bias
+                .iter()
+                .all(|bias| bias.dtype() == DType::I32 && bias.shape() == w_zero.shape());
+            require(
+                fits && bias.len() < 2,
+                "its bias is int32, shaped like the filters' zero points",
+            )?;
+            require(matches!(dtype, DType::I32 | DType::F32), "it gives int32 or float32")?;
+            let shape = conv(x.shape(), w.shape(), windows, *groups)?;
+            for (own, zero, count) in [(x, x_zero, 1), (w, w_zero, w.shape()[0])] {
+                require(matches!(own.dtype(), DType::I8 | DType::U8), "it takes 8-bit integers")?;
+                let fits = zero.dtype() == own.dtype() && zero.rank() == own.rank();
+                let fits = fits
+                    && zero.shape()[0] == count
+                    && zero.shape()[1..].iter().all(|&len| len == 1);
+                require(fits, "it takes a like zero point for its input, and one for each filter")?;
+            }
+            (*dtype, shape)
+        }
         (Op::Checked(Check::Finite), [x, excused]) => {
             let fits = excused.dtype() == DType::Bool && excused.shape() == x.shape();
             floats(x)

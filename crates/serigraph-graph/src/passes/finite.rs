@@ -26,9 +26,10 @@ type AxisMap = fn(&Graph, &Node, usize, usize) -> Option<usize>;
 pub fn check_finite(graph: &Graph, axis_map: AxisMap) -> Result<Graph, GraphError> {
     // A guarded attention would turn its own overflow into zeros.
     let is_spelled = |kind: Primitive| {
-        kind == Primitive::Attention
+        matches!(kind, Primitive::Attention | Primitive::MaskedAttention | Primitive::Fourier)
             || kind.is_loop()
-            || kind.is_quantized() && kind != Primitive::QuantizedMatMul
+            || kind.is_quantized()
+                && !matches!(kind, Primitive::QuantizedMatMul | Primitive::QuantizedConv)
     };
     let graph = &expand(graph, &|kind| !is_spelled(kind))?;
     let between = between_source_nodes(graph);

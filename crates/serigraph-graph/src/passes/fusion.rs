@@ -12,6 +12,8 @@ type Nodes<'g> = SmallVec<[&'g Node; 2]>;
 pub enum Fusion {
     /// An elementwise node, which can stand anywhere in a group.
     Member,
+    /// An elementwise node that joins only others of its kind.
+    Apart,
     /// A heavy node that can apply a group's members to its results as it makes them.
     Anchor,
     /// A node that runs by itself.
@@ -37,6 +39,7 @@ pub fn fusion_groups(
     for output in &graph.outputs {
         readers[graph.position(output.value)] = Readers::Others;
     }
+    let is_apart = |node: &Node| role(node) == Fusion::Apart;
     let follows = anchors_followed(graph, &role);
     // The nodes, whether one is an anchor, and the anchor that any of them follow.
     let mut groups: Vec<(Nodes<'_>, bool, Option<usize>)> = Vec::new();
@@ -48,7 +51,12 @@ pub fn fusion_groups(
                 follows[position].zip(*followed).is_none_or(|(own, theirs)| own == theirs);
             nodes.len() < max_nodes
                 && nodes[0].origin.placement == node.origin.placement
-                && (role == Fusion::Member && belongs || role == Fusion::Anchor && !anchored)
+                && is_apart(nodes[0]) == is_apart(node)
+                && match role {
+                    Fusion::Member => belongs,
+                    Fusion::Anchor => !anchored,
+                    other => other == Fusion::Apart,
+                }
         };
         let group = match readers[position] {
             Readers::MembersOf(group) if admits(&groups[group]) => group,
@@ -60,8 +68,10 @@ pub fn fusion_groups(
         groups[group].0.push(node);
         groups[group].1 |= role == Fusion::Anchor;
         groups[group].2 = groups[group].2.or(follows[position]);
-        let reader =
-            if role == Fusion::Member { Readers::MembersOf(group) } else { Readers::Others };
+        let reader = match role {
+            Fusion::Member | Fusion::Apart => Readers::MembersOf(group),
+            _ => Readers::Others,
+        };
         for &input in &node.inputs {
             let known = &mut readers[graph.position(input)];
             *known = if [Readers::None, reader].contains(known) { reader } else { Readers::Others };
@@ -77,12 +87,17 @@ fn anchors_followed(graph: &Graph, role: impl Fn(&Node) -> Fusion) -> Vec<Option
     let (uses, mut follows) = (graph.use_counts(), Vec::with_capacity(graph.nodes.len()));
     for (position, node) in graph.nodes.iter().enumerate() {
         let passed_on = node.inputs.iter().filter(|&&input| {
-            uses[input.0] == 1 && graph.producer(input).origin.placement == node.origin.placement
+            // Where a step has to end, it is best to hand on bytes.
+            let widens = graph.info(input).dtype().size() == 1
+                && graph.info(node.result()).dtype().size() > 1;
+            uses[input.0] == 1
+                && !widens
+                && graph.producer(input).origin.placement == node.origin.placement
         });
         follows.push(match role(node) {
             Fusion::Anchor => Some(position),
             Fusion::Member => passed_on.filter_map(|&input| follows[graph.position(input)]).max(),
-            Fusion::Alone => None,
+            Fusion::Apart | Fusion::Alone => None,
         });
     }
     follows

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::ops::Range;
 
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 
@@ -14,7 +15,8 @@ use crate::{BinaryOp, Builder, Graph, GraphError, Node, Op, SliceAxis, Value};
 const MOST_VIEWS: usize = 8;
 
 /// Rewrites each `float32` product of dequantised 8-bit operands as an [`Op::QuantizedMatMul`],
-/// followed by the scales. No zero point or scale may vary along the depth.
+/// and each such convolution as an [`Op::QuantizedConv`], followed by the scales. No zero point or
+/// scale may vary along what is summed. A convolution in groups is left as it is.
 ///
 /// Only moving the scales changes a result, by rounding less often.
 pub fn integer_products(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
@@ -25,11 +27,7 @@ pub fn integer_products(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
         return Ok(Cow::Borrowed(graph));
     }
     let rewritten = rewrite(graph, |new, node| {
-        match products
-            .get(&node.result())
-            .map(|pair| multiply(new, &pair[0], &pair[1]))
-            .transpose()?
-        {
+        match products.get(&node.result()).map(|pair| multiply(new, &node.op, pair)).transpose()? {
             Some(Some(product)) => one(product),
             _ => new.keep(node),
         }
@@ -47,9 +45,15 @@ struct Factor<'g> {
 }
 
 fn factors<'g>(graph: &'g Graph, node: &Node) -> Option<[Factor<'g>; 2]> {
-    let [a, b] = pair(node, &Op::MatMul)?;
+    let (Op::MatMul | Op::Conv { groups: 1, .. }, &[a, b]) = (&node.op, &node.inputs[..]) else {
+        return None;
+    };
+    let depth = match node.op {
+        Op::MatMul => *graph.shape(a).last()?,
+        _ => graph.shape(b)[1..].iter().product(),
+    };
     let suits = graph.info(a).dtype() == DType::F32
-        && graph.shape(a).last().is_some_and(|&depth| depth <= INT32_DEPTH)
+        && depth <= INT32_DEPTH
         && graph.info(a).elements() > 0
         && graph.info(b).elements() > 0;
     Some([factor(graph, a, node)?, factor(graph, b, node)?]).filter(|_| suits)
@@ -130,11 +134,11 @@ struct Operand {
     scale: Option<Value>,
 }
 
-/// `None` if a zero point or a scale varies along the depth, which is `from_end` from the end.
+/// `None` if a zero point or a scale varies along one of the `summed` axes.
 fn operand(
     new: &mut Rewriter<'_>,
     factor: &Factor<'_>,
-    from_end: usize,
+    summed: impl Fn(usize) -> Range<usize>,
 ) -> Result<Option<Operand>, GraphError> {
     let mut integers = new.get(factor.integers);
     let mut settings = [factor.zero, factor.scale].map(|setting| setting.map(|old| new.get(old)));
@@ -147,13 +151,15 @@ fn operand(
         }
         integers = b.push(view.clone(), &[integers])?;
     }
-    let depth_axis = b.graph().info(integers).rank() - from_end;
-    if settings.iter().flatten().any(|&setting| b.graph().shape(setting)[depth_axis] != 1) {
+    let summed = summed(b.graph().info(integers).rank());
+    let varies =
+        |&setting: &Value| b.graph().shape(setting)[summed.clone()].iter().any(|&len| len != 1);
+    if settings.iter().flatten().any(varies) {
         return Ok(None);
     }
     let [zero, scale] = settings;
     let (dtype, mut shape) = (b.info(integers)?.dtype(), b.graph().shape(integers).to_vec());
-    shape[depth_axis] = 1;
+    shape[summed].fill(1);
     let zero = match zero {
         Some(zero) => as_integers(b, zero, dtype)?,
         None => b.scalar(dtype, Scalar::Int(0))?,
@@ -180,15 +186,28 @@ fn as_integers(b: &mut Builder, zero: Value, dtype: DType) -> Result<Value, Grap
 
 fn multiply(
     new: &mut Rewriter<'_>,
-    left: &Factor<'_>,
-    right: &Factor<'_>,
+    op: &Op,
+    [left, right]: &[Factor<'_>; 2],
 ) -> Result<Option<Value>, GraphError> {
-    let (Some(left), Some(right)) = (operand(new, left, 1)?, operand(new, right, 2)?) else {
-        return Ok(None);
+    let factors = match op {
+        Op::MatMul => (
+            operand(new, left, |rank| rank - 1..rank)?,
+            operand(new, right, |rank| rank - 2..rank - 1)?,
+        ),
+        _ => (operand(new, left, |rank| 0..rank)?, operand(new, right, |rank| 1..rank)?),
     };
-    let b = &mut new.builder;
-    let operands = [left.integers, right.integers, left.zero, right.zero];
-    let sums = b.push(Op::QuantizedMatMul(DType::F32), &operands)?;
+    let (Some(left), Some(mut right)) = factors else { return Ok(None) };
+    let (b, mut whole) = (&mut new.builder, Op::QuantizedMatMul(DType::F32));
+    if let &Op::Conv { ref windows, groups } = op {
+        whole = Op::QuantizedConv { windows: windows.clone(), groups, dtype: DType::F32 };
+        // The filters' axis is the result's second.
+        if let Some(scale) = &mut right.scale {
+            let mut shape = b.graph().shape(*scale).to_vec();
+            shape.swap(0, 1);
+            *scale = b.reshape(*scale, &shape)?;
+        }
+    }
+    let sums = b.push(whole, &[left.integers, right.integers, left.zero, right.zero])?;
     let scale = match (left.scale, right.scale) {
         (Some(left), Some(right)) => Some(b.binary(BinaryOp::Mul, left, right)?),
         (left, right) => left.or(right),

@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use serigraph_core::DType;
+use serigraph_core::{DType, Scalar};
 
 use super::rewrite::{Taken, consume, prune};
 use super::unflatten::unflatten;
@@ -49,13 +49,61 @@ fn with_attention(graph: Graph) -> Result<Graph, GraphError> {
         return Ok(graph);
     }
     consume(graph, |b, Taken { op, operands, info, moved }| {
-        let Some((_, (op, operands))) = found.next_if(|it| it.0.index() == moved.len()) else {
+        let Some((_, Attended { scale, guarded, operands, layers })) =
+            found.next_if(|it| it.0.index() == moved.len())
+        else {
             return b.append(op, &operands, [info], b.origin().clone());
         };
-        let mut operands = Vec::from_iter(operands.iter().map(|old| moved[old.index()]));
+        let new = |old: Value| moved[old.index()];
+        let mut operands = Vec::from(operands.map(new));
         operands[1] = b.transpose_matrices(operands[1])?;
-        b.push(op, &operands)
+        // What the layers make of scores of zero, and where they ignore the scores.
+        let (mut mask, mut hidden) = (None, None);
+        for layer in layers.into_iter().rev() {
+            mask = Some(match layer {
+                Layer::Add(term) => {
+                    mask.map_or(Ok(new(term)), |mask| b.binary(BinaryOp::Add, mask, new(term)))?
+                }
+                Layer::Fill { condition, keeps, fill } => {
+                    let own =
+                        if keeps { b.unary(UnaryOp::Not, new(condition))? } else { new(condition) };
+                    hidden =
+                        Some(hidden.map_or(Ok(own), |hidden| b.binary(BinaryOp::Or, hidden, own))?);
+                    let kept = mask.map_or_else(|| b.scalar(info.dtype(), Scalar::Int(0)), Ok)?;
+                    b.elementwise(Op::Select, &[own, new(fill), kept])?
+                }
+            });
+        }
+        operands.extend(mask.into_iter().chain(hidden));
+        match hidden {
+            Some(_) => b.push(Op::MaskedAttention { scale, guarded }, &operands),
+            None => b.push(Op::Attention { scale, guarded }, &operands),
+        }
     })
+}
+
+/// What a model does to its scores before their softmax.
+enum Layer {
+    Add(Value),
+    /// They become `fill` where `condition` is not `keeps`.
+    Fill {
+        condition: Value,
+        keeps: bool,
+        fill: Value,
+    },
+}
+
+/// No model masks its scores more often.
+const MOST_LAYERS: usize = 4;
+
+/// A spelled-out attention.
+struct Attended {
+    scale: Real,
+    guarded: bool,
+    /// The queries, the transposed keys and the values.
+    operands: [Value; 3],
+    /// The last comes first.
+    layers: Vec<Layer>,
 }
 
 /// A whole form and its one operand.
@@ -287,30 +335,58 @@ impl<'a> Matcher<'a> {
         (matches && private && self.number(zero)? == 0.0).then_some(x)
     }
 
-    /// The primitive, and the queries, transposed keys, values and perhaps a mask.
-    fn attention(&self, value: Value, uses: &[usize]) -> Option<(Op, Vec<Value>)> {
+    /// The product beneath `scores`, with its factor, after adding what lies between to `layers`.
+    fn unmasked(
+        &self,
+        scores: Value,
+        uses: &[usize],
+        layers: &mut Vec<Layer>,
+    ) -> Option<(Value, f64)> {
+        // Scores that something else reads would be computed twice.
+        let (op, x) = self.node(scores).filter(|_| uses[scores.0] == 1)?;
+        let choices = match (op, x) {
+            (Op::Binary(BinaryOp::Add), &[a, b]) => [(a, Layer::Add(b)), (b, Layer::Add(a))],
+            (Op::Select, &[condition, a, b]) => [
+                (a, Layer::Fill { condition, keeps: true, fill: b }),
+                (b, Layer::Fill { condition, keeps: false, fill: a }),
+            ],
+            _ => {
+                let (product, scale) = self.scaled(scores).unwrap_or((scores, 1.0));
+                self.operands::<2>(product, Op::MatMul).filter(|_| uses[product.0] == 1)?;
+                return Some((product, scale));
+            }
+        };
+        if layers.len() == MOST_LAYERS {
+            return None;
+        }
+        for (inner, layer) in choices {
+            layers.push(layer);
+            if let Some(found) = self.unmasked(inner, uses, layers) {
+                return Some(found);
+            }
+            layers.pop();
+        }
+        None
+    }
+
+    fn attention(&self, value: Value, uses: &[usize]) -> Option<Attended> {
         let rank = self.graph.info(value).rank();
         let [shares, v] = self.operands(value, Op::MatMul)?;
-        let guarded = self.guarded(shares, uses);
+        let (guarded, mut layers) = (self.guarded(shares, uses), Vec::new());
         let softmax = Op::Softmax { axis: rank - 1, log: false };
         let [scores] = self.operands(guarded.unwrap_or(shares), softmax)?;
+        let (product, scale) = self.unmasked(scores, uses, &mut layers)?;
         let unscaled = |x| self.scaled(x).unwrap_or((x, 1.0));
-        let product = |scores: Value| {
-            let (product, scale) = unscaled(scores);
-            let [(q, q_scale), (keys, key_scale)] =
-                self.operands(product, Op::MatMul)?.map(unscaled);
-            // Scores that something else reads would be computed twice.
-            let private = uses[scores.0] == 1 && uses[product.0] == 1;
-            private.then(|| (scale * q_scale * key_scale, vec![q, keys, v]))
-        };
-        let masked =
-            |scores, mask| product(scores).map(|(scale, x)| (scale, [x, vec![mask]].concat()));
-        let (scale, operands) =
-            product(scores).or_else(|| self.either(scores, BinaryOp::Add, masked))?;
+        let [(q, q_scale), (keys, key_scale)] = self.operands(product, Op::MatMul)?.map(unscaled);
+        let (operands, scale) = ([q, keys, v], scale * q_scale * key_scale);
         let same_rank = operands.iter().all(|&x| self.graph.info(x).rank() == rank);
-        let private = uses[shares.0] == 1 && uses[scores.0] == 1;
         // Factors that are fine apart may overflow or vanish together.
-        let usable = same_rank && private && (scale as f32).is_normal();
-        usable.then(|| (Op::Attention { scale: Real(scale), guarded: guarded.is_some() }, operands))
+        let usable = same_rank && uses[shares.0] == 1 && (scale as f32).is_normal();
+        usable.then_some(Attended {
+            scale: Real(scale),
+            guarded: guarded.is_some(),
+            operands,
+            layers,
+        })
     }
 }

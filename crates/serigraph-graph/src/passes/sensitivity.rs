@@ -65,6 +65,8 @@ impl Rules<'_> {
         let passes_if = |holds: bool| if holds { result } else { Magnified };
         match node.op {
             Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Recurrent { .. } => summed,
+            Op::MaskedAttention { .. } if position < 4 => summed,
+            Op::Fourier { .. } => summed,
             Op::Reduce { op, .. } | Op::WindowReduce { op, .. } => match op {
                 ReduceOp::Sum => summed,
                 ReduceOp::Max | ReduceOp::Min => result,

@@ -138,7 +138,10 @@ impl Simplifier<'_> {
             Op::MatMul
                 | Op::QuantizedMatMul(_)
                 | Op::Conv { .. }
+                | Op::QuantizedConv { .. }
                 | Op::Attention { .. }
+                | Op::MaskedAttention { .. }
+                | Op::Fourier { .. }
                 | Op::WindowReduce { .. }
         ) || op.primitive().is_loop()
             || op.primitive().is_gradient() && !op.is_elementwise();

@@ -6,20 +6,23 @@ use crate::{BinaryOp, Graph, GraphError, Op, Primitive, ReduceOp, UnaryOp};
 
 /// Makes each softmax, also that of an attention, exponentiate its scores as they are.
 pub fn softmax_without_maximum(graph: &Graph) -> Result<Graph, GraphError> {
-    rewrite(&expand(graph, &|kind| kind != Primitive::Attention)?, |new, node| {
-        let Op::Softmax { axis, log } = node.op else { return new.keep(node) };
-        let (x, b) = (new.get(node.inputs[0]), &mut new.builder);
-        let wide = b.widened(x)?;
-        let powers = b.unary(UnaryOp::Exp, wide)?;
-        let sum = b.reduce(ReduceOp::Sum, powers, &[axis])?;
-        let shares = if log {
-            let log_sum = b.unary(UnaryOp::Log, sum)?;
-            b.binary(BinaryOp::Sub, wide, log_sum)?
-        } else {
-            b.binary(BinaryOp::Div, powers, sum)?
-        };
-        one(b.cast_like(shares, x)?)
-    })
+    rewrite(
+        &expand(graph, &|kind| !matches!(kind, Primitive::Attention | Primitive::MaskedAttention))?,
+        |new, node| {
+            let Op::Softmax { axis, log } = node.op else { return new.keep(node) };
+            let (x, b) = (new.get(node.inputs[0]), &mut new.builder);
+            let wide = b.widened(x)?;
+            let powers = b.unary(UnaryOp::Exp, wide)?;
+            let sum = b.reduce(ReduceOp::Sum, powers, &[axis])?;
+            let shares = if log {
+                let log_sum = b.unary(UnaryOp::Log, sum)?;
+                b.binary(BinaryOp::Sub, wide, log_sum)?
+            } else {
+                b.binary(BinaryOp::Div, powers, sum)?
+            };
+            one(b.cast_like(shares, x)?)
+        },
+    )
 }
 
 /// Takes each variance as the mean of the squares, less the square of the mean.

@@ -142,7 +142,8 @@ pub fn normal(bits: u64) -> f64 {
     radius * libm::cos(TAU * unit(mix(bits.wrapping_add(GOLDEN)), 53))
 }
 
-pub(super) fn draw(distribution: Distribution, dtype: DType, seed: u64, counter: Scalar) -> Scalar {
+/// The draw of [`Op::Random`](crate::Op::Random) for one counter.
+pub fn draw(distribution: Distribution, dtype: DType, seed: u64, counter: Scalar) -> Scalar {
     let step = (counter.to_i128() as u64).wrapping_add(1).wrapping_mul(GOLDEN);
     let bits = mix(mix(seed).wrapping_add(step));
     Scalar::Float(match distribution {

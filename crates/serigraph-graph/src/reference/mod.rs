@@ -13,7 +13,7 @@ mod whole;
 use std::iter::StepBy;
 use std::ops::Range;
 
-pub use arithmetic::{GOLDEN, identity, mix, normal, sort_key};
+pub use arithmetic::{GOLDEN, draw, identity, mix, normal, sort_key};
 pub use evaluate::evaluate;
 use serigraph_core::{Scalar, TensorError, TensorInfo};
 use smallvec::SmallVec;
@@ -197,6 +197,9 @@ fn apply_with(
             Scalar::Float(((x / scale).round_ties_even() + zero).into())
         }),
         Op::QuantizedMatMul(_)
+        | Op::QuantizedConv { .. }
+        | Op::MaskedAttention { .. }
+        | Op::Fourier { .. }
         | Op::QuantizationScale
         | Op::QuantizationZero
         | Op::Recurrent { .. }

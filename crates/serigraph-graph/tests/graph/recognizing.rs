@@ -45,11 +45,18 @@ fn tanh_gate<'a>(x: X<'a>, cubic: X<'a>) -> X<'a> {
     (ROOT_2_OVER_PI * (x + cubic)).map(Tanh) + 1.0
 }
 
+/// Replaces the scores of the keys that lie ahead of their query.
+fn hiding(scores: X<'_>) -> X<'_> {
+    let [query, key] = [1, 2].map(|axis| scores.iota("i64[2,3,5]", axis));
+    let ahead = query.op(Op::Binary(serigraph_graph::BinaryOp::Less), &[key]);
+    ahead.op(Op::Select, &[scores.number(-3.0).reshape(&[1; 3]).broadcast(&[2, 3, 5]), scores])
+}
+
 /// The whole forms in `graph`.
 pub(crate) fn wholes(graph: &Graph) -> Vec<Op> {
     let whole = |op: &Op| {
         matches!(op, Op::Softmax { .. } | Op::Normalize { .. } | Op::Attention { .. })
-            || matches!(op, Op::Unary(Gelu | GeluTanh))
+            || matches!(op, Op::MaskedAttention { .. } | Op::Unary(Gelu | GeluTanh))
     };
     graph.nodes().iter().map(|node| node.op().clone()).filter(whole).collect()
 }
@@ -109,6 +116,8 @@ fn spellings() -> Vec<(&'static str, Formula, Option<Op>)> {
         (QKV, |x| softmax(x[0].matmul(x[1]) / 2.0 + x[3]).matmul(x[2]), attention(0.5)),
         (QKV, |x| softmax(x[3] + (x[0] * 0.5).matmul(0.25 * x[1])).matmul(x[2]), attention(0.125)),
         (QKV, |x| shares(shifted(x[0].matmul(x[1]) + x[3], 2).map(Exp), 2).matmul(x[2]), attention(1.0)),
+        (QKV, |x| softmax(x[0].matmul(x[1]) + x[3] + x[3] * x[3]).matmul(x[2]), attention(1.0)),
+        (QKV, |x| softmax(hiding(x[0].matmul(x[1]) + x[3])).matmul(x[2]), Some(Op::MaskedAttention { scale: Real(1.0), guarded: false })),
         (QKV, |x| softmax((x[0].matmul(x[1]) + x[3]) * 0.5).matmul(x[2]), soft(2, false)),
         (QKV, |x| softmax(x[0].matmul(x[1]) * x[3]).matmul(x[2]), soft(2, false)),
         (QKV, |x| softmax((x[0] * 1e200).matmul(x[1] * 1e200) * 0.0).matmul(x[2]), soft(2, false)),

@@ -92,10 +92,11 @@ fn bias(
         return Ok(bias);
     }
     let masked = n.formula([bias.unwrap_or(zero), query, key], |[bias, query, key]| {
-        let ahead = key - lens.map_or(query + past as i64, |lens| query + lens - queries as i64);
+        // The arithmetic is on the queries alone, so that only comparisons have the mask's size.
+        let own = lens.map_or(query + past as i64, |lens| query + lens - queries as i64);
         let hidden = [
-            left.map(|size| ahead.lt(-size)),
-            right.map(|size| ahead.gt(size)),
+            left.map(|size| key.lt(own - size.min(i64::MAX / 2))),
+            right.map(|size| key.gt(own + size.min(i64::MAX / 2))),
             lens.map(|lens| key.ge(lens)),
         ];
         hidden.into_iter().flatten().fold(bias, |bias, hidden| bias.unless(hidden, MASKED))

@@ -30,6 +30,7 @@ mod sequences;
 mod shapes;
 mod signal;
 mod transcendental;
+mod transposed;
 mod windows;
 
 use std::sync::LazyLock;

@@ -1,19 +1,21 @@
 //! Conversions between floats and quantised integers, and products of such integers.
 
+use std::ops::Range;
+
 use serigraph_core::{DType, Scalar};
 use serigraph_graph::forms::EXACT_DEPTH;
 use serigraph_graph::index::broadcast_shapes;
 use serigraph_graph::{BinaryOp, Op, ReduceOp, Value};
 
 use super::linear::{product, product_by};
-use super::windows::{add_bias, convolution, groups};
+use super::windows::{add_bias, convolution};
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
 use crate::node::Node;
 use crate::node::formula::{Operand, Term};
 
 pub(super) const TABLE: Table = &[
-    ("ConvInteger", |n| one(integer_conv(n, FIRST, SECOND))),
+    ("ConvInteger", |n| one(integer_conv(n, [FIRST, SECOND], None, DType::I32))),
     ("DequantizeLinear", dequantize),
     ("DynamicQuantizeLinear", |n| dynamic_quantize(n, n.input(0)?)),
     ("MatMulInteger", |n| one(integer_matmul(n, FIRST, SECOND))),
@@ -149,11 +151,15 @@ impl Integers {
         Ok(n.binary(BinaryOp::Sub, wide, zero)?)
     }
 
-    /// The zero points as a whole product takes them, if it can, when it sums `axis`.
-    fn zero_points(self, n: &mut Node<'_, '_>, axis: usize) -> Result<Option<Value>, Refusal> {
+    /// The zero points as a whole product takes them, if it can, when it sums `axes`.
+    fn zero_points(
+        self,
+        n: &mut Node<'_, '_>,
+        axes: Range<usize>,
+    ) -> Result<Option<Value>, Refusal> {
         let (dtype, mut shape) = (n.dtype(self.values), n.shape(self.values));
-        let Some(depth) = shape.get_mut(axis).filter(|_| is_8_bit(dtype)) else { return Ok(None) };
-        *depth = 1;
+        let Some(depth) = shape.get_mut(axes).filter(|_| is_8_bit(dtype)) else { return Ok(None) };
+        depth.fill(1);
         let zero = self.zero.map_or_else(|| n.scalar(dtype, Scalar::Int(0)), Ok)?;
         let common = broadcast_shapes([&n.shape(zero)[..], &shape]);
         let fits = n.dtype(zero) == dtype && common.as_ref() == Some(&shape);
@@ -163,7 +169,10 @@ impl Integers {
     /// The matrix product of the centred integers, as `int32` or `float32`.
     pub(super) fn times(self, n: &mut Node<'_, '_>, by: Self, dtype: DType) -> Built {
         let depths = [n.rank(self.values).saturating_sub(1), n.rank(by.values).saturating_sub(2)];
-        let zeros = (self.zero_points(n, depths[0])?, by.zero_points(n, depths[1])?);
+        let zeros = (
+            self.zero_points(n, depths[0]..depths[0] + 1)?,
+            by.zero_points(n, depths[1]..depths[1] + 1)?,
+        );
         let (Some(a_zero), Some(b_zero)) = zeros else {
             let (a, b) = (self.centered(n, dtype)?, by.centered(n, dtype)?);
             return product(n, a, b);
@@ -218,26 +227,6 @@ impl Quantized {
     }
 }
 
-/// The int32 sum of `part(start, len)` over `0..depth`, in parts of up to `most`.
-fn sum_of_parts(
-    n: &mut Node<'_, '_>,
-    depth: usize,
-    most: usize,
-    part: impl Fn(&mut Node<'_, '_>, usize, usize) -> Built,
-) -> Built {
-    let each = depth.div_ceil(depth.div_ceil(most).max(1)).max(1);
-    let integers = |n: &mut Node<'_, '_>, start: usize| {
-        n.spend(1)?;
-        let part = part(n, start, each.min(depth - start))?;
-        Ok::<_, Refusal>(n.cast(part, DType::I32)?)
-    };
-    let first = integers(n, 0)?;
-    (each..depth).step_by(each).try_fold(first, |sum, start| {
-        let next = integers(n, start)?;
-        Ok(n.binary(BinaryOp::Add, sum, next)?)
-    })
-}
-
 /// The axis of a matrix's rows, and that of its columns. A vector has only one.
 fn matrix_axes(n: &Node<'_, '_>, position: usize) -> Result<[usize; 2], Refusal> {
     match n.rank(n.input(position)?) {
@@ -256,36 +245,52 @@ fn integer_matmul(n: &mut Node<'_, '_>, left: Positions, right: Positions) -> Bu
     a.times(n, b, DType::I32)
 }
 
-fn integer_conv(n: &mut Node<'_, '_>, input: Positions, filters: Positions) -> Built {
+/// The sums with their `bias`, as `dtype`.
+fn integer_conv(
+    n: &mut Node<'_, '_>,
+    [input, filters]: [Positions; 2],
+    bias: Option<Value>,
+    dtype: DType,
+) -> Built {
     let (x, w) = (input.read(n, 1)?, filters.read(n, 0)?);
-    let (mut x, mut w) = (x.centered(n, DType::F32)?, w.centered(n, DType::F32)?);
-    let op = convolution(n, x, w)?;
-    let taps: usize = n.shape(w)[2..].iter().product();
-    if taps > EXACT_DEPTH {
-        (x, w) = (n.cast(x, DType::I32)?, n.cast(w, DType::I32)?);
-        return Ok(n.push(op, &[x, w])?);
+    let Op::Conv { windows, groups } = convolution(n, x.values, w.values)? else {
+        unreachable!("it describes a convolution");
+    };
+    let rank = n.rank(x.values);
+    let (Some(x_zero), Some(w_zero)) = (x.zero_points(n, 0..rank)?, w.zero_points(n, 1..rank)?)
+    else {
+        let operands = [x.centered(n, DType::I32)?, w.centered(n, DType::I32)?];
+        let sums = n.push(Op::Conv { windows, groups }, &operands)?;
+        let sums = add_bias(n, sums, bias)?;
+        return Ok(n.cast(sums, dtype)?);
+    };
+    let mut operands = vec![x.values, w.values, x_zero, w_zero];
+    let is_short = n.shape(w.values)[1..].iter().product::<usize>() <= EXACT_DEPTH;
+    if is_short && groups > 1 {
+        // Floats hold these sums, and the kernels for groups use floats.
+        let sums = n.push(Op::QuantizedConv { windows, groups, dtype }, &operands)?;
+        return add_bias(n, sums, bias);
     }
-    let (x, depth) = (n.split_axis(x, 1, groups(n)?)?, n.len(w, 1));
-    if n.len(x, 2) != depth {
-        refuse!("its filters take {depth} channels, but each group has {}", n.len(x, 2));
+    if let Some(bias) = bias {
+        let each = n.shape(w_zero).to_vec();
+        let bias = n.cast(bias, DType::I32)?;
+        operands.push(n.reshape(bias, &each)?);
     }
-    sum_of_parts(n, depth, EXACT_DEPTH / taps.max(1), |n, start, len| {
-        let (x, w) = (n.part(x, 2, start, len)?, n.part(w, 1, start, len)?);
-        let x = n.merge_axes(x, 1)?;
-        Ok(n.push(op.clone(), &[x, w])?)
-    })
+    let sums = n.push(Op::QuantizedConv { windows, groups, dtype: DType::I32 }, &operands)?;
+    Ok(n.cast(sums, dtype)?)
 }
 
-/// Turns the int32 `sums` of operands with these scales into integers with the scale and the
+/// Turns the whole `sums` of operands with these scales into integers with the scale and the
 /// zero point of inputs 6 and 7.
 fn requantize(n: &mut Node<'_, '_>, sums: Value, a: Value, b: Value) -> Results {
     let [.., scale, zero] = n.inputs::<8>()?;
     let (scale, zero) = (n.reshape(scale, &[])?, n.reshape(zero, &[])?);
-    let dtype = n.dtype(zero);
-    one(n.formula([sums, a, b, scale], |[sums, a, b, scale]| {
+    let steps = n.formula([sums, a, b, scale], |[sums, a, b, scale]| {
         let factor = a.widened() * b.widened() / scale.widened();
-        nearest(sums.like(factor) * factor, zero, dtype)
-    }))
+        sums.like(factor) * factor
+    })?;
+    let unit = n.number(steps, 1.0)?;
+    one(quantized(n, steps, unit, zero))
 }
 
 fn quantized_matmul(n: &mut Node<'_, '_>) -> Results {
@@ -301,8 +306,7 @@ fn quantized_matmul(n: &mut Node<'_, '_>) -> Results {
 
 fn quantized_conv(n: &mut Node<'_, '_>) -> Results {
     let [_, x_scale, _, _, w_scale] = n.inputs()?;
-    let sums = integer_conv(n, FIRST, SECOND_AFTER_SCALES)?;
-    let sums = add_bias(n, sums, n.optional(8))?;
+    let sums = integer_conv(n, [FIRST, SECOND_AFTER_SCALES], n.optional(8), DType::F32)?;
     let scales = [n.reshape(x_scale, &[])?, per_axis(n, w_scale, sums, 1)?];
     requantize(n, sums, scales[0], scales[1])
 }

@@ -66,6 +66,24 @@ fn pad(n: &mut Node<'_, '_>) -> Results {
         if len == 0 {
             refuse!("axis {axis} has no element to pad with");
         }
+        if before.max(after) < len {
+            // Each side is a view of the axis.
+            let mut side = |count: usize, is_first: bool| match (mode, is_first) {
+                ("edge", _) => {
+                    let end = n.part(x, axis, if is_first { 0 } else { len - 1 }, 1)?;
+                    n.tile_axis(end, axis, count)
+                }
+                ("reflect", _) => {
+                    let inner =
+                        n.part(x, axis, if is_first { 1 } else { len - 1 - count }, count)?;
+                    n.reverse_if(true, inner, axis)
+                }
+                _ => n.part(x, axis, if is_first { len - count } else { 0 }, count),
+            };
+            let parts = [side(before, true)?, x, side(after, false)?];
+            x = n.join(&parts, axis)?;
+            continue;
+        }
         let positions = n.iota(DType::I64, &[len.saturating_add(before + after)], 0)?;
         let sources =
             n.formula([positions], |[position]| match (mode, position - before as i64) {

@@ -129,8 +129,11 @@ fn resize(n: &mut Node<'_, '_>) -> Results {
     let crops = transformation == "tf_crop_and_resize";
     let mode = n.choice("mode", &["nearest", "linear", "bilinear", "cubic"])?;
     let mut y = if mode == "nearest" { x } else { n.formula([x], |[x]| x.real())? };
-    let mut outside = Vec::new();
-    for stretch in stretches(n, x, crops)? {
+    let (mut outside, mut repeats) = (Vec::new(), vec![1; n.rank(x)]);
+    let mut stretches = stretches(n, x, crops)?;
+    // Picking on an inner axis is the slower, so it comes where the tensor is smallest.
+    stretches.sort_by_key(|it| (it.to > it.from, if it.to > it.from { !it.axis } else { it.axis }));
+    for stretch in stretches {
         if stretch.from == 0 {
             refuse!("axis {} has no element to resize", stretch.axis);
         }
@@ -138,7 +141,16 @@ fn resize(n: &mut Node<'_, '_>) -> Results {
         let sources: Vec<_> =
             (0..stretch.to).map(|to| stretch.source(transformation, to)).collect();
         y = match mode {
-            "nearest" => nearest(n, y, stretch, &sources)?,
+            "nearest" => {
+                let positions = nearest(n, stretch, &sources)?;
+                match times_each(stretch, &positions) {
+                    Some(times) => {
+                        repeats[stretch.axis] = times;
+                        y
+                    }
+                    None => pick(n, y, stretch, positions)?,
+                }
+            }
             _ => interpolate(n, y, stretch, &sources, mode == "cubic")?,
         };
         if crops {
@@ -147,6 +159,7 @@ fn resize(n: &mut Node<'_, '_>) -> Results {
             outside.push(on_axis(n, y, stretch, Tensor::new([stretch.to], flags)?)?);
         }
     }
+    y = enlarged(n, y, &repeats)?;
     let fill = n.float("extrapolation_value", 0.0);
     for outside in outside {
         y = n.formula([y, outside], |[y, outside]| y.unless(outside, fill))?;
@@ -164,17 +177,31 @@ fn on_axis(n: &mut Node<'_, '_>, x: Value, stretch: Stretch, line: Tensor) -> Bu
     n.along(line, stretch.axis, n.rank(x))
 }
 
-fn pick(n: &mut Node<'_, '_>, x: Value, stretch: Stretch, positions: Vec<i64>) -> Built {
+/// How often `positions` repeats each element of the axis, if that is all it does.
+fn times_each(stretch: Stretch, positions: &[i64]) -> Option<usize> {
     let times = (stretch.to / stretch.from).max(1);
     let repeats = (0..stretch.from * times).map(|position| (position / times) as i64);
-    if repeats.eq(positions.iter().copied()) {
-        return n.repeat_each(x, stretch.axis, times);
+    repeats.eq(positions.iter().copied()).then_some(times)
+}
+
+/// Repeats each element so many times on each axis, in one copy.
+fn enlarged(n: &mut Node<'_, '_>, x: Value, repeats: &[usize]) -> Built {
+    let (shape, mut own, mut repeated) = (n.shape(x), Vec::new(), Vec::new());
+    for (&len, &times) in shape.iter().zip(repeats) {
+        own.extend([len].into_iter().chain((times > 1).then_some(1)));
+        repeated.extend([len].into_iter().chain((times > 1).then_some(times)));
     }
+    let x = n.reshape(x, &own)?;
+    let x = n.broadcast(x, &repeated)?;
+    Ok(n.reshape(x, &Vec::from_iter(shape.iter().zip(repeats).map(|(len, times)| len * times)))?)
+}
+
+fn pick(n: &mut Node<'_, '_>, x: Value, stretch: Stretch, positions: Vec<i64>) -> Built {
     let index = n.int64s(&[stretch.to], positions)?;
     n.take(x, stretch.axis, &[index])
 }
 
-fn nearest(n: &mut Node<'_, '_>, x: Value, stretch: Stretch, sources: &[f64]) -> Built {
+fn nearest(n: &Node<'_, '_>, stretch: Stretch, sources: &[f64]) -> Result<Vec<i64>, Refusal> {
     /// A place this near the middle of two pixels is a tie in ONNX Runtime.
     const TIE: f64 = 1e-6;
     let is_blank = n.attribute("nearest_mode").is_some_and(|mode| mode.s.is_empty());
@@ -194,7 +221,7 @@ fn nearest(n: &mut Node<'_, '_>, x: Value, stretch: Stretch, sources: &[f64]) ->
             _ => (source - 0.5 - TIE).ceil(),
         })
     };
-    pick(n, x, stretch, sources.iter().map(position).collect())
+    Ok(sources.iter().map(position).collect())
 }
 
 /// Keys's cubic kernel.

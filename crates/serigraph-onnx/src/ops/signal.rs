@@ -3,9 +3,8 @@
 use std::f64::consts::TAU;
 
 use serigraph_core::{DType, Tensor};
-use serigraph_graph::Value;
+use serigraph_graph::{Op, Value};
 
-use super::linear::product;
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
 use crate::node::{Node, resolve_axis};
@@ -18,10 +17,6 @@ pub(super) const TABLE: Table = &[
     ("MelWeightMatrix", mel_weights),
     ("STFT", short_time_fourier),
 ];
-
-/// Results are turned by this much of a turn, which is just more than their angles' rounding. So the
-/// phase of a negative real one is π, as models are trained to expect, and never -π by chance.
-const HAIR: f64 = 2.0 * f64::EPSILON;
 
 type Built = Result<Value, Refusal>;
 
@@ -42,50 +37,14 @@ fn cosine_window(n: &mut Node<'_, '_>, [a, b, c]: [f64; 3]) -> Results {
     }))
 }
 
-/// A discrete Fourier transform of `len` points, as a product with its matrix.
-#[derive(Clone, Copy)]
-struct Transform {
-    len: usize,
-    inverse: bool,
-    /// The spectrum of a real signal, less the half that mirrors the other.
-    one_sided: bool,
-}
-
-impl Transform {
-    /// Transforms `x: […, points, parts]`, whose parts are the real one and perhaps the imaginary.
-    fn apply(self, n: &mut Node<'_, '_>, x: Value) -> Built {
-        let Self { len, inverse, one_sided } = self;
-        let axis = n.rank(x) - 2;
-        let (parts, half) = (n.len(x, axis + 1), len / 2 + 1);
-        if len == 0 || !matches!(parts, 1 | 2) {
-            refuse!("it needs at least one point, each with a real and perhaps an imaginary part");
-        }
-        let to_real = inverse && one_sided;
-        let read = n.len(x, axis).min(if to_real { half } else { len });
-        let written = [if one_sided && !inverse { half } else { len }, if to_real { 1 } else { 2 }];
-        let mut position = |len, axis| n.positions(DType::F64, len, axis, 4);
-        let axes = [
-            position(read, 0)?,
-            position(parts, 1)?,
-            position(written[0], 2)?,
-            position(written[1], 3)?,
-        ];
-        let wide = n.widened(x)?;
-        let matrix = n.formula(axes, |[from, from_part, to, to_part]| {
-            // An imaginary part is a quarter turn from a real one.
-            let turns = from * to % len as f64 / if inverse { len as f64 } else { -(len as f64) };
-            let matrix = ((turns + (from_part - to_part) * 0.25 - HAIR) * TAU).cos();
-            let has_mirror = from.gt(0) & (from * 2).lt(len as f64);
-            let matrix = if to_real { matrix.unless(has_mirror, matrix * 2) } else { matrix };
-            (if inverse { matrix / len as f64 } else { matrix }).like(wide)
-        })?;
-        let matrix = n.merge_axes(matrix, 2)?;
-        let (matrix, points) = (n.merge_axes(matrix, 0)?, n.part(wide, axis, 0, read)?);
-        let points = n.merge_axes(points, axis)?;
-        let y = product(n, points, matrix)?;
-        let y = n.regroup(y, axis..axis + 1, &written)?;
-        Ok(n.cast_like(y, x)?)
+/// Transforms `x: […, points, parts]`, whose parts are the real one and perhaps the imaginary.
+fn transform(n: &mut Node<'_, '_>, x: Value, len: usize, inverse: bool, one_sided: bool) -> Built {
+    if len == 0 || !matches!(n.len(x, n.rank(x) - 1), 1 | 2) {
+        refuse!("it needs at least one point, each with a real and perhaps an imaginary part");
     }
+    let wide = n.widened(x)?;
+    let y = n.push(Op::Fourier { len, inverse, one_sided }, &[wide])?;
+    Ok(n.cast_like(y, x)?)
 }
 
 fn fourier(n: &mut Node<'_, '_>) -> Results {
@@ -105,7 +64,7 @@ fn fourier(n: &mut Node<'_, '_>) -> Results {
         None => n.len(x, axis),
     };
     let x = n.move_axis(x, axis, last - 1)?;
-    let y = Transform { len, inverse, one_sided }.apply(n, x)?;
+    let y = transform(n, x, len, inverse, one_sided)?;
     one(n.move_axis(y, last - 1, axis))
 }
 
@@ -132,7 +91,8 @@ fn short_time_fourier(n: &mut Node<'_, '_>) -> Results {
         let window = n.along(n.expect("window", window, &[len])?, 0, 2)?;
         frames = n.formula([frames], |[frames]| frames * window)?;
     }
-    one(Transform { len, inverse: false, one_sided: n.flag("onesided", true) }.apply(n, frames))
+    let one_sided = n.flag("onesided", true);
+    one(transform(n, frames, len, false, one_sided))
 }
 
 /// Triangles over the bins of a spectrum, whose corners are evenly spaced in mels.

@@ -1,10 +1,11 @@
 //! Windows that slide, and the convolutions.
 
 use serigraph_core::DType;
-use serigraph_graph::{BinaryOp, Op, Padding, ReduceOp, SliceAxis, Value, Window};
+use serigraph_graph::{BinaryOp, Op, Padding, ReduceOp, Value, Window};
 
 use super::normalization::per_channel;
 use super::scatter::scatter;
+use super::transposed::conv_transpose;
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
 use crate::file::tensor::sizes;
@@ -82,12 +83,12 @@ pub(super) fn groups(n: &Node<'_, '_>) -> Result<usize, Refusal> {
     n.count("group", Some(1), 1)
 }
 
-fn auto_pad(n: &Node<'_, '_>) -> Result<&'static str, Refusal> {
+pub(super) fn auto_pad(n: &Node<'_, '_>) -> Result<&'static str, Refusal> {
     n.choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
 }
 
 /// The size of the filters `w` on each spatial axis of `x`.
-fn kernel_of(n: &Node<'_, '_>, w: Value, x: Value) -> Result<Vec<usize>, Refusal> {
+pub(super) fn kernel_of(n: &Node<'_, '_>, w: Value, x: Value) -> Result<Vec<usize>, Refusal> {
     if n.rank(w) != n.rank(x) {
         refuse!("its filters {:?} and its input {:?} differ in rank", n.shape(w), n.shape(x));
     }
@@ -135,54 +136,6 @@ pub(super) fn tap_positions(n: &mut Node<'_, '_>, windows: &[Window], lens: &[us
         })
     };
     windows.iter().enumerate().map(of_axis).collect()
-}
-
-/// A convolution over the input spread out by the strides, with the filters reversed and their
-/// inputs and outputs swapped.
-fn conv_transpose(n: &mut Node<'_, '_>) -> Results {
-    let [x, w] = n.inputs()?;
-    let (lens, kernel, groups) = (spatial(n, x)?, kernel_of(n, w, x)?, groups(n)?);
-    let rank = lens.len();
-    let (strides, dilations) = (setting(n, "strides", rank, 1)?, setting(n, "dilations", rank, 1)?);
-    let (pads, extra) = (setting(n, "pads", 2 * rank, 0)?, setting(n, "output_padding", rank, 0)?);
-    // Some exporters put the batch and channel sizes first.
-    let asked = n.ints("output_shape").map(|shape| &shape[shape.len().saturating_sub(rank)..]);
-    if asked.is_some_and(|asked| asked.len() != rank) || lens.contains(&0) {
-        refuse!("its input and its `output_shape` need {rank} spatial axes, none of them empty");
-    }
-    let mode = auto_pad(n)?;
-    let (mut windows, mut kept) = (Vec::new(), Vec::new());
-    for axis in 0..rank {
-        let window = Window { dilation: dilations[axis], ..Window::of_size(kernel[axis]) };
-        let [len, stride, reach] = [lens[axis], strides[axis], reach(&window)].map(|x| x as i128);
-        let full = (len - 1) * stride + reach + extra[axis] as i128;
-        let wanted = asked.map(|asked| i128::from(asked[axis]));
-        let (cut, size) = match wanted.or(mode.starts_with("SAME").then_some(len * stride)) {
-            Some(size) => (((full - size).max(0) + i128::from(mode != "SAME_UPPER")) / 2, size),
-            None if mode == "VALID" => (0, full),
-            None => (pads[axis] as i128, full - (pads[axis] + pads[rank + axis]) as i128),
-        };
-        if size < 1 {
-            refuse!("its padding leaves no output; give a larger input");
-        }
-        let (before, after) = (reach - 1 - cut, cut + size - (len - 1) * stride - 1);
-        let count = |x: i128| x.clamp(0, usize::MAX as i128) as usize;
-        let padding =
-            Padding { before: count(before), between: strides[axis] - 1, after: count(after) };
-        windows.push(Window { padding, ..window });
-        kept.push((count(-before), count(size)));
-    }
-    let w = n.split_axis(w, 0, groups)?;
-    let w = n.move_axis(w, 2, 1)?;
-    let mut w = n.merge_axes(w, 0)?;
-    for (axis, &len) in (2..).zip(&kernel) {
-        w = n.slice_axis(w, axis, SliceAxis { start: len.saturating_sub(1), step: -1, len })?;
-    }
-    let mut y = n.push(Op::Conv { windows, groups }, &[x, w])?;
-    for (axis, (start, len)) in (2..).zip(kept) {
-        y = n.part(y, axis, start, len)?;
-    }
-    one(add_bias(n, y, n.optional(2)))
 }
 
 fn causal_conv(n: &mut Node<'_, '_>) -> Results {

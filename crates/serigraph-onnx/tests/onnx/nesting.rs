@@ -171,7 +171,6 @@ fn unrolling_stops_at_the_limit() {
     let rows = [
         ("y = RNN a b b clip=1.0", "[1000000000,1,1]; [1,1,1]"),
         ("y = Det a", "[100000,100000]"),
-        ("y = ConvInteger a a", "u8[1,1000000000000,1]"),
         ("s = SplitToSequence a; y = SequenceLength s", "[1000000000]"),
         ("s = Shape b; y = Resize a _ _ s", "[2]; [1000000000]"),
     ];

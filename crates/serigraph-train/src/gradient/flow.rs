@@ -30,7 +30,11 @@ pub(super) fn unrolled<'g>(
     graph: &'g Graph,
     values: &[Value],
 ) -> Built<(Cow<'g, Graph>, Vec<Value>)> {
-    let has_rule = |primitive: Primitive| !primitive.is_loop() && !primitive.is_gradient();
+    let has_rule = |primitive: Primitive| {
+        !matches!(primitive, Primitive::MaskedAttention | Primitive::Fourier)
+            && !primitive.is_loop()
+            && !primitive.is_gradient()
+    };
     if graph.nodes().iter().all(|node| has_rule(node.op().primitive())) {
         return Ok((Cow::Borrowed(graph), values.to_vec()));
     }

@@ -222,6 +222,16 @@ fn whole_forms(t: &mut Table) {
         let op = Op::Attention { scale: Real(0.6), guarded: flag };
         t.op(op.clone(), &[&[2, 2, 3], &[2, 4, 3], &[2, 4, 2]]);
         t.op(op, &[&[2, 3], &[3, 3], &[3, 2], &[2, 3]]);
+        t.op(Op::Fourier { len: 6, inverse: flag, one_sided: true }, &[&[2, 4, 2]]);
+        t.add("MaskedAttention", |d| {
+            let [q, k, v, mask] = [[2, 3], [3, 3], [3, 2], [2, 3]].map(|shape| d.weight(&shape));
+            let key = d.b.iota(DType::I64, &[2, 3], 1)?;
+            let hidden = d.b.with_scalar(BinaryOp::Less, key, 1.0)?;
+            d.b.push(
+                Op::MaskedAttention { scale: Real(0.6), guarded: flag },
+                &[q, k, v, mask, hidden],
+            )
+        });
     }
     for cell in
         [Cell::Rnn, Cell::Gru { resets_last: false }, Cell::Gru { resets_last: true }, Cell::Lstm]
@@ -280,6 +290,7 @@ fn the_table_has_every_primitive_and_every_function_of_floats() {
     // A gradient is differentiated through its expansion, and these are flat or take no floats.
     let flat = [
         Primitive::QuantizedMatMul,
+        Primitive::QuantizedConv,
         Primitive::Quantize,
         Primitive::QuantizationZero,
         Primitive::BitCast,

@@ -3,18 +3,19 @@
 use std::cell::LazyCell;
 use std::ops::Range;
 
-use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::ops::{BitOps, MaskOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
 use serigraph_device::lowering::Walk;
 
 use crate::kernels::elementwise::curves::exp_of_negative;
 use crate::kernels::elementwise::lines::{SUM_BLOCK, exponentiate, greatest, sum_of_squares};
+use crate::kernels::elementwise::target::{Block, Target};
 use crate::kernels::matmul::panels::PanelShape;
 use crate::kernels::matmul::tile::{TILE_ROWS, Tile};
-use crate::kernels::scheduler::{Shared, share};
+use crate::kernels::scheduler::{Shared, carve, share};
 use crate::kernels::simd::{first_lanes, load_or};
-use crate::kernels::{Panels, Scheduler, Simd};
+use crate::kernels::{Chain, Panels, Scheduler, Simd};
 use crate::matrix::Matrix;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,10 +29,58 @@ pub(crate) struct Attention {
     /// Each head's keys, transposed, and their buffer.
     pub(crate) keys: (Panels, usize),
     pub(crate) values: (Panels, usize),
-    /// A row for each query, with adjacent columns.
-    pub(crate) mask: Option<Matrix>,
+    pub(crate) mask: Option<Mask>,
+    /// Ones where a score is its mask alone, and else zeros.
+    pub(crate) hidden: Option<Mask>,
     /// Where each query's result lies, counted in rows: some order of them all.
     pub(crate) result_rows: Walk,
+}
+
+/// A row of floats for each query.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Mask {
+    /// Its columns are adjacent.
+    Stored(Matrix),
+    Computed(Chain),
+}
+
+impl Mask {
+    fn scratch_floats(&self, simd: Simd, keys: usize) -> usize {
+        let Self::Computed(chain) = self else { return 0 };
+        chain.scratch_floats(simd) + (TILE_ROWS * keys).next_multiple_of(16)
+    }
+
+    /// The rows of a tile. Those that it lacks repeat its last.
+    fn rows<'a>(
+        &self,
+        simd: Simd,
+        reads: &[&'a [u8]],
+        Block { rows, columns }: Block,
+        scratch: &'a mut [f32],
+    ) -> [&'a [f32]; TILE_ROWS] {
+        let own = std::array::from_fn::<_, TILE_ROWS, _>(|row| row.min(rows.len() - 1));
+        let chain = match self {
+            Self::Stored(matrix) => {
+                return own.map(|row| &matrix.row(reads, rows.start + row)[columns.clone()]);
+            }
+            Self::Computed(chain) => chain,
+        };
+        let ((registers, lines), keys) =
+            (scratch.split_at_mut(chain.scratch_floats(simd)), columns.end);
+        let target = Target::from_row(rows.start, bytemuck::cast_slice_mut(lines), keys);
+        // SAFETY: the target is this thread's own scratch.
+        unsafe {
+            chain.run(
+                simd,
+                reads,
+                (&[], 0),
+                registers,
+                Block { rows, columns: columns.clone() },
+                &target,
+            )
+        };
+        own.map(|row| &lines[row * keys..][columns.clone()])
+    }
 }
 
 /// A score this far below another of its row gets a share of exactly zero.
@@ -45,13 +94,14 @@ pub(super) struct Method {
     pub(super) stable: bool,
 }
 
+/// The part of a packed matrix that a product takes. Its columns start with a panel.
 struct Extent {
     rows: usize,
-    depth: usize,
-    columns: usize,
+    depth: Range<usize>,
+    columns: Range<usize>,
 }
 
-/// `c = a · b`, for at most a tile's rows, and at least the first `depth × columns` of `b`.
+/// `c = a · b`, for at most a tile's rows, and at least that part of `b`.
 fn multiply(
     simd: Simd,
     Extent { rows, depth, columns }: Extent,
@@ -61,15 +111,15 @@ fn multiply(
     shape: PanelShape,
     c: &mut [f32],
 ) {
-    for panel in 0..columns.div_ceil(simd.tile_columns()) {
+    for panel in columns.start / shape.width..columns.end.div_ceil(shape.width) {
         let (columns, width) = shape.panel(panel);
         simd.run(Tile {
             rows,
             columns: width,
-            depth,
-            a,
+            depth: depth.len(),
+            a: &a[depth.start..],
             a_stride,
-            b: &b[columns.start * shape.depth..],
+            b: &b[columns.start * shape.depth + depth.start * width..],
             c: &mut c[columns.start..],
             c_stride: shape.padded_columns(),
             accumulate: false,
@@ -79,19 +129,24 @@ fn multiply(
 }
 
 impl Attention {
-    /// The packed keys and values, and one tile's rows of scores and of results.
-    fn scratch_parts(&self) -> [usize; 4] {
+    /// The packed keys and values, and one tile's rows of scores, of results and of each mask.
+    fn scratch_parts(&self, simd: Simd) -> [usize; 6] {
+        let mask = |mask: &Option<Mask>| {
+            mask.as_ref().map_or(0, |mask| mask.scratch_floats(simd, self.keys.0.shape.columns))
+        };
         let (keys, values) = (self.keys.0.shape, self.values.0.shape);
         [
             keys.words(),
             values.words(),
             TILE_ROWS * keys.padded_columns(),
             TILE_ROWS * values.padded_columns(),
+            mask(&self.mask),
+            mask(&self.hidden),
         ]
     }
 
-    pub(crate) fn scratch_floats(&self) -> usize {
-        self.scratch_parts().into_iter().fold(0, usize::saturating_add)
+    pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
+        self.scratch_parts(simd).into_iter().fold(0, usize::saturating_add)
     }
 
     pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
@@ -134,12 +189,10 @@ impl Attention {
         reads: &[&[u8]],
         head: usize,
         rows: Range<usize>,
-        mut scratch: &mut [f32],
+        scratch: &mut [f32],
         finish: impl Fn(usize, &[f32], f32),
     ) {
-        let [keys, values, scores, mixed] = self
-            .scratch_parts()
-            .map(|len| scratch.split_off_mut(..len).expect("scratch as declared"));
+        let [keys, values, scores, mixed, biases, flags] = carve(scratch, self.scratch_parts(simd));
         let (key_shape, value_shape) = (self.keys.0.shape, self.values.0.shape);
         self.keys.0.pack(reads[self.keys.1], head, keys);
         self.values.0.pack(reads[self.values.1], head, values);
@@ -155,38 +208,48 @@ impl Attention {
         for first in rows.clone().step_by(TILE_ROWS) {
             let count = TILE_ROWS.min(rows.end - first);
             let queries = &queries[self.queries.at(first, 0)..];
-            let masks = self.mask.as_ref().map(|mask| {
-                let mut masks = [mask.row(reads, first); TILE_ROWS];
-                (1..count).for_each(|row| masks[row] = mask.row(reads, first + row));
-                masks
+            let tile = Block { rows: first..first + count, columns: 0..key_shape.columns };
+            let masks = self.mask.as_ref().map(|mask| mask.rows(simd, reads, tile.clone(), biases));
+            let largest_score = LazyCell::new(|| {
+                let squares =
+                    |row| sum_of_squares(simd, &queries[row * self.query_stride..][..depth]);
+                *reach * (0..count).map(squares).sum::<f32>().sqrt()
             });
-            let seen = |(row, mask): (usize, &&[f32])| {
-                let query = &queries[row * self.query_stride..][..depth];
-                keys_seen(mask, || *reach * sum_of_squares(simd, query).sqrt())
-            };
-            let seen = match masks.as_ref().filter(|_| stable) {
-                Some(masks) => masks[..count].iter().enumerate().map(seen).max(),
-                None => None,
-            };
-            let seen = seen.unwrap_or(key_shape.columns);
-            multiply(
-                simd,
-                Extent { rows: count, depth, columns: seen },
-                queries,
-                self.query_stride,
-                keys,
-                key_shape,
-                scores,
-            );
-            let scale = self.scale;
-            let mut sums = simd.run(Powers { scores, stride, keys: seen, scale, masks, stable });
+            let seen = masks.as_ref().filter(|_| stable).map_or(tile.columns.clone(), |masks| {
+                let distinct = masks.chunk_by(|a, b| std::ptr::eq(*a, *b));
+                let each = distinct.map(|mask| simd.run(KeysSeen(mask[0], || *largest_score)));
+                let [start, end] =
+                    each.fold([usize::MAX, 0], |[a, b], own| [a.min(own.start), b.max(own.end)]);
+                start - start % key_shape.width..end
+            });
+            let extent = Extent { rows: count, depth: 0..depth, columns: seen.clone() };
+            multiply(simd, extent, queries, self.query_stride, keys, key_shape, scores);
+            if let Some(hidden) = &self.hidden {
+                let flags =
+                    hidden.rows(simd, reads, Block { columns: seen.clone(), ..tile }, flags);
+                simd.run_loops(
+                    #[inline(always)]
+                    || {
+                        for (line, flags) in scores.chunks_exact_mut(stride).zip(flags) {
+                            for (score, &flag) in line[seen.start..].iter_mut().zip(flags) {
+                                *score = if flag == 0.0 { *score } else { 0.0 };
+                            }
+                        }
+                    },
+                );
+            }
+            let (scale, masks) =
+                (self.scale, masks.map(|masks| masks.map(|mask| &mask[seen.start..])));
+            let own = &mut scores[seen.start..];
+            let mut sums =
+                simd.run(Powers { scores: own, stride, keys: seen.len(), scale, masks, stable });
             for (line, sum) in scores.chunks_exact_mut(stride).zip(&mut sums[..count]) {
                 if self.guarded && !sum.is_normal() {
                     line.fill(0.0);
                     *sum = 1.0;
                 }
             }
-            let size = Extent { rows: count, depth: seen, columns: value_shape.columns };
+            let size = Extent { rows: count, depth: seen, columns: 0..value_shape.columns };
             multiply(simd, size, scores, stride, values, value_shape, mixed);
             for (row, mixed) in
                 mixed.chunks_exact(value_shape.padded_columns()).take(count).enumerate()
@@ -197,16 +260,46 @@ impl Attention {
     }
 }
 
-/// How many keys, from the first, a row must look at. The mask hides the rest so well that they
-/// count for nothing, whatever their scores up to `largest_score`.
-fn keys_seen(mask: &[f32], largest_score: impl FnOnce() -> f32) -> usize {
-    let hidden = mask[0] - mask[0].abs() - NEGLIGIBLE;
-    if mask[mask.len() - 1] >= hidden {
-        return mask.len();
+/// The keys that a row must look at. Its mask hides those before and after so well that they count
+/// for nothing, whatever their scores up to the largest, which the function gives.
+struct KeysSeen<'a, F>(&'a [f32], F);
+
+impl<F: FnOnce() -> f32> SimdOp for KeysSeen<'_, F> {
+    type Output = Range<usize>;
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) -> Range<usize> {
+        let (Self(mask, largest_score), ops) = (self, isa.f32());
+        let (lanes, ends) = (ops.len(), [mask[0], mask[mask.len() - 1]]);
+        // Only a mask that starts low is searched for a key to measure against.
+        let mut level = ends[0];
+        if level < -NEGLIGIBLE {
+            let mut most = ops.splat(level);
+            for vector in mask.chunks(lanes) {
+                let vector = load_or(isa, vector, level);
+                most = ops.select(vector, most, ops.gt(vector, most));
+            }
+            level = greatest::<I>(most);
+        }
+        let hidden = level - level.abs() - NEGLIGIBLE;
+        if !ends.iter().any(|&end| end < hidden) {
+            return 0..mask.len();
+        }
+        // Twice for the two scores, and twice again for rounding.
+        let hidden = hidden - 4.0 * largest_score();
+        let (mut start, mut end) = (0, mask.len());
+        while start + lanes < end
+            && isa.m32().all(ops.lt(ops.load(&mask[start..]), ops.splat(hidden)))
+        {
+            start += lanes;
+        }
+        while start + lanes < end
+            && isa.m32().all(ops.lt(ops.load(&mask[end - lanes..]), ops.splat(hidden)))
+        {
+            end -= lanes;
+        }
+        start..end - mask[start + 1..end].iter().rev().take_while(|&&bias| bias < hidden).count()
     }
-    // Twice for the two scores, and twice again for rounding.
-    let hidden = hidden - 4.0 * largest_score();
-    mask.len() - mask.iter().rev().take_while(|&&bias| bias < hidden).count()
 }
 
 /// Turns a tile's rows of scores into the numerators of their softmax, and gives the denominators.

@@ -85,12 +85,21 @@ impl Dense<'_> {
             _ => self.earlier.load(isa, first),
         };
         let (mut tap, mut filters) = (self.taps.start, self.filters);
+        let (corners, room) = windows.corners_in(self.input.values, run);
         while tap < self.taps.end {
             let b;
             (b, filters) = filters.split_at(run * columns);
             let mut a = [std::ptr::null(); ROWS];
-            for row in 0..ROWS {
-                a[row] = self.input.at(windows.place(row, tap), run);
+            if let Some(corners) = corners {
+                let distance = windows.distance(tap);
+                assert!(distance <= room);
+                for row in 0..ROWS {
+                    a[row] = corners[row].wrapping_add(distance);
+                }
+            } else {
+                for row in 0..ROWS {
+                    a[row] = self.input.at(windows.place(row, tap), run);
+                }
             }
             for (k, b) in b.chunks_exact(columns).enumerate() {
                 prefetch(fetch.at);

@@ -6,12 +6,12 @@ use std::ops::{Range, RangeInclusive};
 use serigraph_graph::SharedBytes;
 
 use super::dense::Dense;
-use super::depthwise::{Depthwise, Sweep};
+use super::depthwise::Depthwise;
 use super::gapped::{Gapped, Phases};
 use super::tap_offsets::{Input, TapOffsets};
 use super::writer::TileWriter;
 use super::{Conv, Operands, carve};
-use crate::kernels::elementwise::chain::{Block, register_floats};
+use crate::kernels::elementwise::target::Block;
 use crate::kernels::matmul::tile::TILE_ROWS;
 use crate::kernels::scheduler::{Subtask, share};
 use crate::kernels::{Scheduler, Simd};
@@ -52,11 +52,9 @@ impl<'a> Direct<'a> {
     pub(super) fn new(conv: &'a Conv, simd: Simd) -> Self {
         let (sliding, taps) = (&conv.sliding, conv.sliding.taps());
         let channels = conv.shape.depth / taps;
-        let last = sliding.axes.last().expect("the batch is an axis");
         let fitting_taps = (SLAB_FLOATS / simd.tile_columns() / channels).max(1);
-        let step = last.window.dilation.saturating_mul(last.input.stride as usize);
-        let joins = step == channels && last.window.size <= fitting_taps;
-        let joined = if joins { last.window.size } else { 1 };
+        let joined =
+            Some(sliding.joined_taps(channels)).filter(|&taps| taps <= fitting_taps).unwrap_or(1);
         let spread = if conv.depthwise { 1 } else { sliding.spread() };
         let window_floats = (sliding.channels.len / spread).saturating_add(taps.saturating_mul(2));
         let block_tiles = (BLOCK_FLOATS / TILE_ROWS / window_floats)
@@ -71,7 +69,7 @@ impl<'a> Direct<'a> {
         Self { block_tiles: 1, ..self }
     }
 
-    /// The zeros, the sums with room for the chain's other registers, the places and their phases.
+    /// The zeros, the sums followed by the chain's registers, the places and their phases.
     fn scratch_parts(&self) -> [usize; 4] {
         let (rows, width) = ((self.block_tiles + 1) * TILE_ROWS, self.simd.tile_columns());
         [
@@ -162,6 +160,24 @@ impl<'a> Direct<'a> {
         })
     }
 
+    /// Computes any number of `rows` on this thread.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may be working on them.
+    pub(super) unsafe fn run_rows(
+        &self,
+        operands: &Operands<'_>,
+        rows: Range<usize>,
+        scratch: &mut [f32],
+    ) {
+        for first in rows.clone().step_by(self.block_tiles * TILE_ROWS) {
+            let own = first..rows.end.min(first + self.block_tiles * TILE_ROWS);
+            // SAFETY: the caller's promise.
+            unsafe { self.run_task(operands, own, 0..self.panels(), operands.filters, scratch) };
+        }
+    }
+
     /// `filters` starts with the first of the `panels`.
     ///
     /// # Safety
@@ -181,8 +197,7 @@ impl<'a> Direct<'a> {
         let (&Self { conv, simd, channels, .. }, shape) = (self, self.conv.shape);
         let [zeros, sums, places, phases] = carve(scratch, self.scratch_parts());
         zeros.fill(0.0);
-        let sweeps = conv.depthwise && Sweep::suits(&conv.sliding);
-        let places = (!sweeps).then(|| TapOffsets::new(&conv.sliding, rows.clone(), places));
+        let places = &TapOffsets::new(&conv.sliding, rows.clone(), places);
         let mut phases = self.skips_gaps.then(|| Phases::new(&conv.sliding, rows.clone(), phases));
         for panel in panels {
             let group = panel / shape.count();
@@ -197,31 +212,31 @@ impl<'a> Direct<'a> {
             let fused = unsafe { TileWriter::to_target(&conv.chain, operands, &block) };
             let (writer, channels) = (fused.unwrap_or(kept), columns.len());
             let own = &filters[..shape.depth * width];
-            match (&places, &mut phases) {
-                (None, _) => {
-                    let (sliding, positions) = (&conv.sliding, rows.clone());
-                    simd.run(Sweep { input, sliding, positions, filters: own, channels, writer });
-                }
-                (Some(places), _) if conv.depthwise => {
+            match &mut phases {
+                _ if conv.depthwise => {
                     simd.run(Depthwise { input, places, filters: own, channels, writer });
                 }
-                (Some(places), Some(phases)) => phases.for_each(|rows, taps| {
+                Some(phases) => phases.for_each(|rows, taps| {
                     let channels = self.channels;
                     simd.run(Gapped { input, places, rows, taps, channels, filters: own, writer });
                 }),
-                (Some(places), None) => self.multiply(input, places, filters, kept, writer),
+                None => self.multiply(input, places, filters, kept, writer),
             }
             filters = &filters[own.len()..];
             if fused.is_some() {
                 continue;
             }
-            // Going backwards, the chain's other registers fall on tiles that are done with.
-            let height = register_floats(simd) / width;
-            for row in (0..rows.len()).step_by(height).rev() {
-                let rows = rows.start + row..rows.end.min(rows.start + row + height);
-                let (tile, registers) = (Block { rows, ..block.clone() }, &mut sums[row * width..]);
-                // SAFETY: as above.
-                unsafe { conv.chain.run(simd, operands.reads, registers, tile, &operands.target) };
+            let (sums, registers) = sums.split_at_mut(rows.len() * width);
+            // SAFETY: as above.
+            unsafe {
+                conv.chain.run(
+                    simd,
+                    operands.reads,
+                    (sums, width),
+                    registers,
+                    block,
+                    &operands.target,
+                );
             }
         }
     }

@@ -6,8 +6,10 @@ mod depthwise;
 mod direct;
 mod gapped;
 mod gradient;
+mod inner;
 mod packing;
 pub(super) mod pool;
+mod sweep;
 mod tap_offsets;
 #[cfg(test)]
 mod tests;
@@ -24,10 +26,14 @@ use serigraph_graph::SharedBytes;
 
 use self::direct::Direct;
 pub(crate) use self::gradient::FilterGradient;
+pub(crate) use self::inner::InnerProducts;
 pub(crate) use self::packing::PackFilters;
+use self::sweep::Sweep;
+pub(super) use self::tap_offsets::TapOffsets;
 use self::winograd::Winograd;
-use super::elementwise::chain::Target;
+use super::elementwise::target::Target;
 use super::matmul::panels::PanelShape;
+use super::scheduler::carve;
 use super::{Chain, Scheduler, Simd, Sliding};
 
 /// The result has a row for each window, and a column for each filter.
@@ -44,6 +50,8 @@ pub(crate) struct Conv {
     pub(crate) exact: bool,
     pub(crate) shape: PanelShape,
     pub(crate) chain: Chain,
+    /// The convolution that makes its dense input on the way, which then lies in no buffer.
+    pub(crate) before: Option<Box<Conv>>,
 }
 
 /// What all the tasks of one run share.
@@ -55,7 +63,25 @@ struct Operands<'a> {
     target: Target<'a>,
 }
 
+/// A smaller tensor stays in the second-level cache anyway.
+const LEAST_STREAMED_FLOATS: usize = 192 << 10;
+
+/// The filters and the lines that a thread goes through for each line of windows stay there too.
+const MOST_HELD_FLOATS: usize = 96 << 10;
+
 impl Conv {
+    /// Whether the depthwise convolution of these windows, which alone reads this one's result,
+    /// should make it a line at a time. The batch has no say, so that weights are held alike for all.
+    pub(crate) fn streams_into(&self, simd: Simd, next: &Sliding) -> bool {
+        let [_, down, across] = next.axes[..] else { return false };
+        let line = across.input.len * self.shape.columns;
+        Sweep::suits(next)
+            && (self.groups, self.depthwise, down.window.dilation) == (1, false, 1)
+            && self.winograd(simd).is_none()
+            && down.input.len * line >= LEAST_STREAMED_FLOATS
+            && down.window.size * line + self.shape.words() <= MOST_HELD_FLOATS
+    }
+
     fn winograd(&self, simd: Simd) -> Option<Winograd<'_>> {
         Winograd::new(self, simd).filter(|winograd| !self.exact && winograd.is_faster())
     }
@@ -66,28 +92,41 @@ impl Conv {
         let direct = products * (self.shape.words() / simd.lanes()) as f64;
         let direct =
             if self.depthwise { 2.0 * direct } else { direct / self.sliding.spread() as f64 };
-        self.winograd(simd).map_or(direct, |winograd| winograd.cost())
+        let before = self.before.as_ref().map_or(0.0, |before| before.cost(simd));
+        self.winograd(simd).map_or(direct, |winograd| winograd.cost()) + before
     }
 
     pub(super) fn scratch_floats(&self, simd: Simd) -> usize {
+        if let Some(sweep) = Sweep::new(self, simd) {
+            return sweep.scratch_floats();
+        }
         let direct = Direct::new(self, simd).scratch_floats();
         self.winograd(simd).map_or(direct, |winograd| winograd.scratch_floats().max(direct))
     }
 
     /// The further scratch of [`run_off_chip`](Self::run_off_chip). Winograd's way has none: it
-    /// would transform its input again for each piece, so its filters are loaded whole.
+    /// would transform its input again for each piece, so its filters are loaded whole, as a
+    /// sweep's few are.
     pub(crate) fn piece_floats(&self, simd: Simd) -> Option<usize> {
-        self.winograd(simd).is_none().then(|| Direct::new(self, simd).piece_floats())
+        let is_direct = self.winograd(simd).is_none() && Sweep::new(self, simd).is_none();
+        is_direct.then(|| Direct::new(self, simd).piece_floats())
     }
 
     pub(super) fn can_overwrite(&self, slot: usize) -> bool {
-        slot != self.sliding.slot && slot != self.filters && self.chain.can_overwrite(slot)
+        self.before.is_none()
+            && slot != self.sliding.slot
+            && slot != self.filters
+            && self.chain.can_overwrite(slot)
     }
 
     fn operands<'a>(&self, reads: &'a [&'a [u8]], result: &'a mut [u8]) -> Operands<'a> {
         Operands {
             reads,
-            input: bytemuck::cast_slice(reads[self.sliding.slot]),
+            input: if self.before.is_some() {
+                &[]
+            } else {
+                bytemuck::cast_slice(reads[self.sliding.slot])
+            },
             filters: match reads[self.filters] {
                 [] => &[],
                 bytes => bytemuck::cast_slice(bytes),
@@ -98,6 +137,9 @@ impl Conv {
 
     pub(super) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
         let operands = self.operands(reads, result);
+        if let Some(sweep) = Sweep::new(self, scheduler.simd) {
+            return sweep.run(scheduler, &operands);
+        }
         match self.winograd(scheduler.simd).filter(|_| !may_be_whole(operands.filters)) {
             Some(winograd) => winograd.run(scheduler, &operands),
             None => Direct::new(self, scheduler.simd).run(scheduler, &operands),
@@ -126,8 +168,4 @@ fn may_be_whole(filters: &[f32]) -> bool {
     const SAMPLE: usize = 1024;
     // An odd step meets every column of a panel.
     filters.iter().step_by((filters.len() / SAMPLE) | 1).all(|tap| (tap * 256.0).fract() == 0.0)
-}
-
-fn carve<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
-    lens.map(|len| scratch.split_off_mut(..len).expect("the step declared its scratch"))
 }

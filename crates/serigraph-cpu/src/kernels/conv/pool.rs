@@ -21,7 +21,7 @@ pub(crate) struct SlidingAxis {
 impl SlidingAxis {
     /// For each tap of window `output` that is not in the padding, its distance from the start.
     #[inline(always)]
-    fn taps_on_input(&self, output: usize) -> impl Iterator<Item = isize> {
+    pub(crate) fn taps_on_input(&self, output: usize) -> impl Iterator<Item = isize> {
         let Window { size, stride, dilation, padding } = self.window;
         let mut taps = 0..size;
         // Those in the outer padding can be very many.
@@ -33,6 +33,25 @@ impl SlidingAxis {
         }
         let sources = taps.filter_map(move |tap| self.window.source(output, tap, self.input.len));
         sources.map(|source| source as isize * self.input.stride)
+    }
+
+    /// The same as the first distance and the evenly spaced taps from there, if there are any.
+    #[inline(always)]
+    fn even_taps(&self, output: usize) -> Option<(isize, Dim)> {
+        let Window { size, stride, dilation, padding } = self.window;
+        let first = (output * stride).wrapping_sub(padding.before);
+        if padding.between == 0
+            && first < self.input.len
+            && (size - 1) * dilation < self.input.len - first
+        {
+            let taps =
+                Dim { len: size, stride: (dilation as isize).wrapping_mul(self.input.stride) };
+            return Some((first as isize * self.input.stride, taps));
+        }
+        let mut distances = self.taps_on_input(output);
+        let (first, second) = (distances.next()?, distances.next());
+        let len = 1 + usize::from(second.is_some()) + distances.count();
+        Some((first, Dim { len, stride: second.map_or(0, |second| second - first) }))
     }
 }
 
@@ -96,20 +115,32 @@ impl Pool {
                 let totals = part.split_off_mut(..outputs.len() * channels);
                 let totals = totals.expect("the lines make up the part");
                 totals.fill(identity(op));
-                for_each_tap(outer, line, sliding.start, &mut |start| {
+                let (mut starts, mut count) = ([0; LINES], 0);
+                let mut take = |starts: &[usize]| {
                     let outputs = outputs.clone();
-                    simd.run(Accumulate { op, source, start, axis, outputs, channels, totals });
+                    simd.run(Accumulate { op, source, starts, axis, outputs, channels, totals });
+                };
+                for_each_tap(outer, line, sliding.start, &mut |start| {
+                    if count == LINES {
+                        take(&starts);
+                        count = 0;
+                    }
+                    (starts[count], count) = (start, count + 1);
                 });
+                take(&starts[..count]);
             }
         });
     }
 }
 
-/// Takes one line of the source into the totals of some windows along it.
+/// The lines of the source that are taken together.
+const LINES: usize = 8;
+
+/// Takes some lines of the source into the totals of some windows along them.
 struct Accumulate<'a> {
     op: ReduceOp,
     source: &'a [f32],
-    start: usize,
+    starts: &'a [usize],
     axis: &'a SlidingAxis,
     outputs: Range<usize>,
     channels: usize,
@@ -132,25 +163,48 @@ impl SimdOp for Accumulate<'_> {
 
 impl Accumulate<'_> {
     #[inline(always)]
-    fn with<I: Isa>(self, isa: I, op: ReduceOp) {
-        let ops = isa.f32();
-        let whole = self.channels / ops.len() * ops.len();
-        for (output, totals) in self.outputs.zip(self.totals.chunks_exact_mut(self.channels)) {
-            let (totals, last_totals) = totals.split_at_mut(whole);
-            for distance in self.axis.taps_on_input(output) {
-                let values = &self.source[self.start.wrapping_add_signed(distance)..];
-                let (values, last_values) = values[..self.channels].split_at(whole);
-                for (totals, values) in
-                    totals.chunks_exact_mut(ops.len()).zip(values.chunks_exact(ops.len()))
-                {
-                    ops.store(combine(isa, op, ops.load(totals), ops.load(values)), totals);
-                }
-                if !last_values.is_empty() {
-                    let (totals, values) =
-                        (load_or(isa, last_totals, 0.0), load_or(isa, last_values, 0.0));
-                    store_up_to(isa, combine(isa, op, totals, values), last_totals);
+    fn with<I: Isa>(mut self, isa: I, op: ReduceOp) {
+        let (lanes, all) = (isa.f32().len(), std::mem::take(&mut self.totals));
+        for (output, mut totals) in self.outputs.clone().zip(all.chunks_exact_mut(self.channels)) {
+            let Some((mut first, taps)) = self.axis.even_taps(output) else { continue };
+            while let Some(own) = totals.split_off_mut(..4 * lanes) {
+                self.take::<I, 4>(isa, op, first, taps, own);
+                first += 4 * lanes as isize;
+            }
+            for own in totals.chunks_mut(lanes) {
+                self.take::<I, 1>(isa, op, first, taps, own);
+                first += lanes as isize;
+            }
+        }
+    }
+
+    /// `totals` are `N` vectors, or part of a single one.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
+    fn take<I: Isa, const N: usize>(
+        &self,
+        isa: I,
+        op: ReduceOp,
+        first: isize,
+        taps: Dim,
+        totals: &mut [f32],
+    ) {
+        let (lanes, mut own) = (isa.f32().len(), [isa.f32().zero(); N]);
+        let len = if N == 1 { totals.len() } else { N * lanes };
+        for at in 0..N {
+            own[at] = load_or(isa, &totals[at * lanes..len], 0.0);
+        }
+        for start in self.starts {
+            for tap in 0..taps.len as isize {
+                let values =
+                    &self.source[start.wrapping_add_signed(first + tap * taps.stride)..][..len];
+                for at in 0..N {
+                    own[at] = combine(isa, op, own[at], load_or(isa, &values[at * lanes..], 0.0));
                 }
             }
+        }
+        for at in 0..N {
+            store_up_to(isa, own[at], &mut totals[at * lanes..len]);
         }
     }
 }

@@ -26,6 +26,26 @@ impl SlidingAxis {
     }
 }
 
+impl Sliding {
+    /// Where the rows of the windows of a line start, were they at the start of that line.
+    #[inline]
+    pub(super) fn line_starts(&self, mut line: usize, starts: &mut [usize]) {
+        starts[0] = self.start;
+        self.axes.iter().rev().skip(1).fold(1, |len, axis| {
+            let output = line % axis.outputs;
+            line /= axis.outputs;
+            spread(starts, len, axis.window.size, |tap| axis.place(output, tap))
+        });
+    }
+
+    /// The taps of so many `channels` that follow one another, in a window clear of the padding.
+    pub(super) fn joined_taps(&self, channels: usize) -> usize {
+        let SlidingAxis { window, input, .. } = self.axes[self.axes.len() - 1];
+        let step = window.dilation.saturating_mul(input.stride as usize);
+        if step == channels { window.size } else { 1 }
+    }
+}
+
 /// Turns the places of the first `len` taps into those of `size` times as many, along a new
 /// outermost axis.
 #[inline]
@@ -67,6 +87,29 @@ impl<const ROWS: usize> Windows<'_, ROWS> {
         self.row_step == 0
     }
 
+    /// If they are inside: where each starts in `values`, and the greatest distance from there at
+    /// which all have `len` floats.
+    #[inline(always)]
+    pub(super) fn corners_in(
+        &self,
+        values: &[f32],
+        len: usize,
+    ) -> (Option<[*const f32; ROWS]>, usize) {
+        let last = self.corners.iter().fold(0, |last, &corner| corner.max(last));
+        match values.len().checked_sub(last + len).filter(|_| self.are_inside()) {
+            Some(room) => {
+                (Some(self.corners.map(|corner| values.as_ptr().wrapping_add(corner))), room)
+            }
+            None => (None, 0),
+        }
+    }
+
+    /// From the start of a window that is inside to one of its taps.
+    #[inline(always)]
+    pub(super) fn distance(&self, tap: usize) -> usize {
+        self.places[tap]
+    }
+
     #[inline(always)]
     pub(super) fn place(&self, row: usize, tap: usize) -> usize {
         self.corners[row].wrapping_add(self.places[row * self.row_step + tap])
@@ -74,7 +117,7 @@ impl<const ROWS: usize> Windows<'_, ROWS> {
 }
 
 /// The places of the taps of some consecutive windows.
-pub(super) struct TapOffsets<'a> {
+pub(crate) struct TapOffsets<'a> {
     /// The distance from a window's first tap to each, where none is in the padding.
     distances: &'a [usize],
     /// The first tap of each window, or [`OUTSIDE`] in the tiles that touch the padding.
@@ -85,13 +128,13 @@ pub(super) struct TapOffsets<'a> {
 
 impl<'a> TapOffsets<'a> {
     /// The scratch that `windows` windows take, in whole cache lines.
-    pub(super) fn floats(sliding: &Sliding, windows: usize) -> usize {
+    pub(crate) fn floats(sliding: &Sliding, windows: usize) -> usize {
         let entries = sliding.taps().saturating_mul(windows + 2).saturating_add(windows);
         entries.div_ceil(8).saturating_mul(16)
     }
 
-    pub(super) fn new(sliding: &Sliding, positions: Range<usize>, scratch: &'a mut [f32]) -> Self {
-        let (last, outer) = sliding.axes.split_last().expect("the batch is an axis");
+    pub(crate) fn new(sliding: &Sliding, positions: Range<usize>, scratch: &'a mut [f32]) -> Self {
+        let last = sliding.axes.last().expect("the batch is an axis");
         let (taps, size) = (sliding.taps(), last.window.size);
         let (distances, rest) = bytemuck::cast_slice_mut(scratch).split_at_mut(taps);
         let (starts, rest) = rest.split_at_mut(taps / size);
@@ -102,20 +145,10 @@ impl<'a> TapOffsets<'a> {
             let step = window.dilation.saturating_mul(input.stride as usize);
             spread(distances, len, window.size, |tap| tap.saturating_mul(step))
         });
-        // Where the rows of the windows of a line start, were they at the start of that line.
-        let find_starts = |mut line: usize, starts: &mut [usize]| {
-            starts[0] = sliding.start;
-            outer.iter().rev().fold(1, |len, axis| {
-                let output = line % axis.outputs;
-                line /= axis.outputs;
-                spread(starts, len, axis.window.size, |tap| axis.place(output, tap))
-            });
-        };
-
         let has_gaps = sliding.axes.iter().any(|axis| axis.window.padding.between > 0);
         let (inside, mut unset) = (last.windows_inside(), &mut *corners);
         for (line, outputs) in sliding.lines(positions.clone()) {
-            find_starts(line, starts);
+            sliding.line_starts(line, starts);
             let corners =
                 unset.split_off_mut(..outputs.len()).expect("the lines make up the block");
             corners.fill(OUTSIDE);
@@ -141,7 +174,7 @@ impl<'a> TapOffsets<'a> {
             let (first, mut at) = (positions.start + tile.start, tile.start * taps);
             for (line, outputs) in sliding.lines(first..first + corners.len()) {
                 if known_line.replace(line) != Some(line) {
-                    find_starts(line, starts);
+                    sliding.line_starts(line, starts);
                 }
                 let own = &mut listed[at..][..outputs.len() * taps];
                 at += own.len();
@@ -157,6 +190,49 @@ impl<'a> TapOffsets<'a> {
             }
         }
         Self { distances, corners, listed }
+    }
+
+    /// Where a window lies, if it is one tap and that is inside.
+    #[inline]
+    pub(crate) fn lone_tap(&self, row: usize) -> Option<usize> {
+        Some(self.corners[row]).filter(|&corner| self.distances.len() == 1 && corner != OUTSIDE)
+    }
+
+    /// Copies one window of bytes, tap after tap, with `fill` for the padding. The rest of `out` may
+    /// be written too.
+    pub(crate) fn copy(
+        &self,
+        sliding: &Sliding,
+        row: usize,
+        source: &[u8],
+        fill: u8,
+        out: &mut [u8],
+    ) {
+        /// So many bytes are copied sooner than a call for fewer is made.
+        const SHORT: usize = 32;
+        let (window, channels) = (self.tile::<1>(row), sliding.channels.len);
+        let joined = sliding.joined_taps(channels);
+        let mut put = |tap: usize, taps: usize| {
+            let (place, len, out) =
+                (window.place(0, tap), taps * channels, &mut out[tap * channels..]);
+            if place == OUTSIDE {
+                out[..len].fill(fill);
+            } else if let (..=SHORT, Some(out), Some(from)) =
+                (len, out.first_chunk_mut(), source[place..].first_chunk::<SHORT>())
+            {
+                *out = *from;
+            } else {
+                out[..len].copy_from_slice(&source[place..][..len]);
+            }
+        };
+        for first in (0..self.distances.len()).step_by(joined) {
+            let taps = first..first + joined;
+            if window.are_inside() || taps.clone().all(|tap| window.place(0, tap) != OUTSIDE) {
+                put(first, joined);
+            } else {
+                taps.for_each(|tap| put(tap, 1));
+            }
+        }
     }
 
     /// The windows from `first` on, which must lie in one of the [`tiles`].

@@ -4,10 +4,10 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use fastrand::Rng;
 use serigraph_core::{Capabilities, DType};
 use serigraph_device::lowering::{Dim, Walk, dense_dims};
-use serigraph_graph::{BinaryOp, Padding, Window};
+use serigraph_graph::{Padding, Window};
 
 use super::*;
-use crate::kernels::{Instruction, Panels, SlidingAxis};
+use crate::kernels::{Action, Instruction, Panels, SlidingAxis};
 use crate::matrix::Matrix;
 
 pub(super) const SAME: Window = Window {
@@ -29,28 +29,24 @@ enum Ending {
 
 impl Ending {
     fn chain(self, rows: usize, columns: usize) -> Chain {
-        let load = |slot, stride| {
+        let mut loads = Vec::new();
+        let mut load = |action, slot, stride| {
             let (rows, columns) = (Dim { len: rows, stride }, Dim { len: columns, stride: 1 });
-            Instruction::Load(
-                Matrix { slot, start: 0, rows: Walk::new(&[rows]), columns },
-                DType::F32,
-            )
+            let matrix = Matrix { slot, start: 0, rows: Walk::new(&[rows]), columns };
+            Instruction::with_load(action, (matrix, DType::F32), &mut loads)
         };
-        let residual = load(3, columns as isize);
         let steps = match self {
             Self::Nothing => Vec::new(),
             Self::Usual => vec![
-                (BinaryOp::Mul, load(2, 0)),
-                (BinaryOp::Add, load(2, 0)),
-                (BinaryOp::Add, residual),
-                (BinaryOp::Max, Instruction::Splat(-1.0)),
-                (BinaryOp::Min, Instruction::Splat(2.0)),
+                load(Action::Mul, 2, 0),
+                load(Action::Add, 2, 0),
+                load(Action::Add, 3, columns as isize),
+                Instruction::with_number(Action::Max, -1.0),
+                Instruction::with_number(Action::Min, 2.0),
             ],
-            Self::Other => vec![(BinaryOp::Sub, residual)],
+            Self::Other => vec![load(Action::Sub, 3, columns as isize)],
         };
-        let code =
-            steps.into_iter().flat_map(|(op, y)| [(y, 1), (Instruction::Binary(op, 0, 1), 0)]);
-        Chain::new(code.collect(), 0, false)
+        Chain::new([vec![Instruction::with_fed(Action::Set)], steps].concat(), loads, DType::F32)
     }
 
     fn plainly(self, sum: f64, scale: f64, residual: f64) -> f64 {
@@ -103,6 +99,7 @@ impl Layer {
                 groups,
                 depthwise,
                 exact: false,
+                before: None,
                 shape: panels.shape,
                 chain,
             },
@@ -251,9 +248,10 @@ fn three_by_three_with_any_padding() {
 fn depthwise_squares_with_any_padding() {
     let rng = &mut Rng::with_seed(5);
     for round in 0..48 {
-        let (size, stride) = (3 + round % 3 * 2, 1 + round / 3 % 2);
+        let (size, stride) = ([3, 5, 7, 2, 9, 13][round % 6], 1 + round / 6 % 2);
         let windows = [(); 2].map(|()| Window { size, stride, dilation: 1, padding: padding(rng) });
-        let shape = [rng.usize(1..3), rng.usize(5..12), rng.usize(5..40), rng.usize(2..90)];
+        let shape =
+            [rng.usize(1..3), size + rng.usize(..7), size + rng.usize(..30), rng.usize(2..70)];
         Layer { shape, windows, groups: shape[3], filters: shape[3] }.check(rng);
     }
 }

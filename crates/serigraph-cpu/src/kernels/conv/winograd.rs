@@ -13,7 +13,7 @@ use super::transforms::{
     FilterTransform, InputTransform, OutputTransform, PAIR_POINTS, POINTS, REACH, SIDE,
 };
 use super::{Conv, Operands, carve};
-use crate::kernels::elementwise::chain::Block;
+use crate::kernels::elementwise::target::Block;
 use crate::kernels::matmul::tile::{TILE_ROWS, Tile};
 use crate::kernels::scheduler::share;
 use crate::kernels::{Scheduler, Simd, Sliding, SlidingAxis};
@@ -143,15 +143,16 @@ impl<'a> Winograd<'a> {
         [squares * slab, slab * width, squares * width].map(|len| len + GAP)
     }
 
-    /// Those three, the zeros, the registers for each row of a square, and the direct kernel's.
-    fn scratch_parts(&self) -> [usize; 6] {
+    /// Those three, the zeros, a square of outputs, the chain's registers and the direct kernel's.
+    fn scratch_parts(&self) -> [usize; 7] {
         let [inputs, filters, sums] = self.steps(self.block_squares);
         [
             (POINTS * inputs).saturating_mul(self.channels.div_ceil(SLAB)),
             PAIR_POINTS * filters,
             POINTS * sums,
             SLAB,
-            SIDE * self.conv.chain.scratch_floats(self.simd),
+            SIDE * SIDE * self.simd.tile_columns(),
+            self.conv.chain.scratch_floats(self.simd),
             self.direct.scratch_floats(),
         ]
     }
@@ -188,10 +189,11 @@ impl<'a> Winograd<'a> {
         scratch: &mut [f32],
     ) {
         let &Self { conv, simd, .. } = self;
-        let [inputs, filters, sums, zeros, registers, spare] = carve(scratch, self.scratch_parts());
+        let [inputs, filters, sums, zeros, outputs, registers, spare] =
+            carve(scratch, self.scratch_parts());
         zeros.fill(0.0);
         self.transform_inputs(Input { values: operands.input, zeros }, squares.clone(), inputs);
-        let (row_step, point_step) = (registers.len() / SIDE, self.steps(squares.len())[2]);
+        let (row_step, point_step) = (outputs.len() / SIDE, self.steps(squares.len())[2]);
         for panel in panels {
             self.multiply(inputs, squares.len(), operands.filters, panel, filters, sums);
             let (columns, padded) = conv.shape.panel(panel);
@@ -200,11 +202,11 @@ impl<'a> Winograd<'a> {
                     columns: padded,
                     points: &sums[number * padded..],
                     point_step,
-                    rows: registers,
+                    rows: outputs,
                     row_step,
                 });
-                for ((rows, registers), trusted) in
-                    self.grid.outputs(square).zip(registers.chunks_mut(row_step)).zip(trusted)
+                for ((rows, outputs), trusted) in
+                    self.grid.outputs(square).zip(outputs.chunks(row_step)).zip(trusted)
                 {
                     // SAFETY: these are outputs of this task's own square and panel.
                     unsafe {
@@ -213,6 +215,7 @@ impl<'a> Winograd<'a> {
                             conv.chain.run(
                                 simd,
                                 operands.reads,
+                                (outputs, padded),
                                 registers,
                                 block,
                                 &operands.target,

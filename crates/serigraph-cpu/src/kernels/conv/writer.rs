@@ -13,9 +13,9 @@ use serigraph_graph::ReduceOp;
 
 use super::Operands;
 use crate::kernels::Chain;
-use crate::kernels::elementwise::chain::{Block, Rows};
-use crate::kernels::elementwise::epilogue::Bounds;
-use crate::kernels::simd::{load_or, store_up_to};
+use crate::kernels::elementwise::chain::Bounds;
+use crate::kernels::elementwise::target::{Block, Rows};
+use crate::kernels::simd::{bounded, load_or, store_up_to};
 
 /// Stores `min(max(sum · factor + bias + residual, floor), ceiling)` in a block that it holds alone.
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ impl<'a> TileWriter<'a> {
         operands: &'a Operands<'_>,
         block: &Block,
     ) -> Option<Self> {
-        let (matrices, bounds) = chain.epilogue()?.linear_parts()?;
+        let (matrices, bounds) = chain.linear_parts()?;
         let (rows, columns) = (block.rows.len(), block.columns.len());
         let mut writer =
             Self { bounds, ..Self::plain(operands.target.corner(block), rows, columns) };
@@ -158,25 +158,12 @@ impl<'a> TileWriter<'a> {
         apply!(add, self.bias.map(|start| (start, 0)));
         apply!(add, self.residual);
         if let Some(floor) = self.bounds[0] {
-            each!(|r, v| sums[r][v] = bounded(isa, ReduceOp::Max, sums[r][v], floor));
+            each!(|r, v| sums[r][v] = bounded(isa, ReduceOp::Max, sums[r][v], ops.splat(floor)));
         }
         if let Some(ceiling) = self.bounds[1] {
-            each!(|r, v| sums[r][v] = bounded(isa, ReduceOp::Min, sums[r][v], ceiling));
+            each!(|r, v| sums[r][v] = bounded(isa, ReduceOp::Min, sums[r][v], ops.splat(ceiling)));
         }
         // SAFETY: as above. The block is this writer's alone, and the operands have been read.
         each!(|r, v| store_up_to(isa, sums[r][v], unsafe { &mut *vector(self.out, r, v) }));
-    }
-}
-
-/// The greater or the lesser of `x` and `bound`. A NaN stays, and so does the sign of a zero.
-#[inline(always)]
-fn bounded<I: Isa>(isa: I, op: ReduceOp, x: I::F32, bound: f32) -> I::F32 {
-    let (ops, bound) = (isa.f32(), isa.f32().splat(bound));
-    // AVX's own instructions give their second operand in both cases.
-    match (op, cfg!(target_arch = "x86_64") && ops.len() >= 8) {
-        (ReduceOp::Max, true) => ops.max(bound, x),
-        (ReduceOp::Max, false) => ops.select(bound, x, ops.gt(bound, x)),
-        (_, true) => ops.min(bound, x),
-        (_, false) => ops.select(bound, x, ops.lt(bound, x)),
     }
 }

@@ -1,11 +1,12 @@
-//! The exponential of a softmax, the error function, GELU and SiLU, over several vectors in step.
+//! The exponential of a softmax, the error function, sines, `tanh`, GELU and SiLU, over several
+//! vectors in step.
 //!
 //! Each is one long dependent sequence, so a single vector would leave the processor waiting. The
 //! polynomials are minimax fits.
 
 #![allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
 
-use std::f32::consts::FRAC_2_SQRT_PI;
+use std::f32::consts::{FRAC_1_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2};
 
 use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps};
 use rten_simd::{Isa, Simd as _, SimdUnaryOp};
@@ -91,6 +92,31 @@ pub(crate) fn exp_of_negative<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]
     powers
 }
 
+/// `(2^x - 1) / x` for `|x| ≤ ½`, by its series, with a relative error of 2e-8.
+const GROWTH: [f32; 7] =
+    [1.5252734e-5, 1.540353e-4, 1.3333558e-3, 9.618129e-3, 5.550411e-2, 0.2402265, LN_2];
+
+/// `-m / (m + 2)` with the sign of `x`, where `m` is `e^(-2|x|) - 1`, which keeps its digits near zero.
+#[inline(always)]
+pub(crate) fn tanh<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
+    let (ops, mut whole, mut rest) = (isa.f32(), x, x);
+    let (rounder, floor) = (ops.splat((3 << 22) as f32 + 127.0), ops.splat(-40.0));
+    for i in 0..N {
+        let y = ops.mul(ops.abs(x[i]), ops.splat(-2.0 / LN_2));
+        let y = ops.select(floor, y, ops.lt(y, floor));
+        whole[i] = ops.add(y, rounder);
+        rest[i] = ops.sub(y, ops.sub(whole[i], rounder));
+    }
+    let growth = polynomial(isa, rest, &GROWTH);
+    for i in 0..N {
+        let scale = isa.i32().shift_left::<23>(whole[i].reinterpret_cast()).reinterpret_cast();
+        let fall = ops.mul_add(ops.mul(rest[i], growth[i]), scale, ops.sub(scale, ops.one()));
+        let (ratio, sign) = (ops.div(fall, ops.add(fall, ops.splat(2.0))), ops.splat(-0.0));
+        x[i] = ops.or(ops.and(ratio, ops.not(sign)), ops.and(x[i], sign));
+    }
+    x
+}
+
 /// The library's is one less a tail, which leaves no digits near zero.
 #[inline(always)]
 pub(crate) fn erf<I: Isa>(isa: I, x: I::F32) -> I::F32 {
@@ -129,6 +155,53 @@ pub(crate) fn gelu_slope<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> 
         let tail = ops.select(tails[i], ops.zero(), ops.le(sizes[i], ops.splat(TAIL_END)));
         let share = ops.select(tail, ops.sub(ops.one(), tail), ops.lt(x[i], ops.zero()));
         x[i] = ops.mul_add(x[i], ops.mul(bells[i], ops.splat(PEAK)), share);
+    }
+    x
+}
+
+/// Up to here the multiples of the first three of `QUARTER_TURN` are exact.
+pub(crate) const SINE_REACH: f32 = 12_000.0;
+
+/// `π / 2`, in parts of 11 bits and a rest.
+const QUARTER_TURN: [f32; 4] = [1.5703125, 4.837513e-4, 7.5495336e-8, 2.563344e-12];
+
+/// `(sin(x) - x) / x³` in powers of `x²`, for `|x| ≤ 1.58`, with a relative error of 1e-8.
+const SINE_EXCESS: [f32; 4] = [2.6040236e-6, -1.9808847e-4, 8.333056e-3, -1.666666e-1];
+
+const PEAK_SQUARE: f32 = FRAC_PI_2 * FRAC_PI_2;
+
+/// The sine or the cosine, for `|x| ≤ SINE_REACH`.
+#[inline(always)]
+pub(crate) fn sine<I: Isa, const N: usize>(
+    isa: I,
+    mut x: [I::F32; N],
+    is_cosine: bool,
+) -> [I::F32; N] {
+    let ops = isa.f32();
+    // Adding this rounds to a whole number, and leaves that in the low bits.
+    let (rounder, ahead) = (ops.splat((3 << 22) as f32), ops.splat(u8::from(is_cosine).into()));
+    let (mut signs, mut squares) = (x, x);
+    for i in 0..N {
+        // A sine is odd and a cosine even, which keeps the sign of a zero.
+        let (size, sign) = (ops.abs(x[i]), if is_cosine { 0.0 } else { -0.0 });
+        let turned = ops.mul_add(size, ops.splat(FRAC_1_PI), ops.mul(ahead, ops.splat(0.5)));
+        let halves = ops.add(turned, rounder);
+        let quarters = ops.mul_add(ops.sub(halves, rounder), ops.splat(-2.0), ahead);
+        let is_odd = isa.i32().shift_left::<31>(halves.reinterpret_cast()).reinterpret_cast();
+        (signs[i], x[i]) = (ops.xor(ops.and(x[i], ops.splat(sign)), is_odd), size);
+        for part in QUARTER_TURN {
+            x[i] = ops.mul_add(quarters, ops.splat(part), x[i]);
+        }
+        squares[i] = ops.mul(x[i], x[i]);
+    }
+    let excess = polynomial(isa, squares, &SINE_EXCESS);
+    for i in 0..N {
+        let sum = ops.mul_add(ops.mul(x[i], squares[i]), excess[i], x[i]);
+        // A root of `1 - sin²` must never meet a negative number, and `cos(0)` is exactly 1.
+        let is_peak = ops.lt(ops.abs(ops.sub(squares[i], ops.splat(PEAK_SQUARE))), ops.splat(7e-4));
+        let sum = ops.max(ops.min(sum, ops.one()), ops.splat(-1.0));
+        let peak = ops.or(ops.one(), ops.and(sum, ops.splat(-0.0)));
+        x[i] = ops.xor(ops.select(peak, sum, is_peak), signs[i]);
     }
     x
 }
@@ -180,6 +253,13 @@ mod tests {
         let negative = Vec::from_iter(sizes.iter().map(|x| -x));
         holds(UnaryOp::Exp, &negative, 3e-8, |isa, x| exp_of_negative(isa, [x])[0]);
         let both = [sizes, negative].concat();
+        let turns = (0..120_000).map(|step| step as f32 * 0.099_99).chain([1e-30, -1e-4, -7.0]);
+        let zeros =
+            (1..7600).map(|quarters| (f64::from(quarters) * std::f64::consts::FRAC_PI_2) as f32);
+        let angles = Vec::from_iter(turns.chain(zeros));
+        holds(UnaryOp::Sin, &angles, 1e-14, |isa, x| sine(isa, [x], false)[0]);
+        holds(UnaryOp::Cos, &angles, 1e-14, |isa, x| sine(isa, [x], true)[0]);
+        holds(UnaryOp::Tanh, &both, 0.0, |isa, x| tanh(isa, [x])[0]);
         holds(UnaryOp::Erf, &both, 0.0, erf);
         holds(UnaryOp::Gelu, &both, 6e-8, |isa, x| gelu(isa, [x], &ERF_TAIL)[0]);
         holds(UnaryOp::GeluTanh, &both, 2e-7, |isa, x| gelu(isa, [x], &TANH_TAIL)[0]);

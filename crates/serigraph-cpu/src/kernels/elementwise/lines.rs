@@ -6,11 +6,16 @@ use rten_vecmath::{Exp, SumSquare};
 use serde::{Deserialize, Serialize};
 use serigraph_graph::ReduceOp;
 
-use super::chain::{Block, Target};
+use super::target::{Block, Target};
 use crate::kernels::scheduler::share;
 use crate::kernels::simd::{across, combine, identity, load_or};
 use crate::kernels::{Chain, Scheduler, Simd};
 use crate::matrix::Matrix;
+
+const BLOCK_FLOATS: usize = 2304;
+
+/// Several rows of a softmax this short share a vector.
+const NARROW: usize = 7;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum LineOp {
@@ -47,30 +52,79 @@ impl Lines {
         if matches!(self.op, LineOp::Reduce(_)) { 1 } else { self.source.columns.len }
     }
 
+    /// Short rows are handed to the chain several at a time.
+    fn block_rows(&self, simd: Simd) -> usize {
+        (BLOCK_FLOATS / self.stride(simd)).clamp(1, self.source.rows.len())
+    }
+
+    fn stride(&self, simd: Simd) -> usize {
+        match self.op {
+            LineOp::Reduce(_) => 1,
+            _ if self.is_narrow_softmax() => self.source.columns.len,
+            _ => simd.padded(self.source.columns.len),
+        }
+    }
+
+    fn is_narrow_softmax(&self) -> bool {
+        matches!(self.op, LineOp::Softmax { log: false }) && self.source.columns.len <= NARROW
+    }
+
     pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
-        self.chain.scratch_floats(simd) + simd.padded(self.result_columns())
+        let block = self.block_rows(simd) * self.stride(simd);
+        self.chain.scratch_floats(simd) + block.next_multiple_of(16)
     }
 
     pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
         let (simd, rows, columns) = (scheduler.simd, self.source.rows.len(), self.result_columns());
-        let tasks = scheduler.tasks_for(rows * self.source.columns.len).min(rows);
-        let target = Target::new(result, columns);
-        let unstable = scheduler.unstable;
+        let tasks = scheduler.tasks_for(rows * simd.padded(self.source.columns.len)).min(rows);
+        let (target, stride) = (Target::new(result, columns), self.stride(simd));
+        let (unstable, height) = (scheduler.unstable, self.block_rows(simd));
         scheduler.run(tasks, |task, scratch| {
-            let (registers, line) = scratch.split_at_mut(self.chain.scratch_floats(simd));
-            let line = &mut line[..simd.padded(columns)];
-            for row in share(rows, tasks, task) {
-                let source = match reads[self.source.slot] {
-                    // SAFETY: the row is in this task's share, and is stored once `line` is whole.
-                    [] => unsafe { &*target.floats(row, 0..columns) },
-                    _ => self.source.row(reads, row),
-                };
-                simd.run(Line { op: self.op, unstable, source, line });
-                let block = Block { rows: row..row + 1, columns: 0..columns };
+            let (registers, lines) = scratch.split_at_mut(self.chain.scratch_floats(simd));
+            let own = share(rows, tasks, task);
+            for top in own.clone().step_by(height) {
+                let rows = top..own.end.min(top + height);
+                for (row, line) in rows.clone().zip(lines.chunks_exact_mut(stride)) {
+                    let source = match reads[self.source.slot] {
+                        // SAFETY: the row is in this task's share, and is stored only later.
+                        [] => unsafe { &*target.floats(row, 0..columns) },
+                        _ => self.source.row(reads, row),
+                    };
+                    if self.is_narrow_softmax() {
+                        let greatest =
+                            source.iter().fold(source[0], |max, &x| if x > max { x } else { max });
+                        let max = if unstable.softmax { 0.0 } else { greatest };
+                        line.iter_mut().zip(source).for_each(|(out, x)| *out = x - max);
+                    } else {
+                        simd.run(Line { op: self.op, unstable, source, line });
+                    }
+                }
+                if self.is_narrow_softmax() {
+                    let len = rows.len() * stride;
+                    lines[len..simd.padded(len)].fill(0.0);
+                    simd.run(Powers(&mut lines[..simd.padded(len)]));
+                    for line in lines[..len].chunks_exact_mut(stride) {
+                        let scale = line.iter().sum::<f32>().recip();
+                        line.iter_mut().for_each(|power| *power *= scale);
+                    }
+                }
+                let block = Block { rows, columns: 0..columns };
                 // SAFETY: each row is in one task's share.
-                unsafe { self.chain.run_on(simd, reads, line, registers, block, &target) };
+                unsafe { self.chain.run(simd, reads, (lines, stride), registers, block, &target) };
             }
         });
+    }
+}
+
+/// Replaces each element of whole vectors by its exponential.
+struct Powers<'a>(&'a mut [f32]);
+
+impl SimdOp for Powers<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        exponentiate(isa, self.0, 0.0);
     }
 }
 
@@ -90,10 +144,21 @@ fn reduce<I: Isa>(isa: I, op: ReduceOp, values: &[f32]) -> f32 {
     let ops = isa.f32();
     let mut total = ops.splat(identity(op));
     for block in values.chunks(SUM_BLOCK * ops.len()) {
-        let mut part = ops.splat(identity(op));
-        for vector in block.chunks(ops.len()) {
-            part = combine(isa, op, part, load_or(isa, vector, identity(op)));
+        // Four totals, since each waits for its last result.
+        let (mut parts, fours) = ([ops.splat(identity(op)); 4], block.chunks_exact(4 * ops.len()));
+        for vector in fours.remainder().chunks(ops.len()) {
+            total = combine(isa, op, total, load_or(isa, vector, identity(op)));
         }
+        if block.len() < 4 * ops.len() {
+            break;
+        }
+        for four in fours {
+            for (part, vector) in parts.iter_mut().zip(ops.load_many::<4>(four)) {
+                *part = combine(isa, op, *part, vector);
+            }
+        }
+        let [a, b, c, d] = parts;
+        let part = combine(isa, op, combine(isa, op, a, b), combine(isa, op, c, d));
         total = combine(isa, op, total, part);
     }
     across(isa, op, total)
@@ -173,7 +238,11 @@ impl SimdOp for Line<'_> {
     fn eval<I: Isa>(self, isa: I) {
         let (ops, Self { op, unstable, source, line }) = (isa.f32(), self);
         match op {
-            LineOp::Reduce(op) => line[0] = reduce(isa, op, source),
+            // Each arm is compiled for its own operation.
+            LineOp::Reduce(ReduceOp::Max) => line[0] = reduce(isa, ReduceOp::Max, source),
+            LineOp::Reduce(ReduceOp::Min) => line[0] = reduce(isa, ReduceOp::Min, source),
+            LineOp::Reduce(ReduceOp::Sum) => line[0] = reduce(isa, ReduceOp::Sum, source),
+            LineOp::Reduce(_) => line[0] = reduce(isa, ReduceOp::Product, source),
             LineOp::Normalize { epsilon, centered: true } if unstable.variance => {
                 let (mut sum, mut squares) = (ops.zero(), ops.zero());
                 for vector in source.chunks(ops.len()) {

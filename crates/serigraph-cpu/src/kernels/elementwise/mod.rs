@@ -1,11 +1,17 @@
 //! Work on each element or each line, alone or fused into the kernel that feeds it.
 
 pub(super) mod chain;
+mod convert;
 pub(super) mod curves;
 pub(super) mod draw;
-pub(super) mod epilogue;
+pub(super) mod fold;
+pub(super) mod instruction;
 pub(super) mod lines;
+pub(super) mod loops;
 pub(super) mod map;
-pub(super) mod narrow;
+pub(super) mod moments;
 pub(super) mod quantize;
+mod requantize;
+mod strip;
+pub(super) mod target;
 pub(super) mod typed;

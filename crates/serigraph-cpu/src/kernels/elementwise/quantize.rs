@@ -101,22 +101,19 @@ impl Grid {
     }
 }
 
-/// Casts floats to 8 bits, saturating.
+/// Rounds floats to 8 bits, by one scale and one zero point that a run works out.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Quantize {
     pub(crate) source: Floats,
-    /// One scale and one zero point, to cast `round(x / scale) + zero` in place of `x`.
-    pub(crate) grid: Option<[OneElement; 2]>,
+    pub(crate) grid: [OneElement; 2],
     pub(crate) signed: bool,
 }
 
 impl Quantize {
     pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
         let (simd, source, signed) = (scheduler.simd, self.source.of(reads), self.signed);
-        let grid = self.grid.as_ref().map(|[scale, zero]| {
-            let zero = reads[zero.slot][zero.at];
-            [scale.float(reads), if signed { zero.cast_signed().into() } else { zero.into() }]
-        });
+        let (scale, zero) = (self.grid[0].float(reads), reads[self.grid[1].slot][self.grid[1].at]);
+        let grid = [scale, if signed { zero.cast_signed().into() } else { zero.into() }];
         scheduler.run_chunks(
             result,
             source.len(),
@@ -130,7 +127,7 @@ impl Quantize {
 
 struct ToIntegers<'a> {
     source: &'a [f32],
-    grid: Option<[f32; 2]>,
+    grid: [f32; 2],
     signed: bool,
     integers: &'a mut [u8],
 }
@@ -151,15 +148,9 @@ impl SimdOp for ToIntegers<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, _: I) {
-        let pairs = self.integers.iter_mut().zip(self.source);
-        if let Some([scale, zero]) = self.grid {
-            for (integer, x) in pairs {
-                *integer = saturate((x / scale).round_ties_even() + zero, self.signed);
-            }
-        } else {
-            for (integer, &x) in pairs {
-                *integer = saturate(x, self.signed);
-            }
+        let [scale, zero] = self.grid;
+        for (integer, x) in self.integers.iter_mut().zip(self.source) {
+            *integer = saturate((x / scale).round_ties_even() + zero, self.signed);
         }
     }
 }

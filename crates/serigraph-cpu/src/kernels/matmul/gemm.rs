@@ -8,7 +8,7 @@ use serigraph_graph::SharedBytes;
 
 use super::panels::{PanelShape, Slab};
 use super::tile::{Fetching, TILE_ROWS, Tile};
-use crate::kernels::elementwise::chain::{Block, Target};
+use crate::kernels::elementwise::target::{Block, Target};
 use crate::kernels::scheduler::share;
 use crate::kernels::{Chain, Panels, Scheduler, Simd};
 
@@ -242,7 +242,7 @@ impl Gemm {
                         continue;
                     }
                     // SAFETY: the block lies in this task's own batch, rows and panels.
-                    unsafe { self.chain.run_on(simd, reads, sums, registers, block, target) };
+                    unsafe { self.chain.run(simd, reads, (sums, width), registers, block, target) };
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Exact products of 8-bit integers, with a fused chain on each finished tile.
+//! Exact products and convolutions of 8-bit integers, with a fused chain on each finished tile.
 
 use std::io;
 use std::ops::Range;
@@ -6,12 +6,13 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
-use super::int8_tile::{IntegerRow, IntegerTile, Multiplier};
+use super::int8_tile::{IntegerRow, IntegerTile, WORDS_PER_CACHE_LINE};
 use super::panels::{PanelShape, QUAD};
 use super::tile::TILE_ROWS;
-use crate::kernels::elementwise::chain::{Block, Target, register_floats};
-use crate::kernels::scheduler::{Shared, share};
-use crate::kernels::{Chain, Scheduler, Simd};
+use crate::kernels::conv::TapOffsets;
+use crate::kernels::elementwise::target::{Block, Target};
+use crate::kernels::scheduler::{Shared, carve, share};
+use crate::kernels::{Chain, Scheduler, Simd, Sliding};
 use crate::matrix::Matrix;
 
 /// Each tile of rows goes through a slab of panels, so that results are written along their rows.
@@ -28,7 +29,8 @@ const LEAST_TILES: usize = 4;
 /// Multiply-adds that take about as long as moving one element.
 const MULTIPLY_ADDS_PER_ELEMENT: usize = 64;
 
-const WORDS_PER_CACHE_LINE: usize = 16;
+/// The columns that go to the chain together, which are whole panels.
+const CHAIN_COLUMNS: usize = 384;
 
 /// How to read an operand's bytes.
 #[derive(Debug, Serialize, Deserialize)]
@@ -53,16 +55,29 @@ impl Coding {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct IntegerGemm {
+pub(crate) enum IntegerRows {
     /// Its columns are adjacent. The rows for each right-hand matrix lie one below another.
-    pub(crate) left: Matrix,
+    Matrix(Matrix),
+    /// Each row is a window, tap after tap. Its channels are adjacent, and no stride is negative.
+    Windows(Sliding),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct IntegerGemm {
+    pub(crate) left: IntegerRows,
     /// The buffer that holds `batches` packed right-hand matrices.
     pub(crate) right: usize,
     pub(crate) codings: [Coding; 2],
+    /// A row of `int32`, at which the sums start.
+    pub(crate) bias: Option<Matrix>,
     pub(crate) batches: usize,
     pub(crate) shape: PanelShape,
     /// It gets the sums as `float32`. Without one, the result is `int32`.
     pub(crate) chain: Option<Chain>,
+    /// Rows that multiply the sums on their way to the chain, are then added, and multiply again.
+    pub(crate) affine: [Option<Matrix>; 3],
+    /// It multiplies last.
+    pub(crate) scale: f32,
 }
 
 /// Some tiles of rows of one product, against a slab of its panels.
@@ -78,30 +93,55 @@ enum Destination<'a> {
 }
 
 impl IntegerGemm {
+    /// Those of one product.
     fn rows(&self) -> usize {
-        self.left.rows.len() / self.batches
+        match &self.left {
+            IntegerRows::Matrix(matrix) => matrix.rows.len() / self.batches,
+            IntegerRows::Windows(sliding) => sliding.positions(),
+        }
+    }
+
+    fn left_slot(&self) -> usize {
+        match &self.left {
+            IntegerRows::Matrix(Matrix { slot, .. })
+            | IntegerRows::Windows(Sliding { slot, .. }) => *slot,
+        }
     }
 
     fn work(&self) -> usize {
-        let each_row = self.shape.words().saturating_mul(QUAD);
-        self.left.rows.len().saturating_mul(each_row) / MULTIPLY_ADDS_PER_ELEMENT
+        let each_row =
+            self.shape.words().saturating_add(8 * self.shape.columns).saturating_mul(QUAD);
+        (self.batches * self.rows()).saturating_mul(each_row) / MULTIPLY_ADDS_PER_ELEMENT
     }
 
     fn slab_panels(&self) -> usize {
         (SLAB_WORDS / self.shape.span(0..1).len()).clamp(1, SLAB_PANELS.min(self.shape.count()))
     }
 
-    fn register_floats(&self, simd: Simd) -> usize {
-        self.chain.as_ref().map_or(register_floats(simd), |chain| chain.scratch_floats(simd))
+    /// A tile's rows of sums, the chain's registers, the columns' zero points and biases, the rows
+    /// that are copied, and the places of windows. Whole cache lines keep the next thread's scratch aligned.
+    fn scratch_parts(&self, simd: Simd) -> [usize; 5] {
+        let places = match &self.left {
+            IntegerRows::Matrix(_) => 0,
+            IntegerRows::Windows(sliding) => {
+                TapOffsets::floats(sliding, self.rows().min(BLOCK_TILES * TILE_ROWS))
+            }
+        };
+        [
+            TILE_ROWS * self.shape.padded_columns().min(CHAIN_COLUMNS),
+            self.chain.as_ref().map_or(0, |chain| chain.scratch_floats(simd)),
+            2 * self.slab_panels() * self.shape.width,
+            self.shape
+                .quads()
+                .div_ceil(WORDS_PER_CACHE_LINE)
+                .saturating_mul(TILE_ROWS * WORDS_PER_CACHE_LINE),
+            places,
+        ]
+        .map(|len| len.div_ceil(WORDS_PER_CACHE_LINE).saturating_mul(WORDS_PER_CACHE_LINE))
     }
 
     pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
-        let row = self.shape.quads().saturating_mul(Multiplier::plainest(simd).parts());
-        let zeros = self.slab_panels() * self.shape.width;
-        // Whole cache lines keep the next thread's scratch aligned.
-        let staged = row.div_ceil(WORDS_PER_CACHE_LINE);
-        let staged = staged.saturating_mul(TILE_ROWS * WORDS_PER_CACHE_LINE);
-        staged.saturating_add(self.register_floats(simd) + zeros)
+        self.scratch_parts(simd).into_iter().fold(0, usize::saturating_add)
     }
 
     /// The further scratch of [`run_off_chip`](Self::run_off_chip).
@@ -111,7 +151,9 @@ impl IntegerGemm {
 
     pub(crate) fn can_overwrite(&self, slot: usize) -> bool {
         let zeros = self.codings.iter().filter_map(|coding| Some(coding.zeros.as_ref()?.slot));
-        let is_operand = zeros.chain([self.left.slot, self.right]).any(|own| own == slot);
+        let rows = self.affine.iter().chain([&self.bias]).flatten().map(|row| row.slot);
+        let is_operand =
+            zeros.chain(rows).chain([self.left_slot(), self.right]).any(|own| own == slot);
         !is_operand && self.chain.as_ref().is_some_and(|chain| chain.can_overwrite(slot))
     }
 
@@ -212,59 +254,143 @@ impl IntegerGemm {
         scratch: &mut [f32],
         destination: &Destination<'_>,
     ) {
-        let (shape, multiplier, coding) = (self.shape, Multiplier::best(simd), &self.codings[0]);
-        let (registers, scratch) = scratch.split_at_mut(self.register_floats(simd));
-        let (zeros, staged) = scratch.split_at_mut(self.slab_panels() * shape.width);
-        let zeros = self.column_zeros(reads, &task, bytemuck::cast_slice_mut(zeros));
+        let (shape, quads) = (self.shape, self.shape.quads());
+        let [sums, registers, zeros, staged, places] = carve(scratch, self.scratch_parts(simd));
+        let (zeros, biases) =
+            bytemuck::cast_slice_mut(zeros).split_at_mut(self.slab_panels() * shape.width);
+        let zeros = self.column_zeros(reads, &task, zeros);
+        biases.fill(0);
+        if let Some(bias) = &self.bias {
+            let all: &[i32] = bytemuck::cast_slice(reads[bias.slot]);
+            let columns = shape.columns_of(task.panels.clone());
+            biases.iter_mut().zip(columns).for_each(|(own, column)| *own = all[bias.at(0, column)]);
+        }
         let (slab, later) = right.split_at(shape.span(task.panels.clone()).len());
-        let (quads, panel_words) = (shape.quads(), shape.span(0..1).len());
-        let mut upcoming =
-            later[..later.len().min(slab.len())].chunks(quads * WORDS_PER_CACHE_LINE);
-        let is_ready = multiplier.parts() == 1 && !coding.signed && shape.depth == quads * QUAD;
-        let (rows, first_row) = (self.rows(), task.batch * self.rows());
-        for tile in task.tiles {
-            let rows = first_row + tile * TILE_ROWS..first_row + rows.min((tile + 1) * TILE_ROWS);
-            let mut a = [IntegerRow::default(); TILE_ROWS];
-            let places = staged.chunks_exact_mut(quads * multiplier.parts());
-            for ((a, row), place) in a.iter_mut().zip(rows.clone()).zip(places) {
-                a.planes = &reads[self.left.slot][self.left.at(row, 0)..][..shape.depth];
-                a.zero = coding.zero(reads, row, 0, false);
-                if !zeros.is_empty() {
-                    let all_zeros = a.zero.wrapping_mul(shape.depth as i32);
-                    a.sum = multiplier.sum(a.planes, coding.signed).wrapping_sub(all_zeros);
+        let (later, mut fetched) = (&later[..later.len().min(slab.len())], 0);
+        let (all, first_row) = (self.rows(), task.batch * self.rows());
+        let all = first_row + task.tiles.start * TILE_ROWS
+            ..first_row + all.min(task.tiles.end * TILE_ROWS);
+        let (c_stride, panel_words) =
+            (shape.padded_columns().min(CHAIN_COLUMNS), shape.span(0..1).len());
+        let affine =
+            self.affine.each_ref().map(|row| row.as_ref().map_or(&[][..], |row| row.row(reads, 0)));
+        let varies = |zeros: &Matrix| zeros.rows.dims().iter().any(|dim| dim.stride != 0);
+        let shared_zero = (!self.codings[0].zeros.as_ref().is_some_and(varies))
+            .then(|| self.codings[0].zero(reads, 0, 0, false));
+        for top in all.clone().step_by(BLOCK_TILES * TILE_ROWS) {
+            let block = top..all.end.min(top + BLOCK_TILES * TILE_ROWS);
+            let places = match &self.left {
+                IntegerRows::Matrix(_) => None,
+                IntegerRows::Windows(sliding) => {
+                    Some((TapOffsets::new(sliding, block.clone(), places), top))
                 }
-                if !is_ready {
-                    multiplier.stage(a.planes, coding.signed, bytemuck::cast_slice_mut(place));
-                    a.planes = bytemuck::cast_slice(place);
+            };
+            for first in block.clone().step_by(TILE_ROWS) {
+                let rows = first..block.end.min(first + TILE_ROWS);
+                let (mut a, staged) =
+                    ([IntegerRow::default(); TILE_ROWS], bytemuck::cast_slice_mut(staged));
+                let rooms =
+                    staged.chunks_exact_mut(quads.next_multiple_of(WORDS_PER_CACHE_LINE) * QUAD);
+                for ((a, row), room) in a.iter_mut().zip(rows.clone()).zip(rooms) {
+                    let zero =
+                        shared_zero.unwrap_or_else(|| self.codings[0].zero(reads, row, 0, false));
+                    *a = self.row(
+                        simd,
+                        reads[self.left_slot()],
+                        (row, zero),
+                        places.as_ref(),
+                        room,
+                        !zeros.is_empty(),
+                    );
                 }
-            }
-            for (panel, b) in task.panels.clone().zip(slab.chunks(panel_words)) {
-                multiplier.multiply(&mut IntegerTile {
-                    a: &a[..rows.len()],
-                    quads,
-                    b,
-                    b_zeros: zeros.get((panel - task.panels.start) * shape.width..).unwrap_or(&[]),
-                    c: registers,
-                    converts: self.chain.is_some(),
-                    upcoming: upcoming.next().unwrap_or_default(),
-                });
-                let block =
-                    Block { rows: rows.clone(), columns: shape.columns_of(panel..panel + 1) };
-                match destination {
-                    // SAFETY: the block lies in this task's own batch, rows and panels.
-                    Destination::Chain(chain, target) => unsafe {
-                        chain.run(simd, reads, registers, block, target);
-                    },
-                    Destination::Sums(result) => {
-                        let (first, len) = (block.columns.start, block.columns.len());
-                        for (row, sums) in block.rows.zip(registers.chunks(simd.padded(len))) {
-                            // SAFETY: as above.
-                            unsafe { result.slice(row * shape.columns + first, len) }
-                                .copy_from_slice(&sums[..len]);
+                for start in task.panels.clone().step_by(CHAIN_COLUMNS / shape.width) {
+                    let panels = start..task.panels.end.min(start + CHAIN_COLUMNS / shape.width);
+                    let (number, columns) = (start - task.panels.start, shape.columns_of(panels));
+                    let mut tile = IntegerTile {
+                        a: &a[..rows.len()],
+                        shape,
+                        columns: simd.padded(columns.len()),
+                        b: &slab[number * panel_words..],
+                        b_zeros: zeros.get(number * shape.width..).unwrap_or(&[]),
+                        biases: &biases[number * shape.width..],
+                        c: sums,
+                        c_stride,
+                        converts: self.chain.is_some(),
+                        affine: affine.map(|row| row.get(columns.start..).unwrap_or(&[])),
+                        scale: self.scale,
+                        upcoming: &later[fetched..],
+                    };
+                    tile.run(simd);
+                    fetched = later.len() - tile.upcoming.len();
+                    let block = Block { rows: rows.clone(), columns };
+                    match destination {
+                        // SAFETY: the block lies in this task's own batch, rows and panels.
+                        Destination::Chain(chain, target) => unsafe {
+                            chain.run(simd, reads, (sums, c_stride), registers, block, target);
+                        },
+                        Destination::Sums(result) => {
+                            let (first, len) = (block.columns.start, block.columns.len());
+                            for (row, sums) in block.rows.zip(sums.chunks(c_stride)) {
+                                // SAFETY: as above.
+                                unsafe { result.slice(row * shape.columns + first, len) }
+                                    .copy_from_slice(&sums[..len]);
+                            }
                         }
                     }
                 }
             }
         }
+    }
+
+    /// A row as a tile reads it: where it lies if it can be, and else copied into `room`. For
+    /// windows, `places` are those of a block, with the number of its first.
+    #[inline]
+    fn row<'a>(
+        &self,
+        simd: Simd,
+        source: &'a [u8],
+        (row, zero): (usize, i32),
+        places: Option<&(TapOffsets<'_>, usize)>,
+        room: &'a mut [u8],
+        needs_sum: bool,
+    ) -> IntegerRow<'a> {
+        let (coding, depth) = (&self.codings[0], self.shape.depth);
+        let flip = if coding.signed { 0x80 } else { 0 };
+        let start = match (&self.left, places) {
+            (IntegerRows::Windows(sliding), Some((places, first))) => {
+                let start = places.lone_tap(row - first);
+                if start.is_none() {
+                    places.copy(sliding, row - first, source, zero as u8 ^ flip, room);
+                }
+                start
+            }
+            (IntegerRows::Matrix(matrix), _) => Some(matrix.at(row, 0)),
+            _ => unreachable!("windows have their places"),
+        };
+        let mut bytes: &[u8] = &[];
+        if let Some(from) = start.map(|start| &source[start..]) {
+            // The weights' padding is zero, so what follows a row may stand for its own.
+            match from.get(..depth.next_multiple_of(QUAD)).filter(|_| !coding.signed) {
+                Some(own) => bytes = own,
+                None => room[..depth].copy_from_slice(&from[..depth]),
+            }
+        }
+        if !needs_sum && !coding.signed {
+            return IntegerRow { bytes: if bytes.is_empty() { room } else { bytes }, zero, sum: 0 };
+        }
+        simd.run_loops(
+            #[inline(always)]
+            move || {
+                if bytes.is_empty() {
+                    if coding.signed {
+                        room[..depth].iter_mut().for_each(|byte| *byte ^= flip);
+                    }
+                    bytes = room;
+                }
+                let summed = &bytes[..if needs_sum { depth } else { 0 }];
+                let sum = summed.iter().fold(0i32, |sum, &byte| sum.wrapping_add(byte.into()));
+                IntegerRow { bytes, zero, sum: sum.wrapping_sub(zero.wrapping_mul(depth as i32)) }
+            },
+        )
     }
 }

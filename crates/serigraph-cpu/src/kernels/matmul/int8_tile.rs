@@ -1,365 +1,302 @@
 //! The innermost 8-bit product: a tile of `int32` sums that stays in registers.
 //!
-//! Each lane multiplies a quad of unsigned integers by a quad of signed ones. An instruction set
-//! that cannot do so at once takes the quads in parts, widened, so that nothing ever saturates.
+//! Each lane multiplies a quad of unsigned integers by a quad of signed ones. The sums are exact on
+//! every instruction set: x86's byte multiply, which saturates, is only given what
+//! [packing has shown](Headroom) to be safe.
+
+#![allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
+
+use rten_simd::ops::{BitOps, NumOps, ToFloat};
+use rten_simd::{Isa, Simd as _};
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64 as x86;
-
-#[cfg(target_arch = "x86_64")]
-use rten_simd::isa::{Avx2Isa, Avx512Isa};
-use rten_simd::ops::{BitOps, IntOps, NumOps, ToFloat};
-use rten_simd::{Isa, Simd as _, SimdOp};
-
-use super::panels::QUAD;
-use super::tile::TILE_ROWS;
+use super::dots::{Bytes, Vnni};
+use super::dots::{Dots, Singles, Words};
+use super::panels::{Headroom, PanelShape, QUAD};
+use super::tile::{TILE_ROWS, prefetch};
 use crate::kernels::Simd;
+use crate::kernels::simd::{Vectors, load_or};
 
-/// The instructions that multiply integers. Holding one proves that this processor has them.
-#[derive(Clone, Copy)]
-pub(crate) struct Multiplier {
-    simd: Simd,
-    vnni: bool,
-}
+pub(super) const WORDS_PER_CACHE_LINE: usize = 16;
 
-impl Multiplier {
-    pub(crate) fn best(simd: Simd) -> Self {
-        match simd {
-            #[cfg(target_arch = "x86_64")]
-            Simd::Avx512(_) => Self { simd, vnni: is_x86_feature_detected!("avx512vnni") },
-            _ => Self::plainest(simd),
-        }
-    }
-
-    pub(crate) fn plainest(simd: Simd) -> Self {
-        Self { simd, vnni: false }
-    }
-
-    /// The parts in which it takes a quad.
-    pub(crate) fn parts(self) -> usize {
-        match self.simd {
-            _ if self.vnni => 1,
-            #[cfg(target_arch = "x86_64")]
-            Simd::Avx512(_) | Simd::Avx2(_) => 2,
-            _ => QUAD,
-        }
-    }
-
-    /// Writes a row as a tile reads it: a plane of words for each part, padded with zeros. Signed
-    /// integers become 128 higher.
-    pub(crate) fn stage(self, integers: &[u8], signed: bool, planes: &mut [u32]) {
-        self.simd.run(Stage { integers, signed, parts: self.parts(), planes });
-    }
-
-    /// The sum of a row, as [`stage`](Self::stage) would leave it.
-    pub(crate) fn sum(self, integers: &[u8], signed: bool) -> i32 {
-        self.simd.run(Sum { integers, signed })
-    }
-
-    #[inline]
-    pub(crate) fn multiply(self, tile: &mut IntegerTile<'_>) {
-        #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,avx512vnni")]
-        fn vnni(isa: Avx512Isa, tile: &mut IntegerTile<'_>) {
-            tile.run(Vnni(isa));
-        }
-        #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq")]
-        fn avx512(isa: Avx512Isa, tile: &mut IntegerTile<'_>) {
-            tile.run(Pairs(isa));
-        }
-        #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx2")]
-        fn avx2(isa: Avx2Isa, tile: &mut IntegerTile<'_>) {
-            tile.run(Pairs(isa));
-        }
-        match self.simd {
-            // SAFETY: the token is only made on a processor with AVX-512, and `best` found VNNI.
-            #[cfg(target_arch = "x86_64")]
-            Simd::Avx512(isa) if self.vnni => unsafe { vnni(isa, tile) },
-            // SAFETY: the token is only made on a processor with these features.
-            #[cfg(target_arch = "x86_64")]
-            Simd::Avx512(isa) => unsafe { avx512(isa, tile) },
-            // SAFETY: as above.
-            #[cfg(target_arch = "x86_64")]
-            Simd::Avx2(isa) => unsafe { avx2(isa, tile) },
-            #[cfg(target_arch = "aarch64")]
-            Simd::Neon(isa) => tile.run(Singles(isa)),
-            Simd::Portable(isa) => tile.run(Singles(isa)),
-        }
-    }
-}
-
-struct Stage<'a> {
-    integers: &'a [u8],
-    signed: bool,
-    parts: usize,
-    planes: &'a mut [u32],
-}
-
-impl SimdOp for Stage<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn eval<I: Isa>(self, _: I) {
-        let (quads, rest) = self.integers.as_chunks::<QUAD>();
-        let flip = if self.signed { 0x80 } else { 0 };
-        let mask = match self.parts {
-            1 => u32::MAX,
-            2 => 0x00ff_00ff,
-            _ => 0xff,
-        };
-        let mut last = [flip; QUAD];
-        last[..rest.len()].copy_from_slice(rest);
-        let planes = self.planes.chunks_exact_mut(self.integers.len().div_ceil(QUAD));
-        for (part, plane) in planes.take(self.parts).enumerate() {
-            let flips = u32::from_le_bytes([flip; QUAD]);
-            let word = |quad| (u32::from_le_bytes(quad) ^ flips) >> (8 * part) & mask;
-            for (out, &quad) in plane.iter_mut().zip(quads) {
-                *out = word(quad);
-            }
-            plane[quads.len()..].fill(word(last));
-        }
-    }
-}
-
-struct Sum<'a> {
-    integers: &'a [u8],
-    signed: bool,
-}
-
-impl SimdOp for Sum<'_> {
-    type Output = i32;
-
-    #[inline(always)]
-    fn eval<I: Isa>(self, _: I) -> i32 {
-        let (flip, mut sum) = (if self.signed { 0x80 } else { 0 }, 0i32);
-        for &integer in self.integers {
-            sum = sum.wrapping_add((integer ^ flip).into());
-        }
-        sum
-    }
-}
-
-type Words<D> = <<D as Dots>::Isa as Isa>::I32;
-
-/// Dot products within each lane.
-trait Dots: Copy {
-    type Isa: Isa;
-    const PARTS: usize;
-
-    fn isa(self) -> Self::Isa;
-
-    /// One part of each quad of signed integers, widened.
-    fn part(self, quads: Words<Self>, part: usize) -> Words<Self>;
-
-    /// `sums`, plus the dot products of a part of unsigned integers and a part of signed ones.
-    fn add(self, sums: Words<Self>, unsigned: Words<Self>, signed: Words<Self>) -> Words<Self>;
-}
-
-/// A whole quad at a time. It is made only where VNNI has been found.
-#[cfg(target_arch = "x86_64")]
-#[derive(Clone, Copy)]
-struct Vnni(Avx512Isa);
-
-#[cfg(target_arch = "x86_64")]
-impl Dots for Vnni {
-    type Isa = Avx512Isa;
-    const PARTS: usize = 1;
-
-    #[inline(always)]
-    fn isa(self) -> Avx512Isa {
-        self.0
-    }
-
-    #[inline(always)]
-    fn part(self, quads: Words<Self>, _: usize) -> Words<Self> {
-        quads
-    }
-
-    #[inline(always)]
-    fn add(self, sums: Words<Self>, unsigned: Words<Self>, signed: Words<Self>) -> Words<Self> {
-        // SAFETY: `self` proves the instruction.
-        unsafe { x86::_mm512_dpbusd_epi32(sums.0, unsigned.0, signed.0) }.into()
-    }
-}
-
-/// The even integers as 16-bit numbers, and then the odd ones.
-#[cfg(target_arch = "x86_64")]
-#[derive(Clone, Copy)]
-struct Pairs<I>(I);
-
-#[cfg(target_arch = "x86_64")]
-macro_rules! pairs {
-    ($($isa:ident $multiply:ident),*) => {$(
-        impl Dots for Pairs<$isa> {
-            type Isa = $isa;
-            const PARTS: usize = 2;
-
-            #[inline(always)]
-            fn isa(self) -> $isa {
-                self.0
-            }
-
-            #[inline(always)]
-            fn part(self, quads: Words<Self>, part: usize) -> Words<Self> {
-                let (ops, pairs) = (self.0.i16(), quads.reinterpret_cast());
-                let high = if part == 0 { ops.shift_left::<8>(pairs) } else { pairs };
-                ops.shift_right::<8>(high).reinterpret_cast()
-            }
-
-            #[inline(always)]
-            fn add(self, sums: Words<Self>, a: Words<Self>, b: Words<Self>) -> Words<Self> {
-                // SAFETY: the token proves the instruction.
-                self.0.i32().add(sums, unsafe { x86::$multiply(a.0, b.0) }.into())
-            }
-        }
-    )*};
-}
-
-#[cfg(target_arch = "x86_64")]
-pairs!(Avx512Isa _mm512_madd_epi16, Avx2Isa _mm256_madd_epi16);
-
-/// Each integer as a 32-bit number.
-#[derive(Clone, Copy)]
-struct Singles<I>(I);
-
-impl<I: Isa> Dots for Singles<I> {
-    type Isa = I;
-    const PARTS: usize = QUAD;
-
-    #[inline(always)]
-    fn isa(self) -> I {
-        self.0
-    }
-
-    #[inline(always)]
-    fn part(self, quads: I::I32, part: usize) -> I::I32 {
-        let ops = self.0.i32();
-        ops.shift_right::<24>(match part {
-            0 => ops.shift_left::<24>(quads),
-            1 => ops.shift_left::<16>(quads),
-            2 => ops.shift_left::<8>(quads),
-            _ => quads,
-        })
-    }
-
-    #[inline(always)]
-    fn add(self, sums: I::I32, unsigned: I::I32, signed: I::I32) -> I::I32 {
-        let ops = self.0.i32();
-        ops.add(sums, ops.mul(unsigned, signed))
-    }
-}
+const LINE_BYTES: usize = size_of::<[i32; WORDS_PER_CACHE_LINE]>();
 
 /// A row of the left matrix, as unsigned integers.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct IntegerRow<'a> {
-    /// As [`Multiplier::stage`] leaves it.
-    pub(crate) planes: &'a [u8],
+    /// Whole quads.
+    pub(crate) bytes: &'a [u8],
     pub(crate) zero: i32,
     /// The sum of its integers, each less `zero`. Only the columns' zero points need it.
     pub(crate) sum: i32,
 }
 
-/// `c = (a - a's zeros) · (b - b's zeros)`, where `b` is one packed panel. Sums wrap.
+/// `c = (a - a's zeros) · (b - b's zeros) + biases`, where `b` is some packed panels. Sums wrap.
 pub(crate) struct IntegerTile<'a> {
     /// 1 to [`TILE_ROWS`].
     pub(crate) a: &'a [IntegerRow<'a>],
-    pub(crate) quads: usize,
-    /// 1 to 4 whole vectors wide.
+    pub(crate) shape: PanelShape,
+    /// Those of all the panels, in whole vectors.
+    pub(crate) columns: usize,
     pub(crate) b: &'a [i32],
     /// Empty if all are zero.
     pub(crate) b_zeros: &'a [i32],
-    /// Dense rows, as wide as `b`.
+    pub(crate) biases: &'a [i32],
     pub(crate) c: &'a mut [f32],
+    pub(crate) c_stride: usize,
     /// Whether `c` gets the sums' values, or their bits.
     pub(crate) converts: bool,
-    /// Memory to fetch for a later tile meanwhile: at most a cache line for each quad.
+    /// For the values: a factor, a bias and a last factor for each column from the first on, or none.
+    pub(crate) affine: [&'a [f32]; 3],
+    /// It multiplies the last factor.
+    pub(crate) scale: f32,
+    /// Memory to fetch for later meanwhile, at about a cache line for each quad. What is left stays.
     pub(crate) upcoming: &'a [i32],
 }
 
+struct Panel<'a> {
+    column: usize,
+    b: &'a [i32],
+    /// The next line to prefetch.
+    fetch: *const u8,
+}
+
 impl IntegerTile<'_> {
-    #[inline(always)]
-    fn run<D: Dots>(&mut self, dots: D) {
-        match self.b.len() / (self.quads + 1) / dots.isa().i32().len() {
-            1 => self.by_rows::<D, 1>(dots),
-            2 => self.by_rows::<D, 2>(dots),
-            3 => self.by_rows::<D, 3>(dots),
-            _ => self.by_rows::<D, 4>(dots),
-        }
-    }
-
-    #[inline(always)]
-    fn by_rows<D: Dots, const VECTORS: usize>(&mut self, dots: D) {
-        match self.a.len() {
-            1 => self.multiply::<D, 1, VECTORS>(dots),
-            2 => self.multiply::<D, 2, VECTORS>(dots),
-            3 => self.multiply::<D, 3, VECTORS>(dots),
-            4 => self.multiply::<D, 4, VECTORS>(dots),
-            5 => self.multiply::<D, 5, VECTORS>(dots),
-            _ => self.multiply::<D, TILE_ROWS, VECTORS>(dots),
-        }
-    }
-
-    #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
-    fn multiply<D: Dots, const ROWS: usize, const VECTORS: usize>(&mut self, dots: D) {
-        let (ops, quads) = (dots.isa().i32(), self.quads);
-        let (lanes, width) = (ops.len(), VECTORS * ops.len());
-        assert!(self.a.len() == ROWS && self.b.len() == (quads + 1) * width);
-        assert!(self.a.iter().all(|row| row.planes.len() >= D::PARTS * quads * QUAD));
-        assert!(self.c.len() >= ROWS * width);
-        assert!(self.b_zeros.is_empty() || self.b_zeros.len() >= width);
-        let a: [*const i32; ROWS] = std::array::from_fn(|row| self.a[row].planes.as_ptr().cast());
-        let (b, c) = (self.b.as_ptr(), self.c.as_mut_ptr());
-        let fetch_step = size_of_val(self.upcoming).div_ceil(quads.max(1));
-        let mut fetch = if fetch_step == 0 { b } else { self.upcoming.as_ptr() }.cast::<u8>();
-
-        let mut sums = [[ops.zero(); VECTORS]; ROWS];
-        // SAFETY: the assertions above cover the furthest element of each slice that is used here.
-        unsafe {
-            for vector in 0..VECTORS {
-                let column_sums = ops.load_ptr(b.add(quads * width + vector * lanes));
-                for row in 0..ROWS {
-                    let zero = ops.splat(self.a[row].zero.wrapping_neg());
-                    sums[row][vector] = ops.mul(column_sums, zero);
+    #[inline]
+    pub(crate) fn run(&mut self, simd: Simd) {
+        macro_rules! with {
+            ($features:literal, $dots:ty, $make:expr) => {{
+                #[target_feature(enable = $features)]
+                fn run(dots: $dots, tile: &mut IntegerTile<'_>) {
+                    tile.by_columns(dots);
                 }
+                // SAFETY: `simd` proves these features.
+                unsafe { run($make, self) }
+            }};
+        }
+        #[cfg(target_arch = "x86_64")]
+        use rten_simd::isa::{Avx2Isa, Avx512Isa};
+        match simd.parts() {
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx512(isa), true) => {
+                with!(
+                    "avx512f,avx512vl,avx512bw,avx512dq,avx512vnni",
+                    Vnni<Avx512Isa>,
+                    Vnni::new(isa)
+                )
             }
-            if !self.b_zeros.is_empty() {
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx512(isa), false) => {
+                with!("avx512f,avx512vl,avx512bw,avx512dq", Bytes<Avx512Isa>, Bytes(isa))
+            }
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx2(isa), true) => with!("avx2,fma,avxvnni", Vnni<Avx2Isa>, Vnni::new(isa)),
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx2(isa), false) => with!("avx2,fma", Bytes<Avx2Isa>, Bytes(isa)),
+            #[cfg(target_arch = "aarch64")]
+            (Vectors::Neon(isa), true) => {
+                with!("dotprod", super::dots::SignedDots, super::dots::SignedDots::new(isa))
+            }
+            #[cfg(target_arch = "aarch64")]
+            (Vectors::Neon(isa), false) => self.by_columns(Singles(isa)),
+            (Vectors::Portable(isa), _) => self.by_columns(Singles(isa)),
+        }
+    }
+
+    #[inline(always)]
+    fn by_columns<D: Dots>(&mut self, dots: D) {
+        let (lanes, quads) = (dots.isa().i32().len(), self.shape.quads());
+        assert!(self.a.iter().all(|row| row.bytes.len() >= quads * QUAD));
+        let (mut rest, rows) = (self.b, self.shape.packed_rows());
+        for column in (0..self.columns).step_by(self.shape.width) {
+            let width = self.shape.width.min(self.columns - column);
+            let b = rest.split_off(..rows * width).expect("it has its panels");
+            let fetched = self.upcoming.len().min(quads * WORDS_PER_CACHE_LINE);
+            let upcoming = self.upcoming.split_off(..fetched).filter(|own| !own.is_empty());
+            let panel = Panel { column, b, fetch: upcoming.unwrap_or(b).as_ptr().cast() };
+            match width / lanes {
+                1 => self.by_rows::<D, 1>(dots, panel),
+                3 if lanes != 8 => self.by_rows::<D, 3>(dots, panel),
+                4 if lanes != 8 => self.by_rows::<D, 4>(dots, panel),
+                _ => self.by_rows::<D, 2>(dots, panel),
+            }
+        }
+    }
+
+    /// Two quads at a time leave registers for only half a tile.
+    #[inline(always)]
+    fn by_rows<D: Dots, const VECTORS: usize>(&mut self, dots: D, mut panel: Panel<'_>) {
+        let most = if D::SATURATES { TILE_ROWS / 2 } else { TILE_ROWS };
+        for first in (0..self.a.len()).step_by(most) {
+            match most.min(self.a.len() - first) {
+                1 => self.multiply::<D, 1, VECTORS>(dots, first, &mut panel),
+                2 => self.multiply::<D, 2, VECTORS>(dots, first, &mut panel),
+                4 if !D::SATURATES => self.multiply::<D, 4, VECTORS>(dots, first, &mut panel),
+                5 if !D::SATURATES => self.multiply::<D, 5, VECTORS>(dots, first, &mut panel),
+                6 if !D::SATURATES => self.multiply::<D, 6, VECTORS>(dots, first, &mut panel),
+                _ => self.multiply::<D, 3, VECTORS>(dots, first, &mut panel),
+            }
+        }
+    }
+
+    /// The rows of `a` must have been seen to hold every quad.
+    #[inline(always)]
+    fn multiply<D: Dots, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        dots: D,
+        first: usize,
+        panel: &mut Panel<'_>,
+    ) {
+        let (ops, quads, rows) = (dots.isa().i32(), self.shape.quads(), &self.a[first..][..ROWS]);
+        let (lanes, width, column) = (ops.len(), VECTORS * ops.len(), panel.column);
+        let (b, rest) = panel.b.split_at(quads * width);
+        let (column_sums, headrooms) = rest.split_at(width);
+        let a: [*const i32; ROWS] = std::array::from_fn(|row| rows[row].bytes.as_ptr().cast());
+        let mut fetch = panel.fetch;
+
+        let mut sums = [ops.load_many::<VECTORS>(&self.biases[column..]); ROWS];
+        let column_sums = ops.load_many::<VECTORS>(column_sums);
+        for row in 0..ROWS {
+            if row > 0 && rows[row].zero == rows[0].zero {
+                sums[row] = sums[0];
+            } else if rows[row].zero != D::LOWERED_BY {
                 for vector in 0..VECTORS {
-                    let zeros = ops.load_ptr(self.b_zeros.as_ptr().add(vector * lanes));
-                    for row in 0..ROWS {
-                        let excess = ops.mul(zeros, ops.splat(self.a[row].sum));
-                        sums[row][vector] = ops.sub(sums[row][vector], excess);
-                    }
+                    let zero = ops.splat(D::LOWERED_BY.wrapping_sub(rows[row].zero));
+                    sums[row][vector] =
+                        ops.add(sums[row][vector], ops.mul(column_sums[vector], zero));
                 }
             }
-            for quad in 0..quads {
-                super::tile::prefetch(fetch);
-                fetch = fetch.wrapping_add(fetch_step);
-                for part in 0..D::PARTS {
-                    let mut b_row = [ops.zero(); VECTORS];
-                    for vector in 0..VECTORS {
-                        let integers = ops.load_ptr(b.add(quad * width + vector * lanes));
-                        b_row[vector] = dots.part(integers, part);
-                    }
-                    for row in 0..ROWS {
-                        let a = ops.splat(a[row].add(part * quads + quad).read_unaligned());
-                        for vector in 0..VECTORS {
-                            sums[row][vector] = dots.add(sums[row][vector], a, b_row[vector]);
-                        }
-                    }
-                }
-            }
+        }
+        if !self.b_zeros.is_empty() {
+            let zeros = ops.load_many::<VECTORS>(&self.b_zeros[column..]);
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
-                    let sums = sums[row][vector];
-                    let out =
-                        if self.converts { ops.to_float(sums) } else { sums.reinterpret_cast() };
-                    dots.isa().f32().store_ptr(out, c.add(row * width + vector * lanes));
+                    let excess = ops.mul(zeros[vector], ops.splat(rows[row].sum));
+                    sums[row][vector] = ops.sub(sums[row][vector], excess);
                 }
             }
         }
+
+        // These take the number of a quad that `a` and `b` were seen to hold.
+        macro_rules! left {
+            ($row:expr, $quad:expr) => {
+                // SAFETY: as above.
+                ops.splat(unsafe { a[$row].add($quad).read_unaligned() })
+            };
+        }
+        macro_rules! right {
+            ($quad:expr) => {
+                // SAFETY: as above.
+                ops.load_many::<VECTORS>(unsafe {
+                    b.get_unchecked($quad * width..($quad + 1) * width)
+                })
+            };
+        }
+        macro_rules! add {
+            ($quad:expr, $b:expr) => {{
+                let b: [Words<D>; VECTORS] = $b;
+                for row in 0..ROWS {
+                    let a = left!(row, $quad);
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = dots.add(sums[row][vector], a, b[vector]);
+                    }
+                }
+            }};
+        }
+        if D::SATURATES {
+            let headrooms = &bytemuck::cast_slice::<_, u8>(headrooms)[..quads.div_ceil(2)];
+            let mut quad = 0;
+            while quad < quads {
+                let headroom = headrooms[quad / 2];
+                let fours =
+                    usize::from(headroom.saturating_sub(Headroom::PAIRS)).min((quads - quad) / 2);
+                let run = b[quad * width..][..2 * fours * width].as_ptr_range();
+                let (mut a, mut two) = (a.map(|row| row.wrapping_add(quad)), run.start);
+                // SAFETY: `two` stays within `run`, and `a` at the same quads of each row.
+                unsafe {
+                    while two != run.end {
+                        prefetch(fetch);
+                        let b = std::slice::from_raw_parts(two, 2 * width);
+                        let b = [ops.load_many::<VECTORS>(b), ops.load_many(&b[width..])];
+                        for row in 0..ROWS {
+                            let own = [
+                                ops.splat(a[row].read_unaligned()),
+                                ops.splat(a[row].add(1).read_unaligned()),
+                            ];
+                            for vector in 0..VECTORS {
+                                let b = [b[0][vector], b[1][vector]];
+                                sums[row][vector] = dots.add_two(sums[row][vector], own, b);
+                            }
+                            a[row] = a[row].add(2);
+                        }
+                        (two, fetch) = (two.add(2 * width), fetch.wrapping_add(LINE_BYTES));
+                    }
+                }
+                quad += 2 * fours;
+                for _ in 0..if fours == 0 { 2.min(quads - quad) } else { 0 } {
+                    prefetch(fetch);
+                    fetch = fetch.wrapping_add(LINE_BYTES / 2);
+                    let mut b = right!(quad);
+                    if headroom == Headroom::SINGLES {
+                        // The odd integers go first, and then the even ones.
+                        let mut odd = b;
+                        for vector in 0..VECTORS {
+                            b[vector] = ops.and(b[vector], ops.splat(0x00ff_00ff));
+                            odd[vector] = ops.xor(odd[vector], b[vector]);
+                        }
+                        add!(quad, odd);
+                    }
+                    add!(quad, b);
+                    quad += 1;
+                }
+            }
+        } else {
+            for quad in 0..quads {
+                prefetch(fetch);
+                fetch = fetch.wrapping_add(LINE_BYTES);
+                add!(quad, right!(quad));
+            }
+        }
+        panel.fetch = fetch;
+
+        let (isa, floats, stride) = (dots.isa(), dots.isa().f32(), self.c_stride);
+        let c = self.c[first * stride + column..][..(ROWS - 1) * stride + width].as_mut_ptr();
+        macro_rules! store {
+            (|$sum:ident, $vector:ident| $value:expr) => {
+                for row in 0..ROWS {
+                    for $vector in 0..VECTORS {
+                        let ($sum, at) = (sums[row][$vector], row * stride + $vector * lanes);
+                        // SAFETY: `c` was sliced to hold the last row.
+                        unsafe { floats.store_ptr($value, c.add(at)) };
+                    }
+                }
+            };
+        }
+        if !self.converts {
+            store!(|sum, vector| sum.reinterpret_cast());
+            return;
+        }
+        let mut affine =
+            [[floats.one(); VECTORS], [floats.splat(-0.0); VECTORS], [floats.one(); VECTORS]];
+        for part in 0..3 {
+            match self.affine[part].get(column..) {
+                Some(row) if row.len() >= width => affine[part] = floats.load_many(row),
+                Some([]) | None => {}
+                Some(row) => {
+                    for vector in 0..VECTORS {
+                        affine[part][vector] =
+                            load_or(isa, &row[row.len().min(vector * lanes)..], 0.0);
+                    }
+                }
+            }
+        }
+        for vector in 0..VECTORS {
+            affine[2][vector] = floats.mul(affine[2][vector], floats.splat(self.scale));
+        }
+        store!(|sum, vector| {
+            let scaled = floats.mul(ops.to_float(sum), affine[0][vector]);
+            floats.mul(floats.add(scaled, affine[1][vector]), affine[2][vector])
+        });
     }
 }
 
@@ -371,51 +308,67 @@ mod tests {
     use super::*;
     use crate::kernels::Panels;
 
-    /// The suite reaches only the best multiplier of each instruction set.
     #[test]
-    fn every_multiplier_is_exact_even_where_sums_wrap() {
-        let sets = [Capabilities::all(), Capabilities::AVX2, Capabilities::empty()];
-        let multipliers = sets.map(Simd::widest).into_iter();
-        let multipliers =
-            multipliers.flat_map(|simd| [Multiplier::best(simd), Multiplier::plainest(simd)]);
+    fn every_multiplier_is_exact_at_each_headroom_and_where_sums_wrap() {
+        let vectors = [Capabilities::AVX512, Capabilities::AVX2, Capabilities::NEON];
+        let sets = vectors.into_iter().flat_map(|set| [set, set | Capabilities::BYTE_DOTS]);
         let mixed: fn(usize) -> u8 = |at| (at * at / 3 + at * 89) as u8;
-        let cases = [(23usize, mixed), (40_001, |_| 0xff)];
-        for (multiplier, (depth, integer)) in multipliers.flat_map(|m| cases.map(|case| (m, case)))
-        {
-            let (simd, quads) = (multiplier.simd, depth.div_ceil(QUAD));
-            let width = simd.tile_columns();
-            let a = Vec::from_iter((0..TILE_ROWS * depth).map(integer));
-            let b = Vec::from_iter((0..depth * width).map(|at| integer(at + 7) ^ 0x7f));
-            let dims = [Dim { len: depth, stride: width as isize }, Dim { len: width, stride: 1 }];
-            let mut panel = vec![0i32; (quads + 1) * width];
-            Panels::new(simd, 0, &[], &dims[..1], dims[1])
-                .of_integers(DType::I8)
-                .pack_all(&b, bytemuck::cast_slice_mut(&mut panel));
-            let mut planes = vec![vec![0; quads * multiplier.parts()]; TILE_ROWS];
-            let rows = planes.iter_mut().zip(a.chunks(depth)).zip(0..).map(|((out, row), zero)| {
-                multiplier.stage(row, false, out);
-                let sum = multiplier.sum(row, false) - zero * depth as i32;
-                IntegerRow { planes: bytemuck::cast_slice(out), zero, sum }
-            });
-            let (rows, mut c) = (Vec::from_iter(rows), vec![0.0; TILE_ROWS * width]);
-            let b_zeros = Vec::from_iter((0..width as i32).map(|column| 127 - column));
-            multiplier.multiply(&mut IntegerTile {
-                a: &rows,
-                quads,
-                b: &panel,
-                b_zeros: &b_zeros,
-                c: &mut c,
-                converts: false,
-                upcoming: &[],
-            });
-            for (at, sum) in c.iter().enumerate() {
-                let (row, column) = (at / width, at % width);
-                let term = |k: usize| {
-                    (i64::from(a[row * depth + k]) - row as i64)
-                        * i64::from(i32::from(b[k * width + column] as i8) - b_zeros[column])
+        // Each weight is the largest that leaves one headroom, or the next.
+        let edges = [32i8, 33, 64, 65, 127].into_iter().flat_map(|weight| [weight, -weight]);
+        let edges = edges.chain([-128]).map(|weight| (21, Some(weight)));
+        let cases = Vec::from_iter(edges.chain([(23, None), (40_001usize, Some(-128))]));
+        for simd in sets.chain([Capabilities::empty()]).map(Simd::widest) {
+            for &(depth, weight) in &cases {
+                let (width, padded) = (simd.tile_columns(), depth.next_multiple_of(QUAD));
+                let a = Vec::from_iter(
+                    (0..TILE_ROWS * padded).map(|at| weight.map_or(mixed(at), |_| 255)),
+                );
+                // One column alone is large.
+                let element = |at| {
+                    weight.map_or(
+                        mixed(at + 7),
+                        |large| if at % width == 5 { large as u8 } else { 1 },
+                    )
                 };
-                let expected = (0..depth).map(term).sum::<i64>() as u32;
-                assert_eq!(sum.to_bits(), expected, "{simd:?}, {} parts", multiplier.parts());
+                let b = Vec::from_iter((0..depth * width).map(element));
+                let dims =
+                    [Dim { len: depth, stride: width as isize }, Dim { len: width, stride: 1 }];
+                let panels =
+                    Panels::new(simd, 0, &[], &dims[..1], dims[1]).of_integers(simd, DType::I8);
+                let mut panel = vec![0i32; panels.shape.words()];
+                panels.pack_all(&b, bytemuck::cast_slice_mut(&mut panel));
+                let rows = a.chunks(padded).zip(0..).map(|(bytes, zero)| {
+                    let sum = bytes[..depth].iter().map(|&byte| i32::from(byte) - zero).sum();
+                    IntegerRow { bytes, zero, sum }
+                });
+                let (rows, mut c) = (Vec::from_iter(rows), vec![0.0; TILE_ROWS * width]);
+                let b_zeros = Vec::from_iter((0..width as i32).map(|column| 127 - column));
+                let (shape, c_stride) = (panels.shape, width);
+                let (a_rows, converts, upcoming) = (&rows, false, &[][..]);
+                IntegerTile {
+                    a: a_rows,
+                    shape,
+                    columns: width,
+                    b: &panel,
+                    b_zeros: &b_zeros,
+                    biases: &vec![0; width],
+                    c: &mut c,
+                    c_stride,
+                    converts,
+                    affine: [&[]; 3],
+                    scale: 1.0,
+                    upcoming,
+                }
+                .run(simd);
+                for (at, sum) in c.iter().enumerate() {
+                    let (row, column) = (at / width, at % width);
+                    let term = |k: usize| {
+                        (i64::from(a[row * padded + k]) - row as i64)
+                            * i64::from(i32::from(b[k * width + column] as i8) - b_zeros[column])
+                    };
+                    let expected = (0..depth).map(term).sum::<i64>() as u32;
+                    assert_eq!(sum.to_bits(), expected, "{simd:?}, {weight:?}");
+                }
             }
         }
     }

@@ -15,12 +15,48 @@ use crate::kernels::{Scheduler, Simd};
 /// The 8-bit integers in a word: consecutive along the depth, the first in the lowest byte.
 pub(crate) const QUAD: usize = 4;
 
+/// How many products with any bytes can be added in 16 bits, in every column of two quads.
+///
+/// Past [`PAIRS`](Self::PAIRS), it is four: the two neighbours in one quad, and those in the same
+/// places of the next. The excess counts how many twos of quads, from these on, are such.
+pub(crate) struct Headroom;
+
+impl Headroom {
+    pub(crate) const SINGLES: u8 = 0;
+    /// Two neighbours.
+    pub(crate) const PAIRS: u8 = 1;
+
+    /// `next` is that of the quads that follow.
+    fn of(first: &[i32], second: &[i32], next: u8) -> u8 {
+        /// Weights of one sign may add up to this: 255 · 128 < 2¹⁵.
+        const MOST: i16 = 128;
+        // The sizes of the sums of a pair's positive weights and of its negative ones.
+        let sides = |pair: &[i8; 2]| {
+            let [a, b] = pair.map(i16::from);
+            [a.max(0) + b.max(0), -a.min(0) - b.min(0)]
+        };
+        let [first, second] =
+            [first, second].map(|words| bytemuck::cast_slice(words).as_chunks().0);
+        let (mut pairs, mut fours) = (0, 0);
+        for (a, b) in first.iter().map(sides).zip(second.iter().map(sides)) {
+            pairs = a[0].max(a[1]).max(b[0].max(b[1])).max(pairs);
+            fours = (a[0] + b[0]).max(a[1] + b[1]).max(fours);
+        }
+        match (fours, pairs) {
+            (..=MOST, _) => next.max(Self::PAIRS).saturating_add(1),
+            (_, ..=MOST) => Self::PAIRS,
+            _ => Self::SINGLES,
+        }
+    }
+}
+
 /// The packed form of one `depth × columns` matrix: panels of `width` columns, one after another,
 /// each made of rows of 32-bit words. The last may be narrower, and is padded with zeros to whole
 /// vectors.
 ///
 /// Floats have a row for each step of the depth. Integers are packed as signed ones, with a row for
-/// each quad of the depth, which is padded with zeros, and then a row of the columns' sums.
+/// each quad of the depth, which is padded with zeros, then a row of the columns' sums, and then a
+/// byte of [`Headroom`] for each two quads.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct PanelShape {
     pub(crate) depth: usize,
@@ -33,6 +69,10 @@ pub(crate) struct PanelShape {
 impl PanelShape {
     pub(crate) fn words(self) -> usize {
         self.packed_rows.saturating_mul(self.padded_columns)
+    }
+
+    pub(crate) fn packed_rows(self) -> usize {
+        self.packed_rows
     }
 
     pub(crate) fn quads(self) -> usize {
@@ -121,8 +161,10 @@ impl Panels {
     }
 
     /// The same matrices, made of the 8-bit integers `dtype`.
-    pub(crate) fn of_integers(self, dtype: DType) -> Self {
-        let shape = PanelShape { packed_rows: self.shape.quads() + 1, ..self.shape };
+    pub(crate) fn of_integers(self, simd: Simd, dtype: DType) -> Self {
+        let quads = self.shape.quads();
+        let headrooms = quads.div_ceil(2).div_ceil(simd.lanes() * size_of::<i32>());
+        let shape = PanelShape { packed_rows: quads + 1 + headrooms, ..self.shape };
         Self { shape, dtype, ..self }
     }
 
@@ -229,7 +271,8 @@ impl Panels {
         let (start, (columns, width)) = (self.corner(&slab), self.shape.panel(slab.panel));
         let flip = if self.dtype.is_signed() { 0 } else { 0x80 };
         packed.fill(0);
-        let (words, sums) = packed.split_at_mut(self.shape.quads() * width);
+        let (words, rest) = packed.split_at_mut(self.shape.quads() * width);
+        let (sums, headrooms) = rest.split_at_mut(width);
         for row in slab.rows {
             let first = self.rows.at(start, row);
             let targets = words[row / QUAD * width..][..columns.len()].iter_mut().zip(&mut *sums);
@@ -243,6 +286,12 @@ impl Panels {
                 let at = |column: isize| first.wrapping_add_signed(column * self.column_stride);
                 targets.zip((0..).map(|column| source[at(column)])).for_each(add);
             }
+        }
+        let (headrooms, mut next) =
+            (bytemuck::cast_slice_mut::<_, u8>(headrooms), Headroom::SINGLES);
+        for (two, headroom) in words.chunks(2 * width).zip(headrooms).rev() {
+            next = Headroom::of(&two[..width], &two[two.len() - width..], next);
+            *headroom = next;
         }
     }
 

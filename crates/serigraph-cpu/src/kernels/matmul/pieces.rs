@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use serigraph_graph::SharedBytes;
 
@@ -18,15 +17,12 @@ impl Scheduler<'_> {
         span: impl Fn(usize) -> Range<usize> + Sync,
         run: impl Fn(usize, &[f32], &mut [f32]) + Sync,
     ) -> io::Result<()> {
-        let failure = OnceLock::new();
-        self.run(tasks, |task, scratch| {
+        self.try_run(tasks, |task, scratch| {
             let span = span(task);
             let (piece, scratch) = scratch.split_at_mut(span.len());
-            match weight.read_at(span.start * size_of::<f32>(), bytemuck::cast_slice_mut(piece)) {
-                Ok(()) => run(task, piece, scratch),
-                Err(error) => drop(failure.set(error)),
-            }
-        });
-        failure.into_inner().map_or(Ok(()), Err)
+            weight.read_at(span.start * size_of::<f32>(), bytemuck::cast_slice_mut(piece))?;
+            run(task, piece, scratch);
+            Ok(())
+        })
     }
 }

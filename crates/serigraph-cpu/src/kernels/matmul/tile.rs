@@ -5,6 +5,8 @@ use std::hint::select_unpredictable;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
+use crate::kernels::Simd;
+
 /// The rows of a full tile. With four vectors of columns, its 24 sums, a row of `b` and an element
 /// of `a` fill 29 of 32 registers; with two, 15 of 16.
 pub(crate) const TILE_ROWS: usize = 6;
@@ -33,6 +35,57 @@ pub(crate) struct Transposed<'a>(pub(crate) Tile<'a>);
 
 /// A tile that fetches some evenly spaced runs of memory, in place of its `upcoming`.
 pub(crate) struct Fetching<'a>(pub(crate) Tile<'a>, pub(crate) Runs);
+
+/// A tile of one or two rows over several whole panels, which lie one after another, and the
+/// width of each. Together they are eight vectors for one row, or four for two.
+///
+/// A single panel has too few sums for so few rows, and each would wait for its last addition.
+pub(crate) struct Wide<'a>(pub(crate) Tile<'a>, pub(crate) usize);
+
+impl SimdOp for Wide<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        match (self.0.rows, self.1 / isa.f32().len()) {
+            (1, 2) => self.multiply::<I, 1, 8, 2>(isa),
+            (1, _) => self.multiply::<I, 1, 8, 4>(isa),
+            _ => self.multiply::<I, 2, 4, 2>(isa),
+        }
+    }
+}
+
+impl Wide<'_> {
+    /// How many panels it takes for `rows` rows, if that is more than one.
+    pub(crate) fn panels(simd: Simd, rows: usize) -> Option<usize> {
+        Some(8 * simd.lanes() / rows / simd.tile_columns()).filter(|&panels| panels > 1)
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
+    fn multiply<I: Isa, const ROWS: usize, const VECTORS: usize, const EACH: usize>(self, isa: I) {
+        let (ops, Self(Tile { depth, a, a_stride, b, c, c_stride, .. }, width)) = (isa.f32(), self);
+        let lanes = ops.len();
+        assert!(width == EACH * lanes && depth * VECTORS * lanes <= b.len());
+        let a: [&[f32]; ROWS] = std::array::from_fn(|row| &a[row * a_stride..][..depth]);
+        let mut sums = [[ops.zero(); VECTORS]; ROWS];
+        for k in 0..depth {
+            for vector in 0..VECTORS {
+                let at = (vector / EACH * depth + k) * width + vector % EACH * lanes;
+                // SAFETY: the assertion covers the last row of the last panel.
+                let b = unsafe { ops.load_ptr(b.as_ptr().add(at)) };
+                for row in 0..ROWS {
+                    sums[row][vector] = ops.mul_add(ops.splat(a[row][k]), b, sums[row][vector]);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            for vector in 0..VECTORS {
+                ops.store(sums[row][vector], &mut c[row * c_stride + vector * lanes..]);
+            }
+        }
+    }
+}
 
 /// `count` runs of `bytes`, which lie `stride` bytes apart. They are never read, only prefetched.
 #[derive(Clone, Copy)]

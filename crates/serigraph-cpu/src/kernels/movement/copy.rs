@@ -6,9 +6,13 @@ use super::transpose::{Layout, Word};
 use crate::kernels::Scheduler;
 use crate::kernels::scheduler::{Shared, share};
 use crate::matrix::Matrix;
+use crate::strided::{by_size, copy_run};
 
 /// The most rows of a transposed source that are moved together.
 const TURNED_ROWS: usize = 64;
+
+/// Rows of up to this many columns are copied by a loop of their own width.
+const NARROW: usize = 4;
 
 /// The result is `blocks` equal blocks. Each holds its share of the rows of every part, in turn.
 #[derive(Debug, Serialize, Deserialize)]
@@ -20,12 +24,7 @@ pub(crate) struct Copy {
 
 impl Copy {
     pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, reads: &[&[u8]], result: &mut [u8]) {
-        match self.element_size {
-            1 => self.copy::<1>(scheduler, reads, result),
-            2 => self.copy::<2>(scheduler, reads, result),
-            4 => self.copy::<4>(scheduler, reads, result),
-            _ => self.copy::<8>(scheduler, reads, result),
-        }
+        by_size!(self.element_size, self.copy(scheduler, reads, result));
     }
 
     fn copy<const SIZE: usize>(
@@ -53,6 +52,19 @@ impl Copy {
                 let inner = part.rows.dims().last().filter(|inner| inner.stride == 1);
                 let inner = inner.filter(|_| columns.stride > 1).map_or(1, |inner| inner.len);
                 let mut row = rows.start;
+                while columns.len <= NARROW && inner == 1 && row < rows.end {
+                    // Rows of one block follow one another, and single ones lie a block apart.
+                    let (room, step) = match block_rows {
+                        1 => (usize::MAX, block_len),
+                        _ => (block_rows - row % block_rows, columns.len),
+                    };
+                    let count = part.even_rows(row).min(room).min(rows.end - row);
+                    let first =
+                        row / block_rows * block_len + offset + row % block_rows * columns.len;
+                    // SAFETY: the parts tile each block, and each row is in one task's share.
+                    unsafe { narrow(source, part, row..row + count, &result, [first, step]) };
+                    row += count;
+                }
                 while row < rows.end {
                     let count = match inner {
                         1 => 1,
@@ -62,17 +74,11 @@ impl Copy {
                     let first = block * block_len + offset + within * columns.len;
                     // SAFETY: the parts tile each block, and each row is in one task's share.
                     let out = unsafe { result.slice(first, count * columns.len) };
-                    let mut at = part.at(row, 0);
                     match columns.stride {
-                        0 => out.fill(source[at]),
-                        1 => out.copy_from_slice(&source[at..at + columns.len]),
                         stride if count > 1 => {
-                            transpose(&source[at..], stride as usize, out, count)
+                            transpose(&source[part.at(row, 0)..], stride as usize, out, count)
                         }
-                        stride => out.iter_mut().for_each(|element| {
-                            *element = source[at];
-                            at = at.wrapping_add_signed(stride);
-                        }),
+                        stride => copy_run(source, part.at(row, 0), stride, out),
                     }
                     (row, within) = (row + count, within + count);
                     if within == block_rows {
@@ -82,6 +88,47 @@ impl Copy {
                 offset += part_len(part);
             }
         });
+    }
+}
+
+/// Copies some evenly spaced rows of a narrow `part` to `first` and each `step` from there.
+///
+/// # Safety
+///
+/// Nothing else may use those elements of `result` meanwhile.
+unsafe fn narrow<T: std::marker::Copy>(
+    source: &[T],
+    part: &Matrix,
+    rows: std::ops::Range<usize>,
+    result: &Shared<'_, T>,
+    [first, step]: [usize; 2],
+) {
+    let (start, down, across) = (part.at(rows.start, 0), part.row_stride(), part.columns.stride);
+    let out = result.pointer(first, (rows.len() - 1) * step + part.columns.len);
+    macro_rules! of_width {
+        ($width:literal) => {
+            // Adjacent elements that are only repeated, as in enlarging an image, are vectorised.
+            if (down, across, step) == (1, 0, $width) {
+                for (row, &element) in source[start..][..rows.len()].iter().enumerate() {
+                    // SAFETY: `out` was seen to hold the last row, and the caller holds them alone.
+                    unsafe { out.add(row * $width).cast::<[T; $width]>().write([element; $width]) };
+                }
+            } else {
+                for row in 0..rows.len() {
+                    let at = start.wrapping_add_signed(row as isize * down);
+                    let element = |column| source[at.wrapping_add_signed(column as isize * across)];
+                    let elements: [T; $width] = std::array::from_fn(element);
+                    // SAFETY: as above.
+                    unsafe { out.add(row * step).cast::<[T; $width]>().write(elements) };
+                }
+            }
+        };
+    }
+    match part.columns.len {
+        1 => of_width!(1),
+        2 => of_width!(2),
+        3 => of_width!(3),
+        _ => of_width!(4),
     }
 }
 

@@ -6,6 +6,7 @@ use serigraph_graph::Value;
 
 use crate::error::{Refusal, refuse};
 use crate::node::Node;
+use crate::node::formula::Operand;
 use crate::ops::normalization::softmax;
 use crate::ops::quantization::{self, Quantized};
 use crate::ops::shapes::as_matrix;
@@ -115,7 +116,8 @@ fn gemm(n: &mut Node<'_, '_>) -> Results {
     let (sums, bias) = (a.integers.times(n, b.integers, DType::I32)?, n.optional(6));
     let alpha = n.float("alpha", 1.0);
     let y = n.formula([sums, a.scale], |[sums, scale]| {
-        bias.map_or(sums, |bias| sums + bias).like(scale) * (scale * alpha * b.scale)
+        let sums = sums.like(scale);
+        bias.map_or(sums, |bias| sums + bias.beside(sums).like(sums)) * (scale * alpha * b.scale)
     })?;
     if n.optional(7).is_none() { Ok(vec![y]) } else { Output::new(n, 7, 0)?.of(n, y) }
 }

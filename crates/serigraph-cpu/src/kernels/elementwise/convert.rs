@@ -1,0 +1,167 @@
+//! Conversions between a vector of floats and elements of other types.
+
+use half::{bf16, f16};
+use rten_simd::ops::BitOps;
+use rten_simd::{Isa, Simd as _};
+use serigraph_core::{DType, Scalar};
+
+/// The floats of the widest vector.
+pub(super) type Lanes = [f32; 16];
+
+/// Returns `$wide` on AVX-512 and `$narrow` on AVX2, as the function's own type of the same size.
+macro_rules! on_x86 {
+    ($isa:ident, $wide:expr, $narrow:expr) => {
+        #[cfg(target_arch = "x86_64")]
+        #[allow(unused_unsafe, unused_imports, reason = "it depends on the expressions")]
+        // SAFETY: only those two instruction sets have so many lanes, and the token proves them.
+        // Pointers are as the caller promised.
+        unsafe {
+            use std::arch::x86_64::*;
+            use std::mem::transmute_copy;
+            match $isa.f32().len() {
+                16 => return transmute_copy(&$wide),
+                8 => return transmute_copy(&$narrow),
+                _ => {}
+            }
+        }
+    };
+}
+
+/// # Safety
+///
+/// A vector's worth of bytes must be readable at `start`.
+#[inline(always)]
+pub(super) unsafe fn load_bytes<I: Isa, const SIGNED: bool>(isa: I, start: *const u8) -> I::F32 {
+    on_x86!(
+        isa,
+        {
+            let bytes = _mm_loadu_si128(start.cast());
+            let words =
+                if SIGNED { _mm512_cvtepi8_epi32(bytes) } else { _mm512_cvtepu8_epi32(bytes) };
+            _mm512_cvtepi32_ps(words)
+        },
+        {
+            let bytes = _mm_loadl_epi64(start.cast());
+            let words =
+                if SIGNED { _mm256_cvtepi8_epi32(bytes) } else { _mm256_cvtepu8_epi32(bytes) };
+            _mm256_cvtepi32_ps(words)
+        }
+    );
+    let mut lanes = Lanes::default();
+    for (at, lane) in lanes[..isa.f32().len()].iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        let byte = unsafe { *start.add(at) };
+        *lane = if SIGNED { byte.cast_signed().into() } else { byte.into() };
+    }
+    isa.f32().load(&lanes)
+}
+
+/// Stores whole numbers that are in the range of `int8` or of `uint8`.
+///
+/// # Safety
+///
+/// A vector's worth of bytes must be writable at `start`.
+#[inline(always)]
+pub(super) unsafe fn store_bytes<I: Isa>(isa: I, x: I::F32, start: *mut u8) {
+    on_x86!(
+        isa,
+        _mm_storeu_si128(
+            start.cast(),
+            _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(transmute_copy(&x)))
+        ),
+        {
+            let words = _mm256_cvttps_epi32(transmute_copy(&x));
+            let bytes = _mm256_shuffle_epi8(words, _mm256_set1_epi32(0x0c08_0400));
+            let halves = (_mm256_castsi256_si128(bytes), _mm256_extracti128_si256::<1>(bytes));
+            _mm_storel_epi64(start.cast(), _mm_unpacklo_epi32(halves.0, halves.1))
+        }
+    );
+    let lanes = x.to_array();
+    for at in 0..isa.f32().len() {
+        // SAFETY: the caller's promise.
+        unsafe { *start.add(at) = lanes[at] as i32 as u8 };
+    }
+}
+
+/// # Safety
+///
+/// A vector's worth of `float16` must be readable at `start`.
+#[inline(always)]
+pub(super) unsafe fn load_halves<I: Isa>(isa: I, start: *const u8) -> I::F32 {
+    on_x86!(
+        isa,
+        _mm512_cvtph_ps(_mm256_loadu_si256(start.cast())),
+        _mm256_cvtph_ps(_mm_loadu_si128(start.cast()))
+    );
+    let mut lanes = Lanes::default();
+    // SAFETY: the caller's promise.
+    unsafe { read(DType::F16, start, 2, &mut lanes[..isa.f32().len()]) };
+    isa.f32().load(&lanes)
+}
+
+/// # Safety
+///
+/// A vector's worth of `float16` must be writable at `start`.
+#[inline(always)]
+pub(super) unsafe fn store_halves<I: Isa>(isa: I, x: I::F32, start: *mut u8) {
+    on_x86!(
+        isa,
+        _mm256_storeu_si256(start.cast(), _mm512_cvtps_ph::<0>(transmute_copy(&x))),
+        _mm_storeu_si128(start.cast(), _mm256_cvtps_ph::<0>(transmute_copy(&x)))
+    );
+    // SAFETY: the caller's promise.
+    unsafe { write(DType::F16, &x.to_array().as_ref()[..isa.f32().len()], start) };
+}
+
+/// Fills `out` from elements of any type that lie `step` bytes apart.
+///
+/// # Safety
+///
+/// They must be readable.
+#[inline(never)]
+pub(super) unsafe fn read(dtype: DType, start: *const u8, step: isize, out: &mut [f32]) {
+    macro_rules! each {
+        (|$x:ident: $from:ty| $value:expr) => {{
+            let convert = |at: usize| {
+                let place = start.wrapping_offset(at as isize * step).cast::<$from>();
+                // SAFETY: the caller's promise.
+                let $x = unsafe { place.read_unaligned() };
+                $value
+            };
+            match step {
+                0 => out.fill(convert(0)),
+                _ => out.iter_mut().enumerate().for_each(|(at, out)| *out = convert(at)),
+            }
+        }};
+    }
+    match dtype {
+        DType::Bool => each!(|x: u8| f32::from(x.min(1))),
+        DType::U8 => each!(|x: u8| f32::from(x)),
+        DType::I8 => each!(|x: i8| f32::from(x)),
+        DType::U16 => each!(|x: u16| f32::from(x)),
+        DType::I16 => each!(|x: i16| f32::from(x)),
+        DType::U32 => each!(|x: u32| x as f32),
+        DType::I32 => each!(|x: i32| x as f32),
+        DType::U64 => each!(|x: u64| x as f32),
+        DType::I64 => each!(|x: i64| x as f32),
+        DType::F16 => each!(|x: f16| x.to_f32()),
+        DType::BF16 => each!(|x: bf16| x.to_f32()),
+        DType::F32 => each!(|x: f32| x),
+        _ => each!(|x: f64| x as f32),
+    }
+}
+
+/// Stores `values` as adjacent elements of any type.
+///
+/// # Safety
+///
+/// They must be writable, and nothing else may use them meanwhile.
+#[inline(never)]
+pub(super) unsafe fn write(dtype: DType, values: &[f32], start: *mut u8) {
+    // SAFETY: the caller's promise.
+    let out = unsafe { std::slice::from_raw_parts_mut(start, values.len() * dtype.size()) };
+    if dtype.size() == 1 {
+        return out.iter_mut().zip(values).for_each(|(out, &x)| *out = x as i32 as u8);
+    }
+    values.iter().enumerate().for_each(|(at, &x)| Scalar::Float(x.into()).write(dtype, out, at));
+}

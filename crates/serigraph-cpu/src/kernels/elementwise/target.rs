@@ -1,0 +1,75 @@
+//! The result of a step, which its threads fill block by block.
+
+use std::ops::Range;
+
+use crate::kernels::matmul::tile::prefetch;
+use crate::kernels::scheduler::Shared;
+
+/// The start of a block of floats, and the distance between its rows.
+pub(crate) type Rows = (*mut f32, usize);
+
+/// Part of a [`Target`].
+#[derive(Clone)]
+pub(crate) struct Block {
+    pub(crate) rows: Range<usize>,
+    pub(crate) columns: Range<usize>,
+}
+
+/// The dense matrix that a chain's results go to.
+pub(crate) struct Target<'a> {
+    bytes: Shared<'a, u8>,
+    pub(super) columns: usize,
+    first_row: usize,
+}
+
+impl<'a> Target<'a> {
+    pub(crate) fn new(result: &'a mut [u8], columns: usize) -> Self {
+        Self::from_row(0, result, columns)
+    }
+
+    /// One that holds only the rows from `first_row` on.
+    pub(crate) fn from_row(first_row: usize, result: &'a mut [u8], columns: usize) -> Self {
+        Self { bytes: Shared::new(result), columns, first_row }
+    }
+
+    /// Where a block of elements of `size` bytes starts.
+    #[inline]
+    pub(crate) fn start(&self, Block { rows, columns }: &Block, size: usize) -> *mut u8 {
+        assert!(columns.end <= self.columns && rows.start >= self.first_row);
+        let first = (rows.start - self.first_row) * self.columns + columns.start;
+        self.bytes.pointer(first * size, ((rows.len() - 1) * self.columns + columns.len()) * size)
+    }
+
+    /// Where a block of floats lies.
+    pub(crate) fn corner(&self, block: &Block) -> Rows {
+        let corner = self.start(block, size_of::<f32>()).cast::<f32>();
+        assert!(corner.is_aligned());
+        (corner, self.columns)
+    }
+
+    /// Fetches a block of floats that is about to be stored.
+    #[inline]
+    pub(crate) fn prefetch(&self, Block { rows, columns }: &Block) {
+        const LINE_FLOATS: usize = 16;
+        let start = self.bytes.pointer(0, 0).cast::<f32>();
+        for row in rows.clone() {
+            for column in columns.clone().step_by(LINE_FLOATS) {
+                prefetch(start.wrapping_add(row * self.columns + column).cast());
+            }
+        }
+    }
+
+    /// Some columns of a row. Until they are stored, they hold any operand that they go over.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use those elements while the slice is alive.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref, reason = "the caller vouches that the slice is unique")]
+    pub(crate) unsafe fn floats(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
+        let first = (row - self.first_row) * self.columns + columns.start;
+        let size = size_of::<f32>();
+        // SAFETY: the caller's promise.
+        bytemuck::cast_slice_mut(unsafe { self.bytes.slice(first * size, columns.len() * size) })
+    }
+}
