@@ -9,7 +9,7 @@ use serigraph_device::{Backend, Context, DeviceManager, DeviceRequest, Environme
 use serigraph_engine_options::EngineOptions;
 use serigraph_graph::passes::expand;
 use serigraph_graph::{
-    AttentionOperand, BinaryOp, Builder, Op, Padding, Real, Value, Weights, Window,
+    AttentionOperand, BinaryOp, Builder, Op, Padding, Real, ReduceOp, Value, Weights, Window,
 };
 use serigraph_options::SessionOptions;
 
@@ -412,5 +412,19 @@ fn every_type_has_kernels_for_products_folds_and_sorts_past_one_block() {
                 .iter()
                 .all(|kind| kernels.iter().any(|own| own == kind))
         );
+    }
+}
+
+#[test]
+fn a_weighted_sum_of_picks_is_one_step() {
+    // Runs of one element, of a few and of many, in one place and in several.
+    for (outer, sums, inner) in [(30, 600, 1), (1, 700, 3), (2, 9, 70), (3, 1, 5000)] {
+        let mut t = Test::default();
+        let table = t.input(F32, &[outer, 128, inner]);
+        let (index, weights) = (t.input(I8, &[2, 3, sums]), t.input(F32, &[1, 2, 3, sums, 1]));
+        let picked = t.b.push(Op::Gather { axis: 1 }, &[table, index]).unwrap();
+        let terms = t.b.binary(BinaryOp::Mul, picked, weights).unwrap();
+        t.output(Op::Reduce { op: ReduceOp::Sum, axes: vec![1, 2] }, &[terms]);
+        assert_eq!(t.kernels(), ["WeightedSum"]);
     }
 }

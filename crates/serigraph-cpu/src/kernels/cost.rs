@@ -110,6 +110,9 @@ impl FastKernel {
                 STORE * vectors
             }
             Self::Gather(gather) => STORE * vectors * (1.0 + lanes / gather.addresses.run as f64),
+            Self::WeightedSum(sum) => {
+                STORE * vectors * sum.taps as f64 * (1.0 + lanes / sum.addresses.run as f64)
+            }
             Self::Scatter(scatter) => {
                 STORE * vectors
                     + flops as f64 * (1.0 / lanes + STORE / scatter.addresses.run.max(1) as f64)

@@ -47,6 +47,7 @@ pub(crate) use self::matmul::typed::TypedProduct;
 pub(crate) use self::movement::copy::Copy;
 pub(crate) use self::movement::indexed::{Addresses, Gather, Index, Scatter};
 pub(crate) use self::movement::load::load;
+pub(crate) use self::movement::weighted::WeightedSum;
 pub(crate) use self::recurrent::Recurrent;
 pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::simd::Simd;
@@ -85,6 +86,7 @@ pub(crate) enum FastKernel {
     Sort(Sort),
     Trees(Trees),
     TypedMap(TypedMap),
+    WeightedSum(Box<WeightedSum>),
 }
 
 /// Why a kernel stopped.
@@ -136,6 +138,7 @@ impl FastKernel {
             Self::Fourier(kernel) => kernel.scratch_floats(),
             Self::InnerProducts(kernel) => kernel.scratch_floats(simd),
             Self::TypedMap(kernel) => kernel.scratch_floats(),
+            Self::WeightedSum(kernel) => kernel.scratch_floats(),
             Self::TypedProduct(kernel) => kernel.scratch_floats(),
             Self::Draw(_) | Self::Iota(_) | Self::Copy(_) | Self::Pool(_) => 0,
             Self::IntegerGemm(kernel) => kernel.scratch_floats(simd),
@@ -198,6 +201,7 @@ impl FastKernel {
             Self::Gather(kernel) => kernel.run(scheduler, reads, off_chip(0), result)?,
             Self::Scatter(kernel) => kernel.run(scheduler, reads, result)?,
             Self::TypedMap(kernel) => kernel.run(scheduler, reads, result)?,
+            Self::WeightedSum(kernel) => kernel.run(scheduler, reads, result)?,
             Self::TypedProduct(kernel) => kernel.run(scheduler, reads, result),
             Self::Moments(kernel) => kernel.run(scheduler, reads[0], result),
             Self::Fold(kernel) => kernel.run(scheduler, reads[0], result),

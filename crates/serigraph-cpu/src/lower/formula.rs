@@ -249,8 +249,9 @@ impl Writer<'_> {
         let is_number = |id: Id| matches!(self.terms[id], Term::Number(_));
         match [a, b].map(|id| self.is_ready(id)) {
             [true, true] => is_number(a) || matches!(self.terms[b], Term::Fed),
-            // What is taken comes first, and a chain should start with what it is fed.
-            [false, false] => !self.is_fed[b],
+            // What is taken comes first, and a chain should start with what it is fed. A term that
+            // others read too, as a gate does, is saved anyway.
+            [false, false] => !self.is_fed[b] || self.is_fed[a] && self.uses[a] > self.uses[b],
             [ready, _] => ready,
         }
     }

@@ -82,25 +82,7 @@ impl Lowering<'_> {
             }
             _ => self.placed(table)?,
         };
-        let (indexed, mut reads) = (axis..axis + indices.len(), Reads(vec![view.buffer]));
-        let (picks, read) = self.picks(indices, &view.dims[indexed.clone()], &mut reads)?;
-
-        let others =
-            view.memory_order((0..view.dims.len()).filter(|at| !indexed.contains(at)).collect());
-        let split =
-            (0..others.len()).find(|&at| view.is_adjacent(&others[at..])).unwrap_or(others.len());
-        // An axis of size 1 may stand anywhere, and is best where it was.
-        let split = split
-            + others[split..].iter().take_while(|&&at| at < axis && view.dims[at].len == 1).count();
-        let (outer, inner) = others.split_at(split);
-        let picked = axis..axis + graph.info(indices[0]).rank();
-        let moved = |&at: &usize| if at < axis { at } else { at - indexed.end + picked.end };
-        let order = Vec::from_iter(
-            outer.iter().map(moved).chain(picked.clone()).chain(inner.iter().map(moved)),
-        );
-
-        let (outer, run) = (view.walk(outer), Walk::new(&pick(&view.dims, inner)).len());
-        let addresses = Addresses { start: view.start, outer, picks, indices: read, run };
+        let (addresses, reads, order) = self.addresses(&view, axis, indices)?;
         let is_index = addresses.indices.iter().any(|index| index.values.slot == 0);
         let element_size = graph.info(table).dtype().size();
         self.finish(
@@ -113,6 +95,35 @@ impl Lowering<'_> {
             step.sparse_reads.push(view.buffer);
         }
         Ok(())
+    }
+
+    /// The runs that `indices` pick from `view`, which is in slot 0, and the order of their axes.
+    pub(super) fn addresses(
+        &mut self,
+        view: &View,
+        axis: usize,
+        indices: &[Value],
+    ) -> Result<(Addresses, Reads, Vec<usize>)> {
+        let (indexed, mut reads) = (axis..axis + indices.len(), Reads(vec![view.buffer]));
+        let (picks, read) = self.picks(indices, &view.dims[indexed.clone()], &mut reads)?;
+
+        let others =
+            view.memory_order((0..view.dims.len()).filter(|at| !indexed.contains(at)).collect());
+        let split =
+            (0..others.len()).find(|&at| view.is_adjacent(&others[at..])).unwrap_or(others.len());
+        // An axis of size 1 may stand anywhere, and is best where it was.
+        let split = split
+            + others[split..].iter().take_while(|&&at| at < axis && view.dims[at].len == 1).count();
+        let (outer, inner) = others.split_at(split);
+        let picked = axis..axis + self.graph.info(indices[0]).rank();
+        let moved = |&at: &usize| if at < axis { at } else { at - indexed.end + picked.end };
+        let order = Vec::from_iter(
+            outer.iter().map(moved).chain(picked.clone()).chain(inner.iter().map(moved)),
+        );
+
+        let (outer, run) = (view.walk(outer), Walk::new(&pick(&view.dims, inner)).len());
+        let addresses = Addresses { start: view.start, outer, picks, indices: read, run };
+        Ok((addresses, reads, order))
     }
 
     pub(super) fn dynamic_slice(&mut self, node: &Node, axis: usize, len: usize) -> Result<()> {

@@ -20,6 +20,7 @@ mod sort;
 #[cfg(test)]
 mod tests;
 mod typed;
+mod weighted;
 
 use foldhash::HashMap;
 use serde::Serialize;
@@ -35,6 +36,7 @@ use serigraph_graph::{Graph, Node, Op, Origin, Value};
 use self::formula::Formula;
 use self::masks::Masks;
 use self::roles::Ranges;
+use self::weighted::Weighted;
 use crate::kernels::{Copy, FastKernel, Pieces, Simd};
 use crate::matrix::Matrix;
 use crate::strided::Strided;
@@ -56,7 +58,10 @@ pub(crate) fn lower(
     let sources = sources(graph, constant_weights);
     let ranges = Ranges::new(graph);
     let masks = Masks { graph, ranges: &ranges, sources: &sources };
-    let reads = |node: &Node| masks.reads(node).or_else(|| Some(draw::drawn(graph, node)?.2));
+    let reads = |node: &Node| {
+        let weighted = || Some(Weighted::of(graph, &sources, node)?.reads());
+        masks.reads(node).or_else(|| Some(draw::drawn(graph, node)?.2)).or_else(weighted)
+    };
     let computed = computed_from(graph, &sources, reads);
     let runs =
         |node: &Node| computed[node.result().index()] && !matches!(node.op(), Op::Input { .. });
@@ -370,6 +375,9 @@ impl Lowering<'_> {
     fn alone(&mut self, node: &Node) -> Result<()> {
         let (result, info) = (node.result(), self.graph.info(node.result()));
         let fast = is_fast(self.graph, node);
+        if let Some(sum) = Weighted::of(self.graph, &self.sources, node) {
+            return self.weighted_sum(node, sum);
+        }
         match node.op() {
             Op::Constant(tensor) => {
                 let buffer = self.lowered.add_buffer(Place::Constant(tensor.clone()), info.bytes());

@@ -1,9 +1,10 @@
 //! What the backend suite cannot see, since it compares only results.
 
 use serigraph_core::{Capabilities, TensorInfo};
-use serigraph_graph::{BinaryOp, Builder, Real, SliceAxis};
+use serigraph_graph::{BinaryOp, Builder, Real, SliceAxis, UnaryOp};
 
 use super::*;
+use crate::kernels::Action;
 
 fn lowered(b: Builder) -> Lowered {
     lower(&b.finish(), Simd::widest(Capabilities::empty()), true, true).unwrap()
@@ -83,4 +84,23 @@ fn slices_are_packed_ahead_only_where_a_few_make_up_their_weight() {
     assert_eq!(packed(&[3, 3, 4], 3), 3);
     // One that may follow an input's length, some that overlap, and many.
     assert_eq!([packed(&[7], 0), packed(&[7, 8], 0), packed(&[2; 5], 2)], [0; 3]);
+}
+
+#[test]
+fn a_gate_is_one_instruction_in_either_order() {
+    for is_swapped in [false, true] {
+        let mut b = Builder::new();
+        let [x, bias] = ["x", "bias"]
+            .map(|name| b.input(name, TensorInfo::new(DType::F32, [4, 4]).unwrap()).unwrap());
+        let x = b.push(Op::MatMul, &[x, x]).and_then(|x| b.binary(BinaryOp::Add, x, bias)).unwrap();
+        let gate = b.unary(UnaryOp::Sigmoid, x).unwrap();
+        let factors = if is_swapped { [gate, x] } else { [x, gate] };
+        b.push(Op::Binary(BinaryOp::Mul), &factors).and_then(|y| b.output("y", y)).unwrap();
+        let Kernel::Custom(bytes) = lowered(b).steps.pop().unwrap().kernel else { panic!() };
+        let (_, FastKernel::Gemm(gemm)): (&str, _) = postcard::from_bytes(&bytes).unwrap() else {
+            panic!()
+        };
+        let actions = Vec::from_iter(gemm.chain.code().iter().map(|step| step.action));
+        assert_eq!(actions, [Action::Set, Action::Add, Action::Silu]);
+    }
 }

@@ -80,7 +80,7 @@ fn arg(n: &mut Node<'_, '_>, extreme: ReduceOp) -> Results {
 }
 
 /// `x` moved along `axis`, backwards if `reverse`, with `fill` taking the places that it leaves.
-fn shifted(
+pub(super) fn shifted(
     n: &mut Node<'_, '_>,
     x: Value,
     axis: usize,

@@ -1,7 +1,7 @@
 //! Resizing, one axis at a time.
 
 use serigraph_core::{DType, Scalar, Tensor};
-use serigraph_graph::{BinaryOp, Value};
+use serigraph_graph::Value;
 
 use super::rearranging::listed_axes;
 use super::{Results, Table};
@@ -148,7 +148,10 @@ fn resize(n: &mut Node<'_, '_>) -> Results {
                         repeats[stretch.axis] = times;
                         y
                     }
-                    None => pick(n, y, stretch, positions)?,
+                    None => {
+                        let index = n.int64s(&[stretch.to], positions)?;
+                        n.take(y, stretch.axis, &[index])?
+                    }
                 }
             }
             _ => interpolate(n, y, stretch, &sources, mode == "cubic")?,
@@ -156,7 +159,8 @@ fn resize(n: &mut Node<'_, '_>) -> Results {
         if crops {
             let inside = 0.0..=(stretch.from - 1) as f64;
             let flags: Vec<_> = sources.iter().map(|source| !inside.contains(source)).collect();
-            outside.push(on_axis(n, y, stretch, Tensor::new([stretch.to], flags)?)?);
+            let flags = n.constant(Tensor::new([stretch.to], flags)?)?;
+            outside.push(n.along(flags, stretch.axis, n.rank(y))?);
         }
     }
     y = enlarged(n, y, &repeats)?;
@@ -170,11 +174,6 @@ fn resize(n: &mut Node<'_, '_>) -> Results {
         y = n.formula([y], |[y]| if truncates { y + y.sign() * 1e-6 } else { y.round() })?;
     }
     Ok(vec![n.cast_like(y, x)?])
-}
-
-fn on_axis(n: &mut Node<'_, '_>, x: Value, stretch: Stretch, line: Tensor) -> Built {
-    let line = n.constant(line)?;
-    n.along(line, stretch.axis, n.rank(x))
 }
 
 /// How often `positions` repeats each element of the axis, if that is all it does.
@@ -194,11 +193,6 @@ fn enlarged(n: &mut Node<'_, '_>, x: Value, repeats: &[usize]) -> Built {
     let x = n.reshape(x, &own)?;
     let x = n.broadcast(x, &repeated)?;
     Ok(n.reshape(x, &Vec::from_iter(shape.iter().zip(repeats).map(|(len, times)| len * times)))?)
-}
-
-fn pick(n: &mut Node<'_, '_>, x: Value, stretch: Stretch, positions: Vec<i64>) -> Built {
-    let index = n.int64s(&[stretch.to], positions)?;
-    n.take(x, stretch.axis, &[index])
 }
 
 fn nearest(n: &Node<'_, '_>, stretch: Stretch, sources: &[f64]) -> Result<Vec<i64>, Refusal> {
@@ -258,22 +252,19 @@ fn interpolate(
     };
     let total = |&source: &f64| (0..taps).map(|tap| weight(source, tap)).sum();
     let totals: Vec<f64> = sources.iter().map(total).collect();
-    let term = |n: &mut Node<'_, '_>, tap| {
-        let positions = sources.iter().map(|&source| stretch.clamp(position(source, tap)));
-        let picked = pick(n, x, stretch, positions.collect())?;
-        let share =
-            |(&source, &total)| if total == 0.0 { 0.0 } else { weight(source, tap) / total };
-        let shares: Vec<f64> = sources.iter().zip(&totals).map(share).collect();
-        let shares = match n.dtype(x) {
-            DType::F64 => Tensor::new([stretch.to], shares)?,
-            _ => Tensor::new([stretch.to], Vec::from_iter(shares.iter().map(|&x| x as f32)))?,
-        };
-        let shares = on_axis(n, x, stretch, shares)?;
-        Ok::<_, Refusal>(n.binary(BinaryOp::Mul, picked, shares)?)
+    let each = || (0..taps).flat_map(|tap| sources.iter().zip(&totals).map(move |own| (tap, own)));
+    let positions = each().map(|(tap, (&source, _))| stretch.clamp(position(source, tap)));
+    let index = n.int64s(&[taps, stretch.to], positions.collect())?;
+    let shares = each().map(
+        |(tap, (&source, &total))| if total == 0.0 { 0.0 } else { weight(source, tap) / total },
+    );
+    let mut shape = vec![1; n.rank(x) + 1];
+    shape[stretch.axis..][..2].copy_from_slice(&[taps, stretch.to]);
+    let shares = match n.dtype(x) {
+        DType::F64 => Tensor::new(shape, Vec::from_iter(shares))?,
+        _ => Tensor::new(shape, Vec::from_iter(shares.map(|share| share as f32)))?,
     };
-    let first = term(n, 0)?;
-    (1..taps).try_fold(first, |sum, tap| {
-        let next = term(n, tap)?;
-        Ok(n.binary(BinaryOp::Add, sum, next)?)
-    })
+    let (shares, picked) = (n.constant(shares)?, n.take(x, stretch.axis, &[index])?);
+    let sums = n.formula([picked], |[picked]| (picked * shares).sum(&[stretch.axis]))?;
+    n.remove_axis(sums, stretch.axis)
 }

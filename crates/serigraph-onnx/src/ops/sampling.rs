@@ -2,9 +2,10 @@
 
 use crate::host::{HostOp, Regions};
 use serigraph_core::DType;
-use serigraph_graph::{BinaryOp, Op, ReduceOp, Value, Window};
+use serigraph_graph::{Op, ReduceOp, UnaryOp, Value, Window};
 
 use super::rearranging::mirrored;
+use super::reduction::shifted;
 use super::windows::{add_bias, groups, setting, spatial, stops, tap_positions, windows};
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
@@ -75,14 +76,15 @@ fn cubic_taps(n: &mut Node<'_, '_>, position: Value) -> Result<Vec<Tap>, Refusal
 }
 
 /// Reads `images: [rows, channels, spatial…]` at `row` and at every choice of one tap for each
-/// spatial axis, and combines the weighted reads. The result has the taps' shape, then the channels.
+/// spatial axis, and combines the weighted reads, also along the first `pooled` axes of the taps. The
+/// result has their other axes, then the channels.
 fn sample(
     n: &mut Node<'_, '_>,
     images: Value,
     row: Value,
     taps: &[Vec<Tap>],
     edge: Edge,
-    combine: BinaryOp,
+    (combine, pooled): (ReduceOp, usize),
 ) -> Built {
     let lens = spatial(n, images)?;
     if lens.contains(&0) {
@@ -90,30 +92,29 @@ fn sample(
     }
     let mut images = n.widened(images)?;
     images = n.move_axis(images, 1, lens.len() + 1)?;
-    let mut corners = vec![(vec![row], n.number(images, 1.0)?)];
-    for (axis, (taps, &len)) in (1..).zip(taps.iter().zip(&lens)) {
+    n.spend(taps.iter().fold(1, |corners, taps| taps.len().saturating_mul(corners)))?;
+    // The choices for each spatial axis lie on a leading axis of their own.
+    let row = n.regroup(row, 0..0, &vec![1; lens.len()])?;
+    let (mut indices, mut product) = (vec![row], n.number(images, 1.0)?);
+    for (axis, (taps, &len)) in taps.iter().zip(&lens).enumerate() {
         if matches!(edge, Edge::Zeros) {
-            images = n.pad_axis(images, axis, [1, 1], 0.0)?;
+            images = n.pad_axis(images, axis + 1, [1, 1], 0.0)?;
         }
-        let mut next = Vec::new();
-        for &[position, weight] in taps {
-            let index = n.formula([position], |[position]| edge.index(position, len))?;
-            for (indices, product) in &corners {
-                n.spend(indices.len())?;
-                let product = n.formula([weight], |[weight]| weight.like(images) * *product)?;
-                next.push(([&indices[..], &[index]].concat(), product));
-            }
-        }
-        corners = next;
+        let mut choices = vec![1; lens.len()];
+        choices[axis] = taps.len();
+        let parts = n.broadcast_together(taps.as_flattened())?;
+        let mut stacked = |first: usize| {
+            let all = n.stack(&Vec::from_iter(parts[first..].iter().step_by(2).copied()), 0)?;
+            n.regroup(all, 0..1, &choices)
+        };
+        let (position, weight) = (stacked(0)?, stacked(1)?);
+        indices.push(n.formula([position], |[position]| edge.index(position, len))?);
+        product = n.formula([weight], |[weight]| weight.like(images) * product)?;
     }
-    let mut total = None;
-    for (indices, weight) in corners {
-        n.spend(1)?;
-        let (read, weight) = (n.take(images, 0, &indices)?, n.insert_axis(weight, n.rank(weight))?);
-        let term = n.binary(BinaryOp::Mul, read, weight)?;
-        total = Some(total.map_or(Ok(term), |total| n.binary(combine, total, term))?);
-    }
-    total.ok_or_else(|| Refusal("it has nothing to sample".into()))
+    let (read, weights) = (n.take(images, 0, &indices)?, n.insert_axis(product, n.rank(product))?);
+    let axes = Vec::from_iter(0..lens.len() + pooled);
+    let combined = n.formula([read], |[read]| (read * weights).reduce(combine, &axes))?;
+    n.regroup(combined, 0..axes.len(), &[])
 }
 
 fn grid_sample(n: &mut Node<'_, '_>) -> Results {
@@ -146,7 +147,7 @@ fn grid_sample(n: &mut Node<'_, '_>) -> Results {
     }
     let images = n.formula([x], |[x]| if mode == "nearest" { x } else { x.real() })?;
     let row = n.iota(DType::I64, &shape[..last], 0)?;
-    let y = sample(n, images, row, &taps, edge, BinaryOp::Add)?;
+    let y = sample(n, images, row, &taps, edge, (ReduceOp::Sum, 0))?;
     let y = n.move_axis(y, last, 1)?;
     one(n.cast_like(y, x))
 }
@@ -202,7 +203,7 @@ fn deformable_conv(n: &mut Node<'_, '_>) -> Results {
         taps.push(linear_taps(n, position)?);
     }
     let row = n.iota(DType::I64, &shape, 0)?;
-    let mut read = sample(n, images, row, &taps, Edge::Zeros, BinaryOp::Add)?;
+    let mut read = sample(n, images, row, &taps, Edge::Zeros, (ReduceOp::Sum, 0))?;
     if let Some(mask) = n.optional(4) {
         let (mask, shape) = (n.expect("mask", mask, &per_tap(1))?, [&shape[..], &[1]].concat());
         read = n.formula([mask], |[mask]| mask.widened().reshape(&shape) * read)?;
@@ -219,17 +220,12 @@ fn deformable_conv(n: &mut Node<'_, '_>) -> Results {
     one(n.cast_like(y, x))
 }
 
-/// Columns `first` and `first + 2` of `boxes`, scaled to the image, on axis 0 of `rank` axes.
-fn box_sides(
-    n: &mut Node<'_, '_>,
-    boxes: Value,
-    first: usize,
-    rank: usize,
-) -> Result<[Value; 2], Refusal> {
+/// Columns `first` and `first + 2` of `boxes`, scaled to the image, as `[boxes, 1, 1]`.
+fn box_sides(n: &mut Node<'_, '_>, boxes: Value, first: usize) -> Result<[Value; 2], Refusal> {
     let scale = n.float("spatial_scale", 1.0);
     let mut side = |column| {
         let side = n.at(boxes, 1, column)?;
-        let side = n.along(side, 0, rank)?;
+        let side = n.along(side, 0, 3)?;
         n.formula([side], |[side]| side.widened() * scale)
     };
     Ok([side(first)?, side(first + 2)?])
@@ -237,7 +233,7 @@ fn box_sides(
 
 fn roi_align(n: &mut Node<'_, '_>) -> Results {
     let [x, boxes, rows] = n.inputs()?;
-    let ([_, channels, height, width], [count]) = (n.dims(x)?, n.dims(rows)?);
+    let ([_, _, height, width], [count]) = (n.dims(x)?, n.dims(rows)?);
     let (boxes, samples) =
         (n.expect("rois", boxes, &[count, 4])?, n.count("sampling_ratio", Some(0), 0)?);
     let choices = ["half_pixel", "output_half_pixel"];
@@ -261,9 +257,12 @@ fn roi_align(n: &mut Node<'_, '_>) -> Results {
     }
     let mut taps = Vec::new();
     for (axis, len) in [height, width].into_iter().enumerate() {
-        let [start, end] = box_sides(n, boxes, 1 - axis, 3)?;
+        let [start, end] = box_sides(n, boxes, 1 - axis)?;
         let steps = bins[axis] * samples;
-        let step = n.positions(n.dtype(start), steps, axis + 1, 3)?;
+        // The axes are a bin's samples down and across, the boxes, and their bins down and across.
+        let sample = n.positions(n.dtype(start), samples, axis, 5)?;
+        let bin = n.positions(n.dtype(start), bins[axis], axis + 3, 5)?;
+        let step = n.formula([bin], |[bin]| bin * samples as f64 + sample)?;
         let [position, inside] = n.formulas([start, end, step], |[start, end, step]| {
             let (start, size) =
                 if shifted { (start - 0.5, end - start) } else { (start, (end - start).max(1)) };
@@ -276,45 +275,56 @@ fn roi_align(n: &mut Node<'_, '_>) -> Results {
         }
         taps.push(own);
     }
-    let row = n.along(rows, 0, 3)?;
-    let read = sample(
-        n,
-        x,
-        row,
-        &taps,
-        Edge::Repeated,
-        if averages { BinaryOp::Add } else { BinaryOp::Max },
-    )?;
-    let pooled = n.formula([read], |[read]| {
-        let read = read.reshape(&[count, bins[0], samples, bins[1], samples, channels]);
-        let pooled =
-            if averages { read.mean(&[2, 4]) } else { read.reduce(ReduceOp::Max, &[2, 4]) };
-        pooled.reshape(&[count, bins[0], bins[1], channels]).like(x)
-    })?;
+    let (row, combine) =
+        (n.along(rows, 2, 5)?, if averages { ReduceOp::Sum } else { ReduceOp::Max });
+    let pooled = sample(n, x, row, &taps, Edge::Repeated, (combine, 2))?;
+    let divisor = if averages { (samples as f64).powi(2) } else { 1.0 };
+    let pooled = n.formula([pooled], |[pooled]| (pooled / divisor).like(x))?;
     one(n.move_axis(pooled, 3, 1))
 }
 
-/// Each axis in turn is masked to each bin and reduced. An empty bin gives zero.
+/// A table holds the greatest of every rectangle whose sides are powers of two, and four of those
+/// cover any bin. An empty bin gives zero.
 fn max_roi_pool(n: &mut Node<'_, '_>) -> Results {
     let [x, boxes] = n.inputs()?;
     let ([_, _, height, width], [count, _]) = (n.dims(x)?, n.dims(boxes)?);
     n.required("pooled_shape")?;
     let (boxes, bins) = (n.expect("rois", boxes, &[count, 5])?, setting(n, "pooled_shape", 2, 1)?);
     let row = n.at(boxes, 1, 0)?;
-    let row = n.cast(row, DType::I64)?;
-    let mut y = n.take(x, 0, &[row])?;
-    for (axis, len) in [(2, height), (3, width)] {
-        let [start, end] = box_sides(n, boxes, 4 - axis, 5)?;
-        let bin = n.positions(n.dtype(start), bins[axis - 2], axis, 5)?;
-        let at = n.positions(n.dtype(start), len, axis + 1, 5)?;
-        let spread = n.insert_axis(y, axis)?;
-        y = n.formula([spread, start, end, bin, at], |[spread, start, end, bin, at]| {
+    let row = n.formula([row], |[row]| row.cast(DType::I64).reshape(&[count, 1, 1]))?;
+    let (mut table, mut indices, mut empty) = (n.move_axis(x, 1, 3)?, vec![row], Vec::new());
+    for (axis, len) in [height, width].into_iter().enumerate() {
+        let (place, room) = (2 * axis + 1, len.max(1));
+        let mut levels = vec![n.fit_axis(table, place, room)?];
+        for level in 0..room.ilog2() as usize {
+            let later = shifted(n, levels[level], place, 1 << level, true, f64::NEG_INFINITY)?;
+            levels.push(n.formula([later], |[later]| later.max(levels[level]))?);
+        }
+        table = n.stack(&levels, place)?;
+        let [start, end] = box_sides(n, boxes, 2 - axis)?;
+        let bin = n.positions(n.dtype(start), bins[axis], axis + 1, 3)?;
+        let corner = n.positions(n.dtype(start), 2, axis, 5)?;
+        let [level, first, is_empty] = n.formulas([start, end, bin], |[start, end, bin]| {
             let [start, end] = [start, end].map(|side| (side.abs() + 0.5).floor() * side.sign());
-            let size = (end - start + 1).max(1) / bins[axis - 2] as f64;
-            let inside = at.ge((bin * size).floor() + start) & at.lt((bin + 1) * size + start);
-            spread.unless(!inside, f64::NEG_INFINITY).reduce(ReduceOp::Max, &[axis + 1])
+            let size = (end - start + 1).max(1) / bins[axis] as f64;
+            let [low, high] = [(bin * size).floor(), ((bin + 1) * size).unary(UnaryOp::Ceil)]
+                .map(|edge| (edge + start).clamp(0, len as f64));
+            let fits =
+                (1..levels.len()).map(|level| (high - low).ge((1usize << level) as f64).like(low));
+            let (level, side) = fits.fold((0.beside(low), 1.beside(low)), |(level, side), fits| {
+                (level + fits, side * (fits + 1))
+            });
+            let first = (low + (high - side - low) * corner).clamp(0, room as f64 - 1.0);
+            [level.cast(DType::I64), first.cast(DType::I64), !high.gt(low)]
         })?;
-        y = n.remove_axis(y, axis + 1)?;
+        indices.extend([level, first]);
+        empty.push(n.insert_axis(is_empty, 3)?);
     }
-    one(n.formula([y], |[y]| y.unless(y.equals(f64::NEG_INFINITY), 0)))
+    let corners = n.take(table, 0, &indices)?;
+    let y = n.formula([corners, empty[0]], |[corners, is_flat]| {
+        let y = corners.reduce(ReduceOp::Max, &[0, 1]);
+        y.unless(y.equals(f64::NEG_INFINITY) | is_flat | empty[1], 0)
+    })?;
+    let y = n.regroup(y, 0..2, &[])?;
+    one(n.move_axis(y, 3, 1))
 }

@@ -71,14 +71,33 @@ fn other_side(x: Term<'_>) -> Term<'_> {
     ((1.0 - x) * (x + 1)).sqrt()
 }
 
-/// The angle of a point in the first quadrant. The first guess is within 0.072. Each step adds the
-/// tangent of the error, which leaves a third of its cube.
+/// `atan(x) / x - 1` in powers of `x²`, highest first, for `|x| ≤ 1`: a minimax fit within 2e-8.
+const ARCTANGENT: [f64; 8] = [
+    0.002920686036,
+    -0.01636790502,
+    0.04321182647,
+    -0.07552211643,
+    0.1066600353,
+    -0.1421105506,
+    0.1999377281,
+    -0.3333315274,
+];
+
+/// The angle of a point in the first quadrant. In float64 it adds the tangent of the error, which
+/// leaves a third of its cube.
 fn angle<'s>(rise: Term<'s>, run: Term<'s>) -> Term<'s> {
-    let steps = if rise.dtype() == DType::F64 { 3 } else { 2 };
-    (0..steps).fold(rise / (rise + run) * FRAC_PI_2, |guess, _| {
-        let (sin, cos) = (guess.sin(), guess.cos());
-        guess + (rise * cos - run * sin) / (run * cos + rise * sin)
-    })
+    let is_steep = rise.gt(run);
+    let slope = rise.unless(is_steep, run) / run.unless(is_steep, rise);
+    let square = slope * slope;
+    let excess =
+        ARCTANGENT[1..].iter().fold(square * ARCTANGENT[0], |sum, &term| (sum + term) * square);
+    let shallow = excess * slope + slope;
+    let guess = shallow.unless(is_steep, FRAC_PI_2 - shallow);
+    if rise.dtype() != DType::F64 {
+        return guess;
+    }
+    let (sin, cos) = (guess.sin(), guess.cos());
+    guess + (rise * cos - run * sin) / (run * cos + rise * sin)
 }
 
 fn acos(x: Term<'_>) -> Term<'_> {

@@ -200,6 +200,7 @@ impl<'a> TapOffsets<'a> {
 
     /// Copies one window of bytes, tap after tap, with `fill` for the padding. The rest of `out` may
     /// be written too.
+    #[inline]
     pub(crate) fn copy(
         &self,
         sliding: &Sliding,
@@ -212,6 +213,18 @@ impl<'a> TapOffsets<'a> {
         const SHORT: usize = 32;
         let (window, channels) = (self.tile::<1>(row), sliding.channels.len);
         let joined = sliding.joined_taps(channels);
+        if window.are_inside() && joined * channels <= SHORT {
+            let (from, last) = (&source[window.place(0, 0)..], self.distances.len() - joined);
+            if self.distances[last] + SHORT <= from.len() && last * channels + SHORT <= out.len() {
+                let mut tap = 0;
+                while tap <= last {
+                    out[tap * channels..][..SHORT]
+                        .copy_from_slice(&from[self.distances[tap]..][..SHORT]);
+                    tap += joined;
+                }
+                return;
+            }
+        }
         let mut put = |tap: usize, taps: usize| {
             let (place, len, out) =
                 (window.place(0, tap), taps * channels, &mut out[tap * channels..]);

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 use rten_simd::ops::BitOps;
-use rten_simd::{Isa, Simd as _};
+use rten_simd::{Isa, Simd as _, SimdOp};
 use serigraph_core::{DType, Scalar};
 
 /// The floats of the widest vector.
@@ -111,6 +111,43 @@ pub(super) unsafe fn store_halves<I: Isa>(isa: I, x: I::F32, start: *mut u8) {
     );
     // SAFETY: the caller's promise.
     unsafe { write(DType::F16, &x.to_array().as_ref()[..isa.f32().len()], start) };
+}
+
+/// Fills `out` with `float32` from `float16` if it `widens`, and else the reverse.
+pub(super) struct Halves<'a> {
+    pub(super) x: &'a [u8],
+    pub(super) out: &'a mut [u8],
+    pub(super) widens: bool,
+}
+
+impl SimdOp for Halves<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        let (Self { x, out, widens }, ops) = (self, isa.f32());
+        let [from, to] = if widens { [DType::F16, DType::F32] } else { [DType::F32, DType::F16] };
+        let count = out.len() / to.size();
+        let (x, whole) = (&x[..count * from.size()], count - count % ops.len());
+        for at in (0..whole).step_by(ops.len()) {
+            // SAFETY: both hold `count` elements, and these loads and stores need no alignment.
+            unsafe {
+                let (x, out) = (x.as_ptr(), out.as_mut_ptr());
+                match widens {
+                    true => out
+                        .add(4 * at)
+                        .cast::<I::F32>()
+                        .write_unaligned(load_halves(isa, x.add(2 * at))),
+                    false => store_halves(
+                        isa,
+                        x.add(4 * at).cast::<I::F32>().read_unaligned(),
+                        out.add(2 * at),
+                    ),
+                }
+            }
+        }
+        (whole..count).for_each(|at| Scalar::read(from, x, at).write(to, out, at));
+    }
 }
 
 /// Fills `out` from elements of any type that lie `step` bytes apart.

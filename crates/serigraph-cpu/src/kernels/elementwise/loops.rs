@@ -3,12 +3,12 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use std::hint::select_unpredictable;
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use half::bf16;
 use serigraph_core::{DType, Scalar};
 use serigraph_graph::reference::draw;
 use serigraph_graph::{BinaryOp, Check, Fault, Op, UnaryOp};
 
+use super::convert::Halves;
 use crate::kernels::Simd;
 use crate::strided::by_size;
 
@@ -286,19 +286,10 @@ fn truncated(x: f32) -> i32 {
 }
 
 pub(crate) fn cast(simd: Simd, from: DType, to: DType, x: &[u8], out: &mut [u8]) {
-    use bytemuck::{try_cast_slice as view, try_cast_slice_mut as view_mut};
     match (from, to) {
         _ if from == to && to != DType::Bool => return out.copy_from_slice(&x[..out.len()]),
-        (DType::F32, DType::F16) => {
-            if let (Ok(x), Ok(out)) = (view(x), view_mut::<_, f16>(out)) {
-                return out.convert_from_f32_slice(x);
-            }
-        }
-        (DType::F16, DType::F32) => {
-            if let (Ok(x), Ok(out)) = (view::<_, f16>(x), view_mut(out)) {
-                return x.convert_to_f32_slice(out);
-            }
-        }
+        (DType::F32, DType::F16) => return simd.run(Halves { x, out, widens: false }),
+        (DType::F16, DType::F32) => return simd.run(Halves { x, out, widens: true }),
         _ => {}
     }
     let one_by_one = |out: &mut [u8]| {

@@ -391,7 +391,8 @@ impl Strips<'_> {
             Action::Erf => long!(|x| erf(isa, x)),
             Action::Gelu | Action::GeluTanh => {
                 let tail = if instruction.action == Action::Gelu { &ERF_TAIL } else { &TANH_TAIL };
-                curve!(|x| gelu(isa, x, tail));
+                spills();
+                x = gelu(isa, x, tail);
             }
             Action::GeluSlope => curve!(|x| gelu_slope(isa, x)),
             Action::IsNonZero => each!(|x| ops.select(no, yes, ops.eq(x, no))),
@@ -427,7 +428,10 @@ impl Strips<'_> {
                 let [zero, factor] = if factor == 0.0 { [zero, 1.0] } else { [0.0, factor] };
                 each!(|x| ops.mul_add(x, ops.splat(factor), ops.splat(zero)));
             }
-            Action::Silu => curve!(|x| silu(isa, x)),
+            Action::Silu => {
+                spills();
+                x = silu(isa, x);
+            }
             Action::HardSwish => each!(|x| {
                 let line = ops.add(ops.mul(x, number!(0)), number!(1));
                 ops.mul(x, clamp!(line, number!(2), number!(3)))

@@ -28,6 +28,9 @@ const SLAB_FLOATS: usize = 24 << 10;
 /// The panels of an off-chip weight that are read at a time stay in that cache too: 512 KiB.
 const PIECE_FLOATS: usize = 128 << 10;
 
+/// The sums that go to the chain together, which repay starting it.
+const CHAIN_FLOATS: usize = 768;
+
 /// Multiply-adds that take about as long as moving one element.
 const MULTIPLY_ADDS_PER_ELEMENT: usize = 32;
 
@@ -75,10 +78,15 @@ impl Gemm {
         (self.shape.depth * simd.tile_columns()).div_ceil(SLAB_FLOATS).min(self.shape.depth)
     }
 
-    /// The sums of one tile, or those of a block that wait for the next slab, and a packed slab.
+    /// The tiles, one below another, that go to the chain together.
+    fn chain_tiles(&self) -> usize {
+        (CHAIN_FLOATS / (TILE_ROWS * self.shape.panel(0).1)).clamp(1, self.block_tiles())
+    }
+
+    /// The sums that wait for the chain, or those of a block that wait for the next slab, and a packed slab.
     fn scratch_parts(&self, simd: Simd) -> [usize; 2] {
         let (slabs, width) = (self.slabs(simd), self.shape.panel(0).1);
-        let tiles = if slabs == 1 { 1 } else { self.block_tiles() };
+        let tiles = if slabs == 1 { self.chain_tiles() } else { self.block_tiles() };
         let slab = self.unpacked.as_ref().map_or(0, |_| self.shape.depth.div_ceil(slabs));
         [tiles * TILE_ROWS * width, slab * width]
     }
@@ -185,7 +193,7 @@ impl Gemm {
         let tiles = task.rows.len().div_ceil(TILE_ROWS);
         // A tile of one or two rows would wait for its loads, so the rows are shared evenly.
         let (short, taller) = (task.rows.len() / tiles, task.rows.len() % tiles);
-        let slabs = self.slabs(simd);
+        let (slabs, chain_tiles) = (self.slabs(simd), self.chain_tiles());
         let next = |panel: usize, slab: usize| {
             let (panel, rows) =
                 (panel + (slab + 1) / slabs, share(depth, slabs, (slab + 1) % slabs));
@@ -209,18 +217,18 @@ impl Gemm {
                 let mut upcoming =
                     later[..later.len().min(b.len())].chunks(b.len().div_ceil(tiles));
                 let runs = runs.map(|runs| (runs, runs.count.div_ceil(tiles)));
+                let (mut waiting, mut top) = (0, 0);
                 for tile in 0..tiles {
                     let (row, rows) =
                         (tile * short + tile.min(taller), short + usize::from(tile < taller));
-                    let sums =
-                        &mut sums[if slabs == 1 { 0 } else { row * width }..][..rows * width];
-                    let block = Block {
-                        rows: first_row + row..first_row + row + rows,
+                    let sums = &mut sums[if slabs == 1 { 0 } else { top * width }..];
+                    let block = |top: usize| Block {
+                        rows: first_row + top..first_row + row + rows,
                         columns: columns.clone(),
                     };
                     // The results that training keeps go to memory that is not in the cache.
                     if slab + 1 == slabs && self.unpacked.is_some() {
-                        target.prefetch(&block);
+                        target.prefetch(&block(row));
                     }
                     let product = Tile {
                         rows,
@@ -229,7 +237,7 @@ impl Gemm {
                         a: &a[row * a_stride + ks.start..],
                         a_stride,
                         b,
-                        c: sums,
+                        c: &mut sums[(row - top) * width..],
                         c_stride: width,
                         accumulate: slab > 0,
                         upcoming: upcoming.next().unwrap_or_default(),
@@ -238,9 +246,12 @@ impl Gemm {
                         Some((runs, each)) => simd.run(Fetching(product, runs.part(each, tile))),
                         None => simd.run(product),
                     }
-                    if slab + 1 < slabs {
+                    waiting += 1;
+                    if slab + 1 < slabs || waiting < chain_tiles && tile + 1 < tiles {
                         continue;
                     }
+                    let block = block(top);
+                    (waiting, top) = (0, row + rows);
                     // SAFETY: the block lies in this task's own batch, rows and panels.
                     unsafe { self.chain.run(simd, reads, (sums, width), registers, block, target) };
                 }

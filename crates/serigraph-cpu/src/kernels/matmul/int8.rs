@@ -32,6 +32,13 @@ const MULTIPLY_ADDS_PER_ELEMENT: usize = 64;
 /// The columns that go to the chain together, which are whole panels.
 const CHAIN_COLUMNS: usize = 384;
 
+/// Shallow or narrow tiles go to it several at a time, while their sums and their rows each take at
+/// most so many words.
+const STRIP_WORDS: usize = 3 << 10;
+const STRIP_TILES: usize = 8;
+
+type Strip<'a> = smallvec::SmallVec<[IntegerRow<'a>; STRIP_TILES * TILE_ROWS]>;
+
 /// How to read an operand's bytes.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Coding {
@@ -118,7 +125,20 @@ impl IntegerGemm {
         (SLAB_WORDS / self.shape.span(0..1).len()).clamp(1, SLAB_PANELS.min(self.shape.count()))
     }
 
-    /// A tile's rows of sums, the chain's registers, the columns' zero points and biases, the rows
+    /// The words of a row of sums, and of a row that is copied.
+    fn row_words(&self) -> [usize; 2] {
+        let lines = self.shape.quads().div_ceil(WORDS_PER_CACHE_LINE);
+        [self.shape.padded_columns().min(CHAIN_COLUMNS), lines.saturating_mul(WORDS_PER_CACHE_LINE)]
+    }
+
+    /// The rows that go to the chain together, which are whole tiles.
+    fn strip_rows(&self) -> usize {
+        let [sums, copied] = self.row_words();
+        let most = STRIP_TILES.min(self.rows().div_ceil(TILE_ROWS));
+        (STRIP_WORDS / TILE_ROWS / sums.max(copied)).clamp(1, most) * TILE_ROWS
+    }
+
+    /// A strip's rows of sums, the chain's registers, the columns' zero points and biases, the rows
     /// that are copied, and the places of windows. Whole cache lines keep the next thread's scratch aligned.
     fn scratch_parts(&self, simd: Simd) -> [usize; 5] {
         let places = match &self.left {
@@ -127,14 +147,12 @@ impl IntegerGemm {
                 TapOffsets::floats(sliding, self.rows().min(BLOCK_TILES * TILE_ROWS))
             }
         };
+        let [sums, copied] = self.row_words().map(|words| words.saturating_mul(self.strip_rows()));
         [
-            TILE_ROWS * self.shape.padded_columns().min(CHAIN_COLUMNS),
+            sums,
             self.chain.as_ref().map_or(0, |chain| chain.scratch_floats(simd)),
             2 * self.slab_panels() * self.shape.width,
-            self.shape
-                .quads()
-                .div_ceil(WORDS_PER_CACHE_LINE)
-                .saturating_mul(TILE_ROWS * WORDS_PER_CACHE_LINE),
+            copied,
             places,
         ]
         .map(|len| len.div_ceil(WORDS_PER_CACHE_LINE).saturating_mul(WORDS_PER_CACHE_LINE))
@@ -254,7 +272,8 @@ impl IntegerGemm {
         scratch: &mut [f32],
         destination: &Destination<'_>,
     ) {
-        let (shape, quads) = (self.shape, self.shape.quads());
+        let (shape, height, [c_stride, room_words]) =
+            (self.shape, self.strip_rows(), self.row_words());
         let [sums, registers, zeros, staged, places] = carve(scratch, self.scratch_parts(simd));
         let (zeros, biases) =
             bytemuck::cast_slice_mut(zeros).split_at_mut(self.slab_panels() * shape.width);
@@ -270,8 +289,7 @@ impl IntegerGemm {
         let (all, first_row) = (self.rows(), task.batch * self.rows());
         let all = first_row + task.tiles.start * TILE_ROWS
             ..first_row + all.min(task.tiles.end * TILE_ROWS);
-        let (c_stride, panel_words) =
-            (shape.padded_columns().min(CHAIN_COLUMNS), shape.span(0..1).len());
+        let (chain_panels, panel_words) = (CHAIN_COLUMNS / shape.width, shape.span(0..1).len());
         let affine =
             self.affine.each_ref().map(|row| row.as_ref().map_or(&[][..], |row| row.row(reads, 0)));
         let varies = |zeros: &Matrix| zeros.rows.dims().iter().any(|dim| dim.stride != 0);
@@ -285,29 +303,31 @@ impl IntegerGemm {
                     Some((TapOffsets::new(sliding, block.clone(), places), top))
                 }
             };
-            for first in block.clone().step_by(TILE_ROWS) {
-                let rows = first..block.end.min(first + TILE_ROWS);
-                let (mut a, staged) =
-                    ([IntegerRow::default(); TILE_ROWS], bytemuck::cast_slice_mut(staged));
-                let rooms =
-                    staged.chunks_exact_mut(quads.next_multiple_of(WORDS_PER_CACHE_LINE) * QUAD);
-                for ((a, row), room) in a.iter_mut().zip(rows.clone()).zip(rooms) {
+            for first in block.clone().step_by(height) {
+                let rows = first..block.end.min(first + height);
+                let mut a = Strip::new();
+                if let Some(zero) = shared_zero.filter(|_| zeros.is_empty()) {
+                    self.rows_in_place(reads, rows.clone(), zero, &mut a);
+                }
+                let rooms = bytemuck::cast_slice_mut(staged).chunks_mut(room_words * QUAD);
+                for (row, room) in (first + a.len()..rows.end).zip(rooms) {
                     let zero =
                         shared_zero.unwrap_or_else(|| self.codings[0].zero(reads, row, 0, false));
-                    *a = self.row(
+                    let source = reads[self.left_slot()];
+                    a.push(self.row(
                         simd,
-                        reads[self.left_slot()],
+                        source,
                         (row, zero),
                         places.as_ref(),
                         room,
                         !zeros.is_empty(),
-                    );
+                    ));
                 }
-                for start in task.panels.clone().step_by(CHAIN_COLUMNS / shape.width) {
-                    let panels = start..task.panels.end.min(start + CHAIN_COLUMNS / shape.width);
+                for start in task.panels.clone().step_by(chain_panels) {
+                    let panels = start..task.panels.end.min(start + chain_panels);
                     let (number, columns) = (start - task.panels.start, shape.columns_of(panels));
                     let mut tile = IntegerTile {
-                        a: &a[..rows.len()],
+                        a: &a,
                         shape,
                         columns: simd.padded(columns.len()),
                         b: &slab[number * panel_words..],
@@ -339,6 +359,28 @@ impl IntegerGemm {
                     }
                 }
             }
+        }
+    }
+
+    /// Adds as many of `rows` as can be read where they lie, evenly spaced.
+    #[inline]
+    fn rows_in_place<'a>(
+        &self,
+        reads: &[&'a [u8]],
+        rows: Range<usize>,
+        zero: i32,
+        a: &mut Strip<'a>,
+    ) {
+        let (IntegerRows::Matrix(matrix), false) = (&self.left, self.codings[0].signed) else {
+            return;
+        };
+        let (source, stride, len) =
+            (reads[matrix.slot], matrix.row_stride(), self.shape.quads() * QUAD);
+        let mut start = matrix.at(rows.start, 0);
+        for _ in 0..rows.len().min(matrix.even_rows(rows.start)) {
+            let Some(bytes) = source.get(start..start + len) else { return };
+            a.push(IntegerRow { bytes, zero, sum: 0 });
+            start = start.wrapping_add_signed(stride);
         }
     }
 

@@ -22,7 +22,7 @@ pub(super) const WORDS_PER_CACHE_LINE: usize = 16;
 const LINE_BYTES: usize = size_of::<[i32; WORDS_PER_CACHE_LINE]>();
 
 /// A row of the left matrix, as unsigned integers.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct IntegerRow<'a> {
     /// Whole quads.
     pub(crate) bytes: &'a [u8],
@@ -33,7 +33,7 @@ pub(crate) struct IntegerRow<'a> {
 
 /// `c = (a - a's zeros) · (b - b's zeros) + biases`, where `b` is some packed panels. Sums wrap.
 pub(crate) struct IntegerTile<'a> {
-    /// 1 to [`TILE_ROWS`].
+    /// They go through each panel [`TILE_ROWS`] at a time.
     pub(crate) a: &'a [IntegerRow<'a>],
     pub(crate) shape: PanelShape,
     /// Those of all the panels, in whole vectors.
@@ -108,10 +108,11 @@ impl IntegerTile<'_> {
         let (lanes, quads) = (dots.isa().i32().len(), self.shape.quads());
         assert!(self.a.iter().all(|row| row.bytes.len() >= quads * QUAD));
         let (mut rest, rows) = (self.b, self.shape.packed_rows());
+        let lines = quads * self.a.len().div_ceil(TILE_ROWS);
         for column in (0..self.columns).step_by(self.shape.width) {
             let width = self.shape.width.min(self.columns - column);
             let b = rest.split_off(..rows * width).expect("it has its panels");
-            let fetched = self.upcoming.len().min(quads * WORDS_PER_CACHE_LINE);
+            let fetched = self.upcoming.len().min(lines * WORDS_PER_CACHE_LINE);
             let upcoming = self.upcoming.split_off(..fetched).filter(|own| !own.is_empty());
             let panel = Panel { column, b, fetch: upcoming.unwrap_or(b).as_ptr().cast() };
             match width / lanes {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::transpose::{Layout, Word};
+use super::transpose::{LINE, Layout, Word};
 use crate::kernels::Scheduler;
 use crate::kernels::scheduler::{Shared, share};
 use crate::matrix::Matrix;
@@ -45,12 +45,15 @@ impl Copy {
             for (number, part) in self.parts.iter().enumerate() {
                 let (source, columns) = (reads[part.slot].as_chunks::<SIZE>().0, part.columns);
                 let block_rows = part.rows.len() / self.blocks;
-                // The shares rotate, so that parts of one row do not all fall to the first task.
-                let rows = share(part.rows.len(), tasks, (task + number) % tasks);
-                let (mut block, mut within) = (rows.start / block_rows, rows.start % block_rows);
-                // The rows of a transposed source are moved many at a time.
+                // The rows of a transposed source are moved many at a time, so a task takes whole
+                // squares. Otherwise each would read every line of the source.
                 let inner = part.rows.dims().last().filter(|inner| inner.stride == 1);
                 let inner = inner.filter(|_| columns.stride > 1).map_or(1, |inner| inner.len);
+                let side = if inner < NARROW { 1 } else { inner.min(LINE) };
+                // The shares rotate, so that parts of one row do not all fall to the first task.
+                let own = share(part.rows.len().div_ceil(side), tasks, (task + number) % tasks);
+                let rows = own.start * side..part.rows.len().min(own.end * side);
+                let (mut block, mut within) = (rows.start / block_rows, rows.start % block_rows);
                 let mut row = rows.start;
                 while columns.len <= NARROW && inner == 1 && row < rows.end {
                     // Rows of one block follow one another, and single ones lie a block apart.

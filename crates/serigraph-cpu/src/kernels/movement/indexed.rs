@@ -39,7 +39,7 @@ pub(crate) struct Addresses {
 }
 
 impl Addresses {
-    fn block(&self) -> usize {
+    pub(super) fn block(&self) -> usize {
         BLOCK.min(self.picks.len().next_multiple_of(8))
     }
 
@@ -49,7 +49,7 @@ impl Addresses {
     }
 
     /// The distance from an outer place to each of some `picks`, which are a block at most.
-    fn offsets<'a>(
+    pub(super) fn offsets<'a>(
         &self,
         simd: Simd,
         reads: &[&[u8]],
@@ -97,7 +97,7 @@ impl Addresses {
     }
 
     /// Calls `visit` with each of some outer places: its number, and its position in the table.
-    fn for_each_place(&self, places: Range<usize>, mut visit: impl FnMut(usize, usize)) {
+    pub(super) fn for_each_place(&self, places: Range<usize>, mut visit: impl FnMut(usize, usize)) {
         let mut number = places.start;
         for_each_run(&self.outer, self.start, places, |first, run| {
             for at in 0..run.len {

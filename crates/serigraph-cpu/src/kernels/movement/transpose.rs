@@ -4,7 +4,7 @@
 pub(crate) type Word = [u8; 4];
 
 /// The side of a square whose rows are whole cache lines.
-const LINE: usize = 16;
+pub(super) const LINE: usize = 16;
 
 /// A block of `lines` source lines of `len` elements, and the distances between lines on each side.
 #[derive(Clone, Copy)]

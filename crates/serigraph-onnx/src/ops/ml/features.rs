@@ -124,7 +124,12 @@ pub(super) fn encode(n: &mut Node<'_, '_>) -> Results {
 pub(super) fn one_hot(n: &mut Node<'_, '_>) -> Results {
     let (x, keys) = (n.input(0)?, required(n, &["cats_int64s"])?);
     let column = n.insert_axis(x, n.rank(x))?;
-    let found = n.formula([column, keys], |[x, keys]| x.like(keys).equals(keys))?;
+    // Floats compare soonest, and rounding brings no other integer to a small one.
+    let are_small =
+        n.known(keys)?.scalars().all(|key| key.to_i128().abs() < 1 << f32::MANTISSA_DIGITS);
+    let dtype = if are_small { DType::F32 } else { DType::I64 };
+    let found =
+        n.formula([column, keys], |[x, keys]| x.like(keys).cast(dtype).equals(keys.cast(dtype)))?;
     let hot = n.cast(found, DType::F32)?;
     if n.flag("zeros", true) {
         return Ok(vec![hot]);
