@@ -10,7 +10,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 /// Each crate, lowest first, and the crates of ours that it may use.
-const LAYERS: [(&str, &str); 18] = [
+const LAYERS: [(&str, &str); 19] = [
     ("serigraph-core", ""),
     ("serigraph-options", "core"),
     ("serigraph-engine-options", "core options"),
@@ -41,6 +41,7 @@ const LAYERS: [(&str, &str); 18] = [
     ),
     ("serigraph-io", "serigraph"),
     ("serigraph-cli", "train runtime cluster serigraph io"),
+    ("serigraph-python", "runtime serigraph io cli"),
 ];
 
 /// The five foundation crates, and the graph that two of them use.

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Its stack, and its heap before a model is opened.
 const OWN_BYTES: u64 = 1 << 20;
@@ -14,21 +14,22 @@ const USUAL_CODE_BYTES: u64 = 16 << 20;
 /// and devices. This is the part that is counted, in percent.
 const USED_CODE: u64 = 73;
 
-/// What a request to the hub leaves resident: the code of TLS, and the heap of the certificates.
-const HUB_BYTES: u64 = 4 << 20;
+/// What a request to the hub leaves resident: the code of TLS, and the heap of the certificates. It
+/// counts even offline, so that a budget holds either way.
+pub(crate) const HUB_BYTES: u64 = 4 << 20;
 
-static USES_HUB: AtomicBool = AtomicBool::new(false);
+static FURTHER_BYTES: AtomicU64 = AtomicU64::new(0);
 
-/// Adds that to the baseline. It counts even offline, so that a budget holds either way.
-pub(crate) fn count_hub() {
-    USES_HUB.store(true, Ordering::Relaxed);
+/// Adds to the baseline.
+pub(crate) fn count(bytes: u64) {
+    FURTHER_BYTES.fetch_add(bytes, Ordering::Relaxed);
 }
 
 /// What the process may hold without a model. It must first be asked before any model is mapped. What it
 /// does hold varies from run to run, and a budget that a refusal named must work.
 pub(crate) fn baseline_bytes() -> u64 {
     static BYTES: LazyLock<u64> = LazyLock::new(from_mappings);
-    *BYTES + if USES_HUB.load(Ordering::Relaxed) { HUB_BYTES } else { 0 }
+    *BYTES + FURTHER_BYTES.load(Ordering::Relaxed)
 }
 
 fn from_mappings() -> u64 {

@@ -1,7 +1,6 @@
 //! The process as one rank of a job, which is all of it unless `mpirun` started several.
 
 use std::io::{self, ErrorKind, Write};
-use std::process::ExitCode;
 
 use clap::{Args, CommandFactory};
 use serigraph::options::ByteSize;
@@ -60,12 +59,12 @@ pub(crate) fn reports(cluster: &Cluster) -> Box<dyn Write> {
 }
 
 /// Tells the error, if there is one, once for all the ranks that have it.
-pub(crate) fn finish(outcome: Result<(), CliError>, cluster: &Cluster) -> ExitCode {
+pub(crate) fn finish(outcome: Result<(), CliError>, cluster: &Cluster) -> u8 {
     let error = match outcome {
-        Ok(()) => return ExitCode::SUCCESS,
+        Ok(()) => return 0,
         // A reader such as `head` has seen enough.
         Err(CliError::Report(error)) if error.kind() == ErrorKind::BrokenPipe => {
-            return ExitCode::SUCCESS;
+            return 0;
         }
         Err(error) => error,
     };
@@ -79,7 +78,7 @@ pub(crate) fn finish(outcome: Result<(), CliError>, cluster: &Cluster) -> ExitCo
     // One write, so that the lines of two ranks do not mix.
     let line = format!("error: {place}{error}\n");
     Ranks::of(cluster).report(&error.to_string(), || drop(io::stderr().write_all(line.as_bytes())));
-    ExitCode::FAILURE
+    1
 }
 
 /// Rank 0's `answer`, on every rank.

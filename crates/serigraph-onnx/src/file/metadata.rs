@@ -28,6 +28,10 @@ pub struct Metadata {
     pub model_version: i64,
     /// The model's description.
     pub doc_string: String,
+    /// The name of its main graph.
+    pub graph_name: String,
+    /// That graph's description.
+    pub graph_doc_string: String,
     /// The version of the ONNX file format.
     pub ir_version: i64,
     /// The version of each domain of operators that it imports. The standard one is `ai.onnx`.
@@ -57,6 +61,11 @@ impl Metadata {
                 4 => metadata.domain = text(field),
                 5 => metadata.model_version = field.number().unwrap_or_default(),
                 6 => metadata.doc_string = text(field),
+                7 => fields(field.body).for_each(|own| match own.tag {
+                    2 => metadata.graph_name = text(own),
+                    10 => metadata.graph_doc_string = text(own),
+                    _ => {}
+                }),
                 CUSTOM => {
                     let last = |tag| fields(field.body).filter(|own| own.tag == tag).last();
                     let [key, value] = [1, 2].map(|tag| last(tag).map(text).unwrap_or_default());
@@ -72,7 +81,11 @@ impl Metadata {
     pub(crate) fn held(&self) -> usize {
         let own = [&self.producer_name, &self.producer_version, &self.domain, &self.doc_string];
         let custom = self.custom.iter().flat_map(|(key, value)| [key, value]);
-        let texts = own.into_iter().chain(custom).chain(self.opsets.keys());
+        let texts = own
+            .into_iter()
+            .chain([&self.graph_name, &self.graph_doc_string])
+            .chain(custom)
+            .chain(self.opsets.keys());
         // A map's nodes may be less than half full.
         let entries = 3 * size_of::<[String; 2]>() * (self.custom.len() + self.opsets.len());
         entries + texts.map(|text| allocation(text.capacity())).sum::<usize>()

@@ -1,7 +1,11 @@
 //! Makes a model of a file: all the work that does not depend on the inputs' shapes.
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::io;
 use std::path::Path;
+
+use crate::file::mapped::map_open_file;
 
 use serigraph_core::TensorId;
 use serigraph_graph::{SharedBytes, Weights};
@@ -48,6 +52,19 @@ impl Model {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, OnnxError> {
         let path = path.as_ref();
         Self::parse(Source::new(decode::map(path)?), Some(path), format!("`{}`", path.display()))
+    }
+
+    /// As [`open`](Self::open), but the model file may be written to afterwards. It is copied to a
+    /// nameless file in the temporary folder, though its external data is not.
+    pub fn open_copy(path: impl AsRef<Path>) -> Result<Self, OnnxError> {
+        let (path, folder) = (path.as_ref(), serigraph_core::scratch::folder());
+        let original = decode::map(path)?;
+        let copy = tempfile::tempfile_in(&folder).and_then(|mut copy| {
+            io::copy(&mut File::open(path)?, &mut copy).and_then(|_| map_open_file(copy))
+        });
+        let copy = copy.map_err(|error| OnnxError::Write { path: folder, error })?;
+        original.check_unchanged()?;
+        Self::parse(Source::new(copy), Some(path), format!("`{}`", path.display()))
     }
 
     /// Parses a model that is held in memory and has no external data.

@@ -28,6 +28,14 @@ pub(crate) struct Depths {
     outputs: usize,
 }
 
+impl Session {
+    /// How many items a stream reads ahead of the one that runs, and runs ahead of its consumer.
+    #[doc(hidden)]
+    pub fn stream_depths(&self) -> [usize; 2] {
+        [self.depths.inputs, self.depths.outputs]
+    }
+}
+
 impl Depths {
     /// An item has all the inputs, so it gets the depth of the deepest, and likewise its outputs.
     pub(crate) fn new(

@@ -1,0 +1,71 @@
+"""Runs and fine-tunes ONNX models in the memory that you give it.
+
+    session = serigraph.Session("model.onnx", memory="64MiB")
+    outputs = session.run({"image": images})
+
+A program that was written for ONNX Runtime runs on `serigraph.onnxruntime`.
+"""
+
+from . import _native, _process, dtypes, errors, sharding
+from ._devices import Device, devices
+from ._model import Metadata, TensorSpec, download
+from ._native import Cancel, Executor
+from ._options import OptionInfo, SessionOptions
+from ._reports import Plan, Profile
+from ._session import Session
+from ._trainer import Optimizer, Outcome, Trainer
+from .errors import (
+    BudgetError,
+    CancelledError,
+    DeviceError,
+    DownloadError,
+    Error,
+    FileError,
+    InputError,
+    InternalError,
+    MissingFileError,
+    ModelError,
+    NotAModelError,
+    OptionsError,
+    TrainingError,
+    UnsupportedError,
+)
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "BudgetError",
+    "Cancel",
+    "CancelledError",
+    "Device",
+    "DeviceError",
+    "DownloadError",
+    "Error",
+    "Executor",
+    "FileError",
+    "InputError",
+    "InternalError",
+    "Metadata",
+    "MissingFileError",
+    "ModelError",
+    "NotAModelError",
+    "Optimizer",
+    "OptionInfo",
+    "OptionsError",
+    "Outcome",
+    "Plan",
+    "Profile",
+    "Session",
+    "SessionOptions",
+    "TensorSpec",
+    "Trainer",
+    "TrainingError",
+    "UnsupportedError",
+    "devices",
+    "download",
+    "dtypes",
+    "errors",
+    "sharding",
+]
+
+_process.watch()
