@@ -1,8 +1,11 @@
 """Takes items from an iterator before they are asked for."""
 
+import os
 import threading
 from collections.abc import Iterator
 from typing import TypeVar
+
+from .errors import Error
 
 T = TypeVar("T")
 
@@ -26,12 +29,16 @@ def ahead(items: Iterator[T], depth: int) -> Iterator[T]:
 
     # It may be waiting for an item that never comes, which must not keep the process alive.
     threading.Thread(target=make, name="serigraph-stream", daemon=True).start()
+    process = os.getpid()
     try:
         while not isinstance(entry := made.get(), StopIteration):
             if isinstance(entry, BaseException):
                 raise entry
             room.release()
             yield entry.pop()
+            if os.getpid() != process:
+                raise Error("a stream cannot go on in a forked child; start a new one there")
     finally:
-        closed.set()
-        room.release()
+        if os.getpid() == process:
+            closed.set()
+            room.release()

@@ -1,5 +1,6 @@
 """Makes arrays of what the extension cannot read as it is. It imports NumPy, so it comes late."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,16 @@ def _numbers(value: Any, dtype: str | None) -> NDArray[Any]:  # noqa: ANN401
     return array
 
 
+def _shared(tensor: Any) -> NDArray[Any]:  # noqa: ANN401
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        # DLPack drops a negation that PyTorch has put off, and NumPy does not read its bfloat16.
+        tensor = tensor.resolve_neg()
+        if tensor.dtype == torch.bfloat16:
+            return np.from_dlpack(tensor.view(torch.int16)).view(numpy_dtype("bfloat16"))
+    return np.from_dlpack(tensor)
+
+
 def dense(value: Any, what: str, dtype: str | None) -> NDArray[Any]:  # noqa: ANN401
     """`value` in row-major order and the host's byte order, copied only if it has to be."""
     try:
@@ -39,7 +50,7 @@ def dense(value: Any, what: str, dtype: str | None) -> NDArray[Any]:  # noqa: AN
         elif isinstance(value, list | tuple | range | int | float):
             array = _numbers(value, dtype)
         elif hasattr(value, "__dlpack__"):
-            array = np.from_dlpack(value)
+            array = _shared(value)
         else:
             array = np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

@@ -60,6 +60,20 @@ def located(model: Source) -> Source:
     return model
 
 
+def with_suffix(path: Path, suffix: str) -> Path:
+    """`path`, if it has the suffix. That keeps a slip from replacing a file of another kind."""
+    if not os.fspath(path).lower().endswith(suffix):
+        raise InputError(f"the name of this file must end in {suffix}, unlike `{os.fspath(path)}`")
+    return path
+
+
+def sizes_of(dims: Mapping[str, int]) -> dict[str, int]:
+    for axis, size in dims.items():
+        if not (hasattr(size, "__index__") and 0 <= size < 2**63):
+            raise InputError(f"axis `{axis}` cannot have the size {size!r}; give a whole number")
+    return dict(dims)
+
+
 def specs(described: Sequence[Any]) -> list[TensorSpec]:
     return [
         TensorSpec(name, dtype, None if shape is None else tuple(shape))

@@ -4,9 +4,34 @@ from typing import Any, TypeAlias, final
 
 from ._model import Array, Path, Source
 
+_Model: TypeAlias = Source | tuple[bytes, Path]
 _Values: TypeAlias = dict[str, Any]
 _Shapes: TypeAlias = Sequence[tuple[str, str, Sequence[int]]]
 _Outcome: TypeAlias = tuple[float, float | None, int, float | None, bool]
+
+__all__ = [
+    "VERSION",
+    "AxisSplit",
+    "Cancel",
+    "Executor",
+    "Options",
+    "Profile",
+    "Session",
+    "ShardTensorInfo",
+    "ShardingPlan",
+    "Trainer",
+    "after_fork_in_child",
+    "after_fork_in_parent",
+    "before_fork",
+    "command",
+    "convert_dtype",
+    "devices",
+    "download",
+    "dtype_members",
+    "panic",
+    "resave",
+    "set_main_thread",
+]
 
 VERSION: str
 
@@ -19,7 +44,7 @@ def devices() -> str: ...
 def download(reference: str) -> _Found: ...
 def dtype_members(vocabulary: str) -> list[tuple[str, int | None]]: ...
 def panic(message: str) -> None: ...
-def resave(model: Source, path: Path) -> None: ...
+def resave(model: _Model, path: Path) -> None: ...
 def set_main_thread(ident: int) -> None: ...
 
 @final
@@ -65,7 +90,7 @@ class Profile:
 class Session:
     def __new__(
         cls,
-        model: Source,
+        model: _Model,
         options: Options,
         executor: Executor | None,
         largest: Sequence[tuple[str, int]],
@@ -82,6 +107,7 @@ class Session:
         profile: Profile | None,
     ) -> list[Array]: ...
     def prepare(self, values: _Values, shapes: _Shapes) -> None: ...
+    def output_infos(self, shapes: _Shapes) -> list[tuple[str, list[int]]]: ...
     def plan(self, values: _Values, shapes: _Shapes, title: str) -> tuple[str, str, str]: ...
     def export(self, values: _Values, shapes: _Shapes, path: Path) -> None: ...
     def replace_weights(self, values: _Values) -> None: ...
@@ -92,7 +118,7 @@ class Session:
 class Trainer:
     def __new__(
         cls,
-        model: Source,
+        model: _Model,
         options: Options,
         executor: Executor | None,
         settings: Mapping[str, object],

@@ -167,9 +167,12 @@ class SessionOptions(_Group, Attributes):
     An enum is given by its name. `describe` lists them all.
     """
 
-    def __init__(self, **options: Unpack[Keywords]) -> None:
+    def __init__(self, *, device: str | None = None, **options: Unpack[Keywords]) -> None:
         super().__init__([_native.Options()], "")
-        for key, value in options.items():
+        self._update(device, options)
+
+    def _update(self, device: str | None, options: Mapping[str, object]) -> None:
+        for key, value in {**options, **({"deviceType": device} if device else {})}.items():
             self.set(key, value)
 
     @staticmethod
@@ -244,6 +247,5 @@ def merged(
     if not isinstance(options, SessionOptions | None):
         raise TypeError(f"`options` must be SessionOptions, not {type(options).__name__}")
     own = SessionOptions() if options is None else SessionOptions._of(options._cell[0])
-    for key, value in {**keywords, **({"deviceType": device} if device else {})}.items():
-        own.set(key, value)
+    own._update(device, keywords)
     return own._cell[0]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._json import parse
+from ._model import with_suffix
 
 if TYPE_CHECKING:
     from ._model import Path
@@ -57,10 +58,10 @@ class Profile:
         return dict(parse(self._native.to_json()))
 
     def save_trace(self, path: Path) -> None:
-        """Writes the timeline as JSON that Perfetto opens."""
+        """Writes the timeline to a `.json` file that Perfetto opens."""
         import pathlib
 
-        pathlib.Path(path).write_bytes(self._native.to_trace())
+        pathlib.Path(with_suffix(path, ".json")).write_bytes(self._native.to_trace())
 
     def __repr__(self) -> str:
         return self._native.to_text().rstrip()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _native
 from ._ahead import ahead
 from ._json import parse
-from ._model import Metadata, TensorSpec, by_name, labelled, located, specs
+from ._model import Metadata, TensorSpec, by_name, labelled, located, sizes_of, specs, with_suffix
 from ._options import SessionOptions, merged
 from ._reports import Plan, Profile
 from .errors import InputError
@@ -54,7 +54,11 @@ class Session:
         threads and its budget. `largest` has the most that named axes will be, and the session is
         refused at once if that would not fit.
         """
-        own, model, sizes = merged(options, device, keywords), located(model), dict(largest or {})
+        own, model, sizes = (
+            merged(options, device, keywords),
+            located(model),
+            sizes_of(largest or {}),
+        )
         self._native = _native.Session(model, own, executor, list(sizes.items()), False)
         described = parse(self._native.description)
         self.inputs = specs(described["inputs"])
@@ -132,11 +136,8 @@ class Session:
 
     def export(self, path: Path, inputs: Inputs = None, /, **dims: int) -> None:
         """Compiles as `prepare` does, and writes an executable, whose name ends in `.serigraph`."""
-        # The extension keeps a slip from replacing the model.
-        if not os.fspath(path).lower().endswith(".serigraph"):
-            raise InputError(f"the name of an executable must end in .serigraph, unlike `{path}`")
         usual = None if self.options.compile_engine else 1
-        self._native.export(*self._outline(inputs, dims, usual), path)
+        self._native.export(*self._outline(inputs, dims, usual), with_suffix(path, ".serigraph"))
 
     def replace_weights(self, weights: Mapping[str, Any]) -> None:
         """Gives weights new values, under `constant_weights=False` or `updatable_named_buffers`."""
@@ -158,14 +159,12 @@ class Session:
         """The inputs that were given, and shapes for the others, whose open axes are `usual`."""
         values, shapes = by_name(inputs, self.inputs), []
         named = {axis for spec in self.inputs for axis in spec.shape or () if isinstance(axis, str)}
-        for axis, size in dims.items():
+        for axis in sizes_of(dims):
             if axis not in named:
                 known = ", ".join(sorted(named)) or "none"
                 raise InputError(
                     f"no input has an axis called `{axis}`; the named axes are: {known}"
                 )
-            if size < 0:
-                raise InputError(f"axis `{axis}` cannot have the size {size}; give 0 or more")
         batches = [count] if (count := self.options.batches_per_step) > 1 else []
         for name, dtype, shape in self.inputs:
             if name in values:

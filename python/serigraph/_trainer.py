@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from . import _native
 from ._json import parse
-from ._model import TensorSpec, by_name, located, specs
+from ._model import TensorSpec, by_name, located, specs, with_suffix
 from ._options import SessionOptions, merged
 from ._reports import Plan
 
@@ -136,12 +136,12 @@ class Trainer:
         return self._native.weight(name)
 
     def save(self, path: Path) -> None:
-        """Writes the model with its new weights, to a file that appears whole or not at all."""
-        self._native.save(path)
+        """Writes the model with its new weights, to an `.onnx` file, whole or not at all."""
+        self._native.save(with_suffix(path, ".onnx"))
 
     def checkpoint(self, path: Path, notes: Mapping[str, str] | None = None) -> None:
-        """Writes all that is needed to `resume`, with your own `notes`, as safetensors."""
-        self._native.checkpoint(path, dict(notes or {}))
+        """Writes what `resume` needs, with your own `notes`, to a `.safetensors` file."""
+        self._native.checkpoint(with_suffix(path, ".safetensors"), dict(notes or {}))
 
     def resume(self, path: Path, *, anyway: bool = False) -> dict[str, str]:
         """Goes on from a checkpoint, and gives its notes. `anyway` accepts a changed model."""

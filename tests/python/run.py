@@ -14,7 +14,7 @@ from pathlib import Path
 FOLDER = Path(__file__).resolve().parent
 REPOSITORY, PEERS = FOLDER.parent.parent, FOLDER.parent / "peers"
 
-TOOLS = ["ml_dtypes", "mypy", "onnx", "onnxruntime", "pytest", "skl2onnx"]
+TOOLS = ["ml_dtypes", "mypy", "onnx", "onnx-ir", "onnxruntime", "pytest", "skl2onnx"]
 PROGRAMS = ["fastembed", "magika", "piper-tts", "rapidocr"]
 VARIABLES = {
     "HF_HUB_CACHE": str(PEERS / ".cache" / "hub"),

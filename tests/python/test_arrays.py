@@ -66,6 +66,14 @@ def test_every_type_comes_back(name):
         np.testing.assert_array_equal(session.run(given)["y"], expected.T, strict=True)
 
 
+def test_pytorchs_tensors_keep_their_values():
+    torch = pytest.importorskip("torch")
+    negated = torch.tensor([[1 - 2j, 1 + 3j]]).conj().imag
+    assert serigraph.Session(RELU).run(negated)["y"].tolist() == [[2, 0]]
+    session = serigraph.Session(parse("g (bfloat16[2] x) => (bfloat16[2] y) { y = Neg(x) }"))
+    assert session.run(torch.tensor([1.5, -2]).bfloat16())["y"].tolist() == [-1.5, 2]
+
+
 def test_a_scalar_stays_one():
     session = serigraph.Session(parse("g (int64 x) => (int64 y) { y = Neg(x) }"))
     for given in [3, 3.0, np.int64(3), np.array(3), np.array(3, ">i8")]:

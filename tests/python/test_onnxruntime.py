@@ -115,7 +115,37 @@ def state(ort):
     return ort.capi.onnxruntime_pybind11_state
 
 
+def undeclared(rows):
+    model = onnx.load_from_string(
+        parse(f"g (float[{rows}, 3] x) => (y, int64[A] z) {{ y = Transpose(x) z = Shape(x) }}")
+    )
+    if rows == "N":
+        model.graph.output.pop()
+    return model.SerializeToString()
+
+
+def with_allocator(ort):
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    return ort.create_and_register_allocator(memory, ort.OrtArenaCfg(0, -1, -1, -1))
+
+
+SCALAR = parse("g (float[1, 2] x, float s) => (float[1, 2] y) { y = Mul(x, s) }")
+
 CASES = {
+    "scalar in a shape": lambda ort: [
+        ort.InferenceSession(SCALAR).run(None, {"x": X, "s": s}) for s in [X[0, :1], [3]]
+    ],
+    "undeclared outputs": lambda ort: [
+        signature(ort.InferenceSession(undeclared(it))) for it in ["N", 2]
+    ],
+    "names of a dict": lambda ort: ort.InferenceSession(RELU, {}).run({"y": 0}.keys(), {"x": X}),
+    "malformed providers": lambda ort: providers(
+        ort.InferenceSession(RELU, None, ["CPUExecutionProvider"], [])
+    ),
+    "all providers": lambda ort: ort.get_all_providers(),
+    "allocator": with_allocator,
     "signature": lambda ort: signature(ort.InferenceSession(MODEL)),
     "metadata": lambda ort: metadata(ort.InferenceSession(MODEL)),
     "all outputs": lambda ort: ort.InferenceSession(MODEL).run(None, FEED),
@@ -203,6 +233,7 @@ REFUSED |= {
 }
 
 
+@pytest.mark.filterwarnings("ignore:the session runs on the CPU")
 @pytest.mark.parametrize("name", CASES)
 def test_it_does_what_onnx_runtime_does(name):
     expected = outcome(CASES[name], onnxruntime)
@@ -228,9 +259,11 @@ def test_the_cuda_provider_asks_for_the_gpu(monkeypatch):
     assert session.get_providers() == ["CPUExecutionProvider"]
 
 
-def test_the_model_file_may_be_overwritten(tmp_path, digits, images):
-    path = tmp_path / "model.onnx"
-    path.write_bytes(digits.read_bytes())
+@pytest.mark.parametrize("more_bytes", [0, 1 << 20])
+def test_the_model_file_may_be_overwritten(tmp_path, digits, images, more_bytes):
+    path, model = tmp_path / "model.onnx", onnx.load(digits)
+    model.doc_string = " " * more_bytes
+    onnx.save(model, path)
     session = ours.InferenceSession(path)
     path.write_bytes(RELU)
     expected = onnxruntime.InferenceSession(digits).run(None, {"image": images})
@@ -245,6 +278,25 @@ def test_external_data_is_found_and_saved(tmp_path, digits, images):
     found = ours.InferenceSession(tmp_path / "a.onnx", options).run(None, {"image": images})
     expected = onnxruntime.InferenceSession(tmp_path / "b.onnx").run(None, {"image": images})
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+    options.optimized_model_filepath = str(tmp_path / "b.ort")
+    with pytest.raises(state(ours).NotImplemented, match="ort format"):
+        ours.InferenceSession(tmp_path / "a.onnx", options)
+    options = ours.SessionOptions()
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(tmp_path)
+    )
+    session = ours.InferenceSession((tmp_path / "a.onnx").read_bytes(), options)
+    np.testing.assert_array_equal(session.run(None, {"image": images}), found)
+
+
+def test_small_models_hold_no_descriptors(child):
+    code = """
+        import resource, serigraph.onnxruntime as ort
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        print(len([ort.InferenceSession("relu.onnx") for _ in range(100)]))
+    """
+    assert child(code) == "100"
 
 
 def test_terminate_stops_a_run_in_progress():
@@ -290,8 +342,9 @@ def test_profiling_writes_a_trace(tmp_path):
 
 
 WHOSE = """
-    import importlib.metadata, multiprocessing
+    import importlib.metadata, multiprocessing, sys
     {install}
+    sys.path.insert(0, "vendored")
     import onnxruntime
     from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
@@ -309,7 +362,9 @@ WHOSE = """
 
 @pytest.mark.parametrize("has_real", [True, False])
 @pytest.mark.parametrize("way", ["script", "install"])
-def test_the_import_gives_serigraph_in_children_too(child, way, has_real):
+def test_the_import_gives_serigraph_in_children_too(child, way, has_real, tmp_path):
+    (tmp_path / "vendored").mkdir()
+    (tmp_path / "vendored" / "onnxruntime.py").write_text("raise SystemExit('another runtime')")
     python = {} if has_real else {"python": os.environ["BARE_PYTHON"]}
     install = "if __name__ == '__main__': import serigraph.onnxruntime as ours; ours.install()"
     code = WHOSE.format(install=install if way == "install" else "")
@@ -325,6 +380,18 @@ def test_a_module_gets_its_arguments_and_its_own_children_get_serigraph(child, t
     )
     printed = child("", *LAUNCHER, "-m", "tool", "--flag")
     assert printed.splitlines() == ["__main__ ['--flag', 'script.py']", "serigraph.onnxruntime"]
+
+
+def test_a_scripts_main_module_outlasts_its_last_line(child):
+    code = """
+        import pickle, sys, threading
+        class Own:
+            pass
+        def later():
+            print(type(pickle.loads(pickle.dumps(Own()))), sys.argv)
+        threading.Timer(0.2, later).start()
+    """
+    assert child(code, *LAUNCHER) == "<class '__main__.Own'> ['script.py']"
 
 
 def test_installing_too_late_is_an_error():

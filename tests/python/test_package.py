@@ -19,9 +19,9 @@ from conftest import DIGITS
 REPOSITORY = Path(__file__).resolve().parents[2]
 
 
-def command(*arguments, launcher=()):
+def command(*arguments):
     program = Path(os.environ["BARE_PYTHON"]).with_name("serigraph")
-    return subprocess.run([*launcher, program, *arguments], capture_output=True, text=True)
+    return subprocess.run([program, *arguments], capture_output=True, text=True)
 
 
 def test_it_needs_only_numpy_and_never_takes_onnx_runtimes_name(child):
@@ -51,8 +51,7 @@ def test_the_command_runs_and_keeps_its_exit_statuses(digits, images, tmp_path):
 
 def test_the_commands_least_budget_covers_the_interpreter(digits):
     run = ["bench", digits, "--no-cache", "--json", "--memory"]
-    least = re.search(r"--memory (\d+)|(\d+) bytes", command(*run, "1MiB").stderr)
-    budget = int(least[1] or least[2])
+    budget = int(re.search(r"would do is (\d+) bytes", command(*run, "1MiB").stderr)[1])
     assert json.loads(command(*run, str(budget)).stdout)["measured_peak_bytes"] <= budget
 
 

@@ -90,6 +90,21 @@ def test_a_child_that_is_forked_beside_running_threads_works(child, options):
     assert child(PRELUDE + code) == "done"
 
 
+def test_a_stream_is_refused_in_a_forked_child_and_goes_on_in_its_parent(child):
+    code = """
+        stream = session.stream([short] * 9)
+        next(stream)
+        if (pid := os.fork()) == 0:
+            try:
+                list(stream)
+            except serigraph.Error:
+                os._exit(0)
+            os._exit(1)
+        print(os.waitpid(pid, 0)[1], len(list(stream)))
+    """
+    assert child(PRELUDE + code) == "0 8"
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_pool_of_processes_takes_a_session(child, method):
     code = f"""

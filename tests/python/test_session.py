@@ -172,5 +172,7 @@ def test_a_trainer_learns_resumes_and_saves(digits, images, tmp_path):
     first.save(tmp_path / "odd.onnx")
     (logits,) = onnxruntime.InferenceSession(tmp_path / "odd.onnx").run(None, {"image": x})
     assert first.evaluate(x, odd).accuracy == (logits.argmax(1) == odd).mean()
+    with pytest.raises(serigraph.InputError, match="must end in"):
+        first.checkpoint(tmp_path / "odd.onnx")
     with pytest.raises(serigraph.InputError, match="class 7"):
         first.step(x, odd * 7)

@@ -428,3 +428,14 @@ fn a_weighted_sum_of_picks_is_one_step() {
         assert_eq!(t.kernels(), ["WeightedSum"]);
     }
 }
+
+#[test]
+fn a_long_weighted_sum_takes_the_reduction_that_keeps_its_digits() {
+    let mut t = Test::default();
+    let (table, index, weights) =
+        (t.input(F32, &[128]), t.input(I8, &[5000]), t.input(F32, &[5000]));
+    let picked = t.b.push(Op::Gather { axis: 0 }, &[table, index]).unwrap();
+    let terms = t.b.binary(BinaryOp::Mul, picked, weights).unwrap();
+    t.output(Op::Reduce { op: ReduceOp::Sum, axes: vec![0] }, &[terms]);
+    assert_eq!(t.kernels(), ["Gather", "Map", "Lines"]);
+}

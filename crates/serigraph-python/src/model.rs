@@ -15,7 +15,8 @@ use crate::call::call;
 use crate::error::Failure;
 
 pub(crate) enum Origin {
-    Bytes(PyBackedBytes),
+    /// With the folder of its external data, if it has one.
+    Bytes(PyBackedBytes, Option<PathBuf>),
     Path(PathBuf),
 }
 
@@ -29,8 +30,11 @@ impl ByteSource for Bytes {
 
 impl Origin {
     pub(crate) fn new(model: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if let Ok((bytes, folder)) = model.extract::<(Bound<'_, PyBytes>, PathBuf)>() {
+            return Ok(Self::Bytes(bytes.into(), Some(folder)));
+        }
         Ok(match model.cast::<PyBytes>() {
-            Ok(bytes) => Self::Bytes(bytes.clone().into()),
+            Ok(bytes) => Self::Bytes(bytes.clone().into(), None),
             Err(_) => Self::Path(model.extract()?),
         })
     }
@@ -39,8 +43,12 @@ impl Origin {
     /// overwritten afterwards.
     pub(crate) fn open(self, copies: bool) -> Result<(Model, Option<Executable>), Failure> {
         let model = match self {
-            Self::Bytes(bytes) => {
-                Model::from_source(Source::new(SharedBytes::new(Bytes(bytes))), "the data".into())
+            Self::Bytes(bytes, folder) => {
+                let (source, path) = (
+                    Source::new(SharedBytes::new(Bytes(bytes))),
+                    folder.map(|it| it.join("model.onnx")),
+                );
+                Model::from_source(source, path.as_deref(), "the data".into())
             }
             Self::Path(path) if Executable::is_at(&path) => {
                 let executable = Executable::open(path)?;

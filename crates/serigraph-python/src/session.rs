@@ -224,6 +224,17 @@ impl Session {
         self.outlined(values, shapes, |inputs| self.session.prepare(inputs).map(drop))
     }
 
+    /// The type and the shape of each output.
+    fn output_infos(
+        &self,
+        py: Python<'_>,
+        shapes: Shapes,
+    ) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
+        let infos =
+            self.outlined(&PyDict::new(py), shapes, |inputs| self.session.output_infos(inputs))?;
+        Ok(infos.iter().map(|info| (info.dtype().name(), info.shape().to_vec())).collect())
+    }
+
     /// The report as text, JSON and HTML.
     fn plan(
         &self,

@@ -3,18 +3,23 @@
 import os
 import runpy
 import sys
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 
 from ._install import STAND_IN, install
 
 USAGE = "usage: python -m serigraph.onnxruntime (SCRIPT.py | -m MODULE) [ARGUMENT ...]"
 
 
-def _enter(arguments: list[str]) -> None:
+def _enter(arguments: list[str]) -> ModuleType:
+    """Gives the program's `__main__`, which stays for its threads and its exit handlers."""
     install()
     # Any Python that the program starts gets Serigraph too.
     paths = filter(None, [STAND_IN, os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"], sys.argv[:] = os.pathsep.join(paths), arguments
+    sys.modules["__main__"] = ModuleType("__main__")
+    return sys.modules["__main__"]
 
 
 def main() -> int:
@@ -23,12 +28,14 @@ def main() -> int:
             print(USAGE, __doc__, sep="\n\n")
         case ["-m", module, *arguments]:
             _enter(["-m", *arguments])
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
-        case [script, *arguments] if Path(script).exists():
+            # This is what `python -m` calls. The public function would put the old `__main__` back.
+            runpy._run_module_as_main(module)  # type: ignore[attr-defined]
+        case [script, *arguments] if Path(script).is_file():
             if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
                 sys.path[0] = str(Path(script).resolve().parent)
-            _enter([script, *arguments])
-            runpy.run_path(str(Path(script).absolute()), run_name="__main__")
+            program, path = _enter([script, *arguments]), str(Path(script).absolute())
+            program.__file__, program.__loader__ = path, SourceFileLoader("__main__", path)
+            exec(compile(Path(path).read_bytes(), path, "exec"), vars(program))
         case [script, *_] if not script.startswith("-"):
             print(f"error: there is no script `{script}`", file=sys.stderr)
             return 2

@@ -57,6 +57,33 @@ def real_folders() -> list[str]:
     return list(spec.submodule_search_locations or []) if spec else []
 
 
+class _Installing:
+    """Installs Serigraph in the process that unpickles it, before that imports the program."""
+
+    def __init__(self, path: list[str]) -> None:
+        self._path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Until the child has its parent's path, it may find none of our modules.
+        code = f"import sys; sys.path[:] = path; import {OURS}; {OURS}.install()"
+        return exec, (code, {"path": self._path})
+
+
+def _reach_children() -> None:
+    """A child that is not forked gets its parent's `sys.path`, and what `multiprocessing` sends."""
+    from multiprocessing import spawn
+
+    if STAND_IN not in sys.path:
+        sys.path.insert(min(1, len(sys.path)), STAND_IN)
+    prepare = spawn.get_preparation_data
+
+    def prepare_and_install(name: str) -> dict[str, Any]:
+        data = prepare(name)
+        return {**data, OURS: _Installing(data["sys_path"])}
+
+    spawn.get_preparation_data = prepare_and_install
+
+
 def install() -> None:
     """Makes `import onnxruntime` give Serigraph, here and in `multiprocessing`'s children.
 
@@ -77,9 +104,7 @@ def install() -> None:
         ours.__path__.append(folder)
         ours.capi.__path__.append(os.path.join(folder, "capi"))  # noqa: PTH118
     sys.meta_path.append(_Metadata)
-    # A child that is spawned gets this list, and nothing else of this process.
-    if STAND_IN not in sys.path:
-        sys.path.insert(min(1, len(sys.path)), STAND_IN)
+    _reach_children()
 
 
 def neighbour(package: str, name: str) -> object:

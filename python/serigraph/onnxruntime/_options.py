@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .._options import SessionOptions as OwnOptions
 
 _OURS = "serigraph."
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+SAVED_FORMAT = "session.save_model_format"
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -104,8 +106,8 @@ class SessionOptions(_Settings):
         vars(self).update(_sizes={}, _initializers={})
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Sets the option of Serigraph's that follows "serigraph.". Other keys have no effect."""
-        if not key.startswith(_OURS):
+        """Sets the option of Serigraph's that follows "serigraph.". Most others do nothing."""
+        if not key.startswith(_OURS) and key not in (DATA_FOLDER, SAVED_FORMAT):
             no_effect(f"the session's entry `{key}`")
         self._entries[key] = value
 

@@ -19,8 +19,12 @@ def _has_gpu() -> bool:
 
 
 def get_all_providers() -> list[str]:
-    """The providers that Serigraph has, whether or not this machine can use them."""
-    return [CUDA, CPU]
+    """The providers that ONNX Runtime knows of, against which programs check a name."""
+    others = (
+        "MIGraphX OpenVINO Dnnl VitisAI QNN Nnapi VSINPU Js CoreML Dml Rknpu WebNN WebGpu Xnnpack "
+        "CANN Azure"
+    )
+    return [f"{name}ExecutionProvider" for name in ["Tensorrt", "CUDA", *others.split(), "CPU"]]
 
 
 def get_available_providers() -> list[str]:
@@ -53,10 +57,19 @@ def _pairs(providers: Providers, options: ProviderOptions) -> list[tuple[str, Ma
     return pairs
 
 
-def usable(providers: Providers, options: ProviderOptions) -> dict[str, dict[str, str]]:
+def usable(
+    providers: Providers, options: ProviderOptions, falls_back: bool
+) -> dict[str, dict[str, str]]:
     """The providers that a session would have, best first. Any other gets a warning."""
+    try:
+        pairs = _pairs(providers, options)
+    except ValueError as error:
+        if not falls_back:
+            raise
+        warnings.warn(f"the session runs on the CPU, since {error}", stacklevel=3)
+        pairs = []
     found: dict[str, dict[str, str]] = {}
-    for name, own in _pairs(providers, options):
+    for name, own in pairs:
         # Looking for a GPU loads its driver.
         if name == CPU or name in get_available_providers():
             found.setdefault(name, {str(key): str(value) for key, value in own.items()})

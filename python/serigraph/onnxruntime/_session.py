@@ -14,7 +14,8 @@ from .._json import parse
 from .._model import Metadata, TensorSpec, labelled, specs
 from .._reports import Profile
 from ._errors import translated
-from ._options import RunOptions, SessionOptions
+from ._inference import completed
+from ._options import DATA_FOLDER, SAVED_FORMAT, RunOptions, SessionOptions
 from ._providers import CPU, CUDA, ProviderOptions, Providers, usable
 from ._settings import no_effect, shared_executor
 from ._values import IOBinding, OrtValue, type_name
@@ -70,7 +71,7 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
-        if not isinstance(sess_options, SessionOptions | None):
+        if sess_options and not isinstance(sess_options, SessionOptions):
             raise TypeError(f"`sess_options` must be SessionOptions, not {type(sess_options)}")
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
@@ -81,11 +82,16 @@ class InferenceSession:
         self._profile = Profile() if self._sess_options.enable_profiling else None
         self._profiling_start_time_ns = time.time_ns()
         self._sizes = dict(self._sess_options._sizes)
-        self._open(usable(providers, provider_options))
+        self._open(usable(providers, provider_options, self._enable_fallback))
 
     def _build(self, providers: dict[str, dict[str, str]]) -> _native.Session:
-        theirs, model = self._sess_options, self._model_path or self._model_bytes or b""
-        options = theirs._own()
+        theirs = self._sess_options
+        model: Source | tuple[bytes, str] = self._model_path or self._model_bytes or b""
+        if isinstance(model, bytes) and DATA_FOLDER in theirs._entries:
+            model = model, theirs._entries[DATA_FOLDER]
+        options, copy = theirs._own(), os.fspath(theirs.optimized_model_filepath)
+        if copy and (copy.endswith(".ort") or theirs._entries.get(SAVED_FORMAT) == "ORT"):
+            raise errors.UnsupportedError("Serigraph cannot write the .ort format; save as .onnx")
         if next(iter(providers)) == CUDA:
             _use_gpu(options, providers[CUDA])
         for key in providers[CPU]:
@@ -94,8 +100,8 @@ class InferenceSession:
         # ONNX Runtime reads the file at once, so a program may write another model over it.
         session = _native.Session(model, options._cell[0], executor, [], True)
         session.replace_weights(theirs._initializers)
-        if theirs.optimized_model_filepath:
-            _native.resave(model, theirs.optimized_model_filepath)
+        if copy:
+            _native.resave(model, copy)
         return session
 
     def _open(self, providers: dict[str, dict[str, str]]) -> None:
@@ -118,34 +124,46 @@ class InferenceSession:
         for name in own:
             if name not in declared:
                 self._sequences.get(name.rpartition(".")[0], []).append(name)
+        self._inputs = [self._fixed(spec) for spec in specs(described["inputs"])]
+        self._scalars = [spec.name for spec in self._inputs if spec.shape == ()]
         self._is_plain = not (self._labels or self._sequences or self._sizes)
+        self._outputs: list[TensorSpec] | None = None
         return None
+
+    def _fixed(self, spec: TensorSpec) -> TensorSpec:
+        axes = (
+            self._sizes.get(axis, axis) if isinstance(axis, str) else axis
+            for axis in spec.shape or ()
+        )
+        return spec._replace(shape=None if spec.shape is None else tuple(axes))
 
     def _node_arg(self, spec: TensorSpec) -> NodeArg:
         if keys := self._labels.get(spec.name, {}).get("keys"):
             key = "string" if isinstance(keys[0], str) else "int64"
             return NodeArg(spec.name, f"seq(map({key},tensor(float)))", [])
         kind = type_name(spec.dtype)
-        shape = [
-            self._sizes.get(axis, axis) if isinstance(axis, str) else axis
-            for axis in spec.shape or ()
-        ]
-        return NodeArg(spec.name, f"seq({kind})" if spec.name in self._sequences else kind, shape)
-
-    def _node_args(self, which: str) -> list[NodeArg]:
-        return [self._node_arg(spec) for spec in specs(self._described[which])]
+        return NodeArg(
+            spec.name,
+            f"seq({kind})" if spec.name in self._sequences else kind,
+            list(spec.shape or ()),
+        )
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must be given."""
-        return self._node_args("inputs")
+        return list(map(self._node_arg, self._inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        """The outputs, as the model declares them."""
-        return self._node_args("declared_outputs")
+        """The outputs, as the model declares them, or else as they can be inferred."""
+        if self._outputs is None:
+            declared = [self._fixed(spec) for spec in specs(self._described["declared_outputs"])]
+            self._outputs = completed(
+                self._sess, self._inputs, self._described["outputs"], declared
+            )
+        return list(map(self._node_arg, self._outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that a run may be given."""
-        return self._node_args("optional_inputs")
+        return list(map(self._node_arg, specs(self._described["optional_inputs"])))
 
     def get_modelmeta(self) -> ModelMetadata:
         """What the model says about itself."""
@@ -176,7 +194,7 @@ class InferenceSession:
         self, providers: Providers = None, provider_options: ProviderOptions = None
     ) -> None:
         """Opens the model again, for other providers."""
-        self._open(usable(providers, provider_options))
+        self._open(usable(providers, provider_options, self._enable_fallback))
 
     def enable_fallback(self) -> None:
         """Lets `set_providers` take the CPU, with a warning, where a GPU fails to open."""
@@ -195,6 +213,18 @@ class InferenceSession:
         """Runs the model, and gives the outputs of these names, or else all of them."""
         feed = input_feed if type(input_feed) is dict else dict(input_feed)
         names = output_names or self._output_names
+        if type(names) is not list and not isinstance(names, str):
+            names = list(names)
+        # ONNX Runtime takes a scalar in any shape.
+        for name in self._scalars:
+            if (
+                getattr(value := feed.get(name), "ndim", 0)
+                and value is not None
+                and value.size == 1
+            ):
+                feed = {**feed, name: value.reshape(())}
+            elif isinstance(value, list) and len(value) == 1:
+                feed = {**feed, name: value[0]}
         cancel = run_options._cancel if run_options else None
         profile = self._profile._native if self._profile else None
         try:
@@ -217,9 +247,11 @@ class InferenceSession:
         return labelled(arrays[name], self._labels[name]) if name in self._labels else arrays[name]
 
     def _check_sizes(self, feed: Mapping[str, Any]) -> None:
+        from .._arrays import dense
+
         for name, _, axes in self._described["inputs"] if self._sizes else ():
-            shape = getattr(feed.get(name), "shape", ())
-            for axis, size in zip(axes or (), shape() if callable(shape) else shape, strict=False):
+            shape = dense(feed.get(name, 0), f"input `{name}`", None).shape
+            for axis, size in zip(axes or (), shape, strict=False):
                 if self._sizes.get(axis, size) != size:
                     raise errors.InputError(
                         f"input `{name}` has {size} on the axis `{axis}`, "

@@ -74,6 +74,11 @@ def preload_dlls(
     no_effect("`preload_dlls`")
 
 
+def set_global_thread_pool_sizes(intra_op_num_threads: int, inter_op_num_threads: int) -> None:
+    """Has no effect, since the sessions share one pool anyway."""
+    no_effect("`set_global_thread_pool_sizes`")
+
+
 def get_version_string() -> str:
     """The same as `__version__`."""
     return VERSION

@@ -6,6 +6,9 @@ use serigraph_graph::{BinaryOp, Graph, Node, Op, ReduceOp, Value};
 use super::{Group, Lowering, Result, is_fast};
 use crate::kernels::{FastKernel, WeightedSum};
 
+/// The taps are added one by one, which would lose the digits of a longer sum.
+const MOST_TAPS: usize = 256;
+
 /// A sum over the leading axes of a gather's picks, each times a weight of its own.
 pub(super) struct Weighted<'g> {
     gather: &'g Node,
@@ -39,6 +42,7 @@ impl<'g> Weighted<'g> {
             let suits = sources[table.index()] == Source::Run
                 && is_fast(graph, gather)
                 && axes.iter().copied().eq(picks.clone().take(axes.len()))
+                && graph.shape(picked)[axis..][..axes.len()].iter().product::<usize>() <= MOST_TAPS
                 && lens.all(|(at, &len)| len == 1 || picks.contains(&at));
             suits.then_some(Self { gather, product, axis, summed: axes.len(), weights })
         })
@@ -72,7 +76,7 @@ impl Lowering<'_> {
         let taps = shape[axis..][..summed].iter().product();
         let kernel = FastKernel::WeightedSum(Box::new(WeightedSum { addresses, weights, taps }));
         self.finish(
-            Group { nodes: &[gather, product, node], anchor: Some(node) },
+            Group { nodes: &[gather, product, node], anchor: Some(gather) },
             kernel,
             reads,
             &order,

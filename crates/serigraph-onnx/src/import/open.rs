@@ -55,14 +55,19 @@ impl Model {
     }
 
     /// As [`open`](Self::open), but the model file may be written to afterwards. It is copied to a
-    /// nameless file in the temporary folder, though its external data is not.
+    /// nameless file in the temporary folder, or up to 1 MiB into memory. Its external data is not.
     pub fn open_copy(path: impl AsRef<Path>) -> Result<Self, OnnxError> {
         let (path, folder) = (path.as_ref(), serigraph_core::scratch::folder());
         let original = decode::map(path)?;
-        let copy = tempfile::tempfile_in(&folder).and_then(|mut copy| {
-            io::copy(&mut File::open(path)?, &mut copy).and_then(|_| map_open_file(copy))
-        });
-        let copy = copy.map_err(|error| OnnxError::Write { path: folder, error })?;
+        // A process may have hundreds of small models, and few descriptors.
+        let copy = if original.len() <= 1 << 20 {
+            SharedBytes::new(original.to_vec())
+        } else {
+            let copy = tempfile::tempfile_in(&folder).and_then(|mut copy| {
+                io::copy(&mut File::open(path)?, &mut copy).and_then(|_| map_open_file(copy))
+            });
+            copy.map_err(|error| OnnxError::Write { path: folder, error })?
+        };
         original.check_unchanged()?;
         Self::parse(Source::new(copy), Some(path), format!("`{}`", path.display()))
     }
@@ -156,9 +161,14 @@ impl Model {
 
 #[doc(hidden)]
 impl Model {
-    /// Parses `source`, and opens no file. `file` names it in a refusal.
-    pub fn from_source(source: Source, file: String) -> Result<Self, OnnxError> {
-        Self::parse(source, None, file)
+    /// Parses `source`. It opens no file, but for external data beside a `path`. `file` names it in a
+    /// refusal.
+    pub fn from_source(
+        source: Source,
+        path: Option<&Path>,
+        file: String,
+    ) -> Result<Self, OnnxError> {
+        Self::parse(source, path, file)
     }
 
     /// Whom files that hold its weights must be hidden from.

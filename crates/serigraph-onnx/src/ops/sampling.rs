@@ -283,48 +283,89 @@ fn roi_align(n: &mut Node<'_, '_>) -> Results {
     one(n.move_axis(pooled, 3, 1))
 }
 
-/// A table holds the greatest of every rectangle whose sides are powers of two, and four of those
-/// cover any bin. An empty bin gives zero.
+/// Where the bins of each box start and end on one axis of an image, as `[boxes, bins down, bins
+/// across]`, of which the other has size 1.
+type Bins = [Value; 2];
+
+/// An empty bin gives zero.
 fn max_roi_pool(n: &mut Node<'_, '_>) -> Results {
     let [x, boxes] = n.inputs()?;
-    let ([_, _, height, width], [count, _]) = (n.dims(x)?, n.dims(boxes)?);
+    let ([rows, _, height, width], [count, _]) = (n.dims(x)?, n.dims(boxes)?);
     n.required("pooled_shape")?;
     let (boxes, bins) = (n.expect("rois", boxes, &[count, 5])?, setting(n, "pooled_shape", 2, 1)?);
     let row = n.at(boxes, 1, 0)?;
-    let row = n.formula([row], |[row]| row.cast(DType::I64).reshape(&[count, 1, 1]))?;
-    let (mut table, mut indices, mut empty) = (n.move_axis(x, 1, 3)?, vec![row], Vec::new());
-    for (axis, len) in [height, width].into_iter().enumerate() {
-        let (place, room) = (2 * axis + 1, len.max(1));
-        let mut levels = vec![n.fit_axis(table, place, room)?];
-        for level in 0..room.ilog2() as usize {
+    let row = n.cast(row, DType::I64)?;
+    let mut edges = |axis: usize, len: usize| {
+        let [start, end] = box_sides(n, boxes, 2 - axis)?;
+        let bin = n.positions(n.dtype(start), bins[axis], axis + 1, 3)?;
+        n.formulas([start, end, bin], |[start, end, bin]| {
+            let [start, end] = [start, end].map(|side| (side.abs() + 0.5).floor() * side.sign());
+            let size = (end - start + 1).max(1) / bins[axis] as f64;
+            [(bin * size).floor(), ((bin + 1) * size).unary(UnaryOp::Ceil)]
+                .map(|edge| (edge + start).clamp(0, len as f64))
+        })
+    };
+    let edges = [edges(0, height)?, edges(1, width)?];
+    // Each way holds about so many images.
+    let levels = height
+        .checked_ilog2()
+        .zip(width.checked_ilog2())
+        .map(|(down, across)| (down + 1) * (across + 1));
+    let y = match levels.is_some_and(|levels| {
+        rows.saturating_mul(2 * levels as usize) < count.saturating_mul(bins[0])
+    }) {
+        true => greatest_by_table(n, x, row, edges)?,
+        false => greatest_by_masks(n, x, row, edges)?,
+    };
+    one(n.formula([y], |[y]| y.unless(y.equals(f64::NEG_INFINITY), 0)))
+}
+
+/// Each axis in turn is masked to each bin and reduced.
+fn greatest_by_masks(n: &mut Node<'_, '_>, x: Value, row: Value, edges: [Bins; 2]) -> Built {
+    let mut y = n.take(x, 0, &[row])?;
+    for (axis, [low, high]) in (2..).zip(edges) {
+        let mut shape = [n.len(y, 0), 1, 1, 1, 1];
+        shape[axis] = n.len(low, axis - 1);
+        let at = n.positions(n.dtype(low), n.len(y, axis), axis + 1, 5)?;
+        let spread = n.insert_axis(y, axis)?;
+        y = n.formula([spread, low, high, at], |[spread, low, high, at]| {
+            let inside = at.ge(low.reshape(&shape)) & at.lt(high.reshape(&shape));
+            spread.unless(!inside, f64::NEG_INFINITY).reduce(ReduceOp::Max, &[axis + 1])
+        })?;
+        y = n.remove_axis(y, axis + 1)?;
+    }
+    Ok(y)
+}
+
+/// A table holds the greatest of every rectangle whose sides are powers of two, and four of those
+/// cover any bin.
+fn greatest_by_table(n: &mut Node<'_, '_>, x: Value, row: Value, edges: [Bins; 2]) -> Built {
+    let (mut table, mut indices) = (n.move_axis(x, 1, 3)?, vec![n.along(row, 0, 3)?]);
+    for (axis, [low, high]) in edges.into_iter().enumerate() {
+        let (place, len, mut levels) = (2 * axis + 1, n.len(x, axis + 2), vec![table]);
+        for level in 0..len.ilog2() as usize {
             let later = shifted(n, levels[level], place, 1 << level, true, f64::NEG_INFINITY)?;
             levels.push(n.formula([later], |[later]| later.max(levels[level]))?);
         }
         table = n.stack(&levels, place)?;
-        let [start, end] = box_sides(n, boxes, 2 - axis)?;
-        let bin = n.positions(n.dtype(start), bins[axis], axis + 1, 3)?;
-        let corner = n.positions(n.dtype(start), 2, axis, 5)?;
-        let [level, first, is_empty] = n.formulas([start, end, bin], |[start, end, bin]| {
-            let [start, end] = [start, end].map(|side| (side.abs() + 0.5).floor() * side.sign());
-            let size = (end - start + 1).max(1) / bins[axis] as f64;
-            let [low, high] = [(bin * size).floor(), ((bin + 1) * size).unary(UnaryOp::Ceil)]
-                .map(|edge| (edge + start).clamp(0, len as f64));
+        let corner = n.positions(n.dtype(low), 2, axis, 5)?;
+        indices.extend(n.formulas([low, high], |[low, high]| {
             let fits =
                 (1..levels.len()).map(|level| (high - low).ge((1usize << level) as f64).like(low));
             let (level, side) = fits.fold((0.beside(low), 1.beside(low)), |(level, side), fits| {
                 (level + fits, side * (fits + 1))
             });
-            let first = (low + (high - side - low) * corner).clamp(0, room as f64 - 1.0);
-            [level.cast(DType::I64), first.cast(DType::I64), !high.gt(low)]
-        })?;
-        indices.extend([level, first]);
-        empty.push(n.insert_axis(is_empty, 3)?);
+            let first = (low + (high - side - low) * corner).clamp(0, len as f64 - 1.0);
+            [level, first].map(|index| index.cast(DType::I64))
+        })?);
     }
-    let corners = n.take(table, 0, &indices)?;
-    let y = n.formula([corners, empty[0]], |[corners, is_flat]| {
-        let y = corners.reduce(ReduceOp::Max, &[0, 1]);
-        y.unless(y.equals(f64::NEG_INFINITY) | is_flat | empty[1], 0)
+    let ([[top, bottom], [left, right]], corners) = (edges, n.take(table, 0, &indices)?);
+    let is_empty =
+        n.formula([bottom, right], |[bottom, right]| !(bottom.gt(top) & right.gt(left)))?;
+    let is_empty = n.insert_axis(is_empty, 3)?;
+    let y = n.formula([corners, is_empty], |[corners, is_empty]| {
+        corners.reduce(ReduceOp::Max, &[0, 1]).unless(is_empty, 0)
     })?;
     let y = n.regroup(y, 0..2, &[])?;
-    one(n.move_axis(y, 3, 1))
+    n.move_axis(y, 3, 1)
 }

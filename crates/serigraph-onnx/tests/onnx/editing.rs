@@ -70,7 +70,7 @@ fn an_edited_model_shares_the_bytes_of_its_weights_and_keeps_the_rest_of_its_fil
     // An executable carries these files, and gives them back so.
     let mut source = Source::new(edited.source().model.clone());
     source.data = edited.source().data.clone();
-    let carried = Model::from_source(source, "it".into()).unwrap();
+    let carried = Model::from_source(source, None, "it".into()).unwrap();
     let (saved, _) = saved(&carried, &[]);
     assert_eq!(run(&saved, "[1,600]").unwrap()[1], want[0]);
     for part in [&b"\x12\x02me"[..], b"\x52\x03doc", b"\xf8\x06\x07"] {

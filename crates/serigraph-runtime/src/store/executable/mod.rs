@@ -176,6 +176,7 @@ impl Executable {
     pub fn model(&self) -> Result<Model, Error> {
         Ok(Model::from_source(
             self.source.clone(),
+            None,
             format!("the model in {}", self.precompiled.file),
         )?)
     }
