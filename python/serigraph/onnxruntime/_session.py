@@ -14,10 +14,10 @@ from .._json import parse
 from .._model import Metadata, TensorSpec, labelled, specs
 from .._reports import Profile
 from ._errors import translated
-from ._inference import completed
 from ._options import DATA_FOLDER, SAVED_FORMAT, RunOptions, SessionOptions
 from ._providers import CPU, CUDA, ProviderOptions, Providers, usable
 from ._settings import no_effect, shared_executor
+from ._shapes import completed
 from ._values import IOBinding, OrtValue, type_name
 
 if TYPE_CHECKING:

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use serigraph_graph::SharedBytes;
 use serigraph_graph::overhead::allocation;
 
+use super::mapped::LARGE_PAGE;
 use super::nodes::is_standard;
 use super::proto::OpsetProto;
 use super::wire::{Field, fields};
@@ -48,7 +50,7 @@ fn text(field: Field<'_>) -> String {
 impl Metadata {
     /// Reads a surveyed `file` by its fields. The protobuf decoder would refuse a model that can
     /// run for a description that is not UTF-8.
-    pub(crate) fn read(file: &[u8], opsets: &[OpsetProto]) -> Self {
+    pub(crate) fn read(file: &SharedBytes, opsets: &[OpsetProto]) -> Self {
         let opset = |OpsetProto { domain, version }: &OpsetProto| {
             (if is_standard(domain) { "ai.onnx" } else { domain }.to_owned(), *version)
         };
@@ -61,11 +63,7 @@ impl Metadata {
                 4 => metadata.domain = text(field),
                 5 => metadata.model_version = field.number().unwrap_or_default(),
                 6 => metadata.doc_string = text(field),
-                7 => fields(field.body).for_each(|own| match own.tag {
-                    2 => metadata.graph_name = text(own),
-                    10 => metadata.graph_doc_string = text(own),
-                    _ => {}
-                }),
+                7 => metadata.read_graph(file, field.body),
                 CUSTOM => {
                     let last = |tag| fields(field.body).filter(|own| own.tag == tag).last();
                     let [key, value] = [1, 2].map(|tag| last(tag).map(text).unwrap_or_default());
@@ -75,6 +73,21 @@ impl Metadata {
             }
         }
         metadata
+    }
+
+    /// The graph's fields lie among its weights, so each page is given up once it is passed.
+    fn read_graph(&mut self, file: &SharedBytes, graph: &[u8]) {
+        for field in fields(graph) {
+            match field.tag {
+                2 => self.graph_name = text(field),
+                10 => self.graph_doc_string = text(field),
+                _ => {}
+            }
+            let start = field.whole.as_ptr().addr() - file.as_ptr().addr();
+            if start % LARGE_PAGE + field.whole.len() >= LARGE_PAGE {
+                file.release();
+            }
+        }
     }
 
     /// The bytes that it takes of the heap.

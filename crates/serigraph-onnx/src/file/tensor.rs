@@ -81,8 +81,9 @@ fn own_folders(model: &Path) -> io::Result<Vec<PathBuf>> {
         folder.ends_with("snapshots") && repository.as_encoded_bytes().starts_with(b"models--")
     };
     let cache = folder.ancestors().find(is_snapshots).and_then(|found| found.ancestors().nth(2));
-    let real_folder = model.canonicalize()?.with_file_name("");
-    Ok(vec![cache.unwrap_or(&folder).into(), real_folder])
+    // A model that was given as bytes has a folder, but no file.
+    let real_folder = model.canonicalize().map(|real| real.with_file_name(""));
+    Ok([cache.unwrap_or(&folder).into()].into_iter().chain(real_folder).collect())
 }
 
 /// Maps the data file `location`. A model must not be able to give away a file that is not its own.
