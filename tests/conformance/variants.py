@@ -228,7 +228,8 @@ def sampling() -> Iterator[Variant]:
     boxes = np.column_stack([images, boxes]).astype(np.float32)
     yield node(7, "MaxRoiPool", x, boxes, splits=False, pooled_shape=[2, 3], spatial_scale=0.5)
     # So many boxes are read from a table, and some lie partly or wholly outside.
-    many = np.concatenate([boxes + np.float32([0, 1, 1, 2, 2]) * shift for shift in range(-9, 19)])
+    step = array([0, 1, 1, 2, 2], "float32")
+    many = np.concatenate([boxes + step * shift for shift in range(-9, 19)])
     yield node(7, "MaxRoiPool", x, many, splits=False, pooled_shape=[2, 3], spatial_scale=0.5)
 
 
