@@ -99,7 +99,12 @@ def parse_arguments() -> argparse.Namespace:
         type=positive,
         help="timed runs in a turn (default: about 0.4 s of them, or 3 steps)",
     )
+    timing.add_argument(
+        "--avx2", action="store_true", help="make every runtime see AVX2 and nothing later"
+    )
     arguments = parser.parse_args()
+    if arguments.avx2 and arguments.job == "operators":
+        parser.error("operators times its peer in this process, which --avx2 cannot cap")
     if arguments.job == "train" and not {*(arguments.model or [])} <= {*training.TASKS, "all"}:
         parser.error(f"train takes the models {' and '.join(training.TASKS)}")
     is_dynamic = arguments.job in ("dynamic", "shapes")
@@ -126,6 +131,8 @@ def main() -> int:
         binary = arguments.binary or runtimes.build_serigraph(with_mpi=arguments.job == "ranks")
         ours = runtimes.serigraph(binary, scratch)
         peer = runtimes.onnx_runtime()
+        if arguments.avx2:
+            runtimes.cap_at_avx2(scratch)
         if arguments.job == "fusions":
             return 0 if fusions.compare(ours, peer, scratch) else 1
         settings = bench.Settings(arguments.threads, arguments.rounds, arguments.runs)

@@ -125,6 +125,14 @@ def build_serigraph(with_mpi: bool = False) -> Path:
     return Path(next(filter(None, executables)))
 
 
+def cap_at_avx2(scratch: Path) -> None:
+    """Hides all later instructions from the runtimes that start from now on, ours included."""
+    library = scratch / "avx2_only.so"
+    source = environment.FOLDER / "avx2_only.cpp"
+    subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+    os.environ["LD_PRELOAD"] = str(library)
+
+
 def serigraph(binary: Path, scratch: Path) -> Runtime:
     if not binary.is_file():
         raise RunError(f"no binary at {binary}: correct --binary, or leave it out to build one")

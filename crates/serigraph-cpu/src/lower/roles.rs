@@ -1,6 +1,6 @@
 //! Chooses how each node is fused: in a chain of `float32`, in a typed map, or not at all.
 
-use serigraph_core::DType;
+use serigraph_core::{DType, Scalar};
 use serigraph_graph::passes::Fusion;
 use serigraph_graph::{BinaryOp, Graph, Node, Op, UnaryOp, Value};
 
@@ -78,6 +78,9 @@ impl<'g> Ranges<'g> {
 /// Whether the elementwise `node` may fault. The message names its step, so it stands alone.
 fn may_fault(graph: &Graph, node: &Node) -> bool {
     match node.op() {
+        Op::Binary(BinaryOp::Pow) if graph.splat(node.inputs()[0]).is_some_and(Scalar::is_true) => {
+            false
+        }
         Op::Binary(BinaryOp::Div | BinaryOp::Rem | BinaryOp::Pow) => {
             graph.info(node.result()).dtype().is_integer()
                 && graph.splat(node.inputs()[1]).is_none_or(|by| by.to_f64() <= 0.0)

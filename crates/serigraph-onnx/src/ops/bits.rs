@@ -43,10 +43,14 @@ fn shift(n: &mut Node<'_, '_>) -> Results {
         refuse!("it shifts integers, not {dtype}");
     }
     apply(n, |[x, places]| {
-        let all_out = places.lt(0) | places.ge(8 * dtype.size() as i64);
+        let too_far = places.ge(8 * dtype.size() as i64);
+        let all_out = if dtype.is_signed() { places.lt(0) | too_far } else { too_far };
         let factor = 2.beside(x).pow(places.unless(all_out, 0));
         if left {
             return (x * factor).unless(all_out, 0);
+        }
+        if !dtype.is_signed() {
+            return (x / factor).unless(all_out, 0);
         }
         let shifted = (x.unless(x.lt(0), !x) / factor).unless(all_out, 0);
         shifted.unless(x.lt(0), !shifted)

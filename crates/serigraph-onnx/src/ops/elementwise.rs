@@ -78,11 +78,13 @@ pub(super) fn cast_to(x: Term<'_>, dtype: DType) -> Term<'_> {
     if !(x.dtype().is_float() && dtype.is_integer() && dtype.size() <= 2) {
         return x.rounded_to(dtype);
     }
-    // In floats, whose kernels are the fast ones.
-    let (x, modulus) = (x.widened(), f64::from(1 << (8 * dtype.size())));
-    let whole = x.floor().unless(x.lt(0), x.unary(UnaryOp::Ceil));
-    let wraps = (whole / modulus + if dtype.is_signed() { 0.5 } else { 0.0 }).floor();
-    (whole - wraps * modulus).cast(dtype)
+    let (wide, largest) = match x.dtype() {
+        DType::F64 => (DType::I64, i64::MAX),
+        _ => (DType::I32, i32::MAX.into()),
+    };
+    // A float that saturates is a multiple of what the type wraps at.
+    let whole = x.widened().cast(wide);
+    whole.unless(whole.equals(largest), 0).cast(dtype)
 }
 
 fn clip(n: &mut Node<'_, '_>) -> Results {

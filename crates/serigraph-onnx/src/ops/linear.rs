@@ -4,7 +4,7 @@ use serigraph_core::DType;
 use serigraph_graph::index::broadcast_shapes;
 use serigraph_graph::{BinaryOp, Graph, Op, ReduceOp, Value};
 
-use super::reduction::position_of;
+use super::reduction::count_to_extreme;
 use super::{Results, Table, one};
 use crate::error::{Refusal, refuse};
 use crate::node::Node;
@@ -150,15 +150,22 @@ fn determinant(n: &mut Node<'_, '_>) -> Results {
         [ref batch @ .., rows, columns] if rows == columns => (batch, rows),
         _ => refuse!("it needs square matrices, not shape {shape:?}"),
     };
-    let (down, across) = (batch.len(), batch.len() + 1);
-    let mut rest = n.widened(x)?;
-    let mut product = n.filled(n.dtype(rest), 1.0, &[batch, &[1, 1]].concat())?;
+    let (mut rest, mut down) = (n.widened(x)?, batch.len());
+    // Many small matrices are laid side by side, so that vectors run across them.
+    if size > 1 && batch.iter().product::<usize>() > size {
+        let turned =
+            n.permute(rest, &Vec::from_iter([down, down + 1].into_iter().chain(0..down)))?;
+        let rows = (0..size).map(|row| n.part(turned, 0, row, 1)).collect::<Result<Vec<_>, _>>()?;
+        (rest, down) = (n.join(&rows, 0)?, 0);
+    }
+    let (across, mut each) = (down + 1, n.shape(rest));
+    each[down..=across].fill(1);
+    let mut product = n.filled(n.dtype(rest), 1.0, &each)?;
     for left in (0..size).rev() {
         n.spend(1)?;
         let (top, column) = (n.part(rest, down, 0, 1)?, n.part(rest, across, 0, 1)?);
         let magnitudes = n.formula([column], |[column]| column.abs())?;
-        let best = position_of(n, ReduceOp::Max, magnitudes, down, false)?;
-        let row = n.positions(DType::I64, left + 1, down, shape.len())?;
+        let [best, row] = count_to_extreme(n, ReduceOp::Max, magnitudes, down, false)?;
         let [pivot_row, swapped] = n.formulas([rest, row], |[rest, row]| {
             let is_best = row.equals(best);
             [rest.unless(!is_best, 0).sum(&[down]), rest.unless(is_best, top)]

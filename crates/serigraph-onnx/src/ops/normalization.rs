@@ -3,7 +3,7 @@
 use serigraph_core::DType;
 use serigraph_graph::{BinaryOp, Op, Padding, Real, ReduceOp, UnaryOp, Value, Window};
 
-use super::reduction::{position_of, sum_of_squares};
+use super::reduction::{count_to_extreme, sum_of_squares};
 use super::shapes::as_matrix;
 use super::windows::spatial;
 use super::{Results, Table, map, one};
@@ -46,8 +46,7 @@ pub(super) fn softmax(n: &mut Node<'_, '_>, x: Value, axis: usize, log: bool) ->
 }
 
 fn hardmax(n: &mut Node<'_, '_>, x: Value, axis: usize) -> Built {
-    let best = position_of(n, ReduceOp::Max, x, axis, false)?;
-    let positions = n.positions(DType::I64, n.len(x, axis), axis, n.rank(x))?;
+    let [best, positions] = count_to_extreme(n, ReduceOp::Max, x, axis, false)?;
     n.formula([positions], |[positions]| positions.equals(best).like(x))
 }
 

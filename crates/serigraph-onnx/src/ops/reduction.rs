@@ -56,14 +56,26 @@ pub(super) fn position_of(
     axis: usize,
     last: bool,
 ) -> Result<Value, Refusal> {
+    let [best, _] = count_to_extreme(n, extreme, x, axis, last)?;
+    Ok(n.cast(best, DType::I64)?)
+}
+
+/// That position, and those of the whole axis, in a type that is quick to compare.
+pub(super) fn count_to_extreme(
+    n: &mut Node<'_, '_>,
+    extreme: ReduceOp,
+    x: Value,
+    axis: usize,
+    last: bool,
+) -> Result<[Value; 2], Refusal> {
     let len = n.len(x, axis);
     // Backends are fastest at float32, which counts this far exactly.
     let counter = if len <= 1 << f32::MANTISSA_DIGITS { DType::F32 } else { DType::I64 };
     let positions = n.positions(counter, len, axis, n.rank(x))?;
     let (never, choose) = if last { (-1, ReduceOp::Max) } else { (len as i64, ReduceOp::Min) };
-    n.formula([x, positions], |[x, positions]| {
-        let misses = !(x.equals(x.reduce(extreme, &[axis])) | x.is_nan());
-        positions.unless(misses, never).reduce(choose, &[axis]).cast(DType::I64)
+    n.formulas([x, positions], |[x, positions]| {
+        let misses = !x.equals(x.reduce(extreme, &[axis])) & x.equals(x);
+        [positions.unless(misses, never).reduce(choose, &[axis]), positions]
     })
 }
 

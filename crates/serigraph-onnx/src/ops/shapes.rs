@@ -2,7 +2,7 @@
 
 use serigraph_core::{DType, Scalar, Tensor};
 use serigraph_graph::index::broadcast_shapes;
-use serigraph_graph::{BinaryOp, Op, UnaryOp, Value};
+use serigraph_graph::{BinaryOp, Op, Padding, UnaryOp, Value};
 
 use super::indexing::coordinates;
 use super::scatter::{scatter, scatter_flat};
@@ -85,8 +85,18 @@ fn expand(n: &mut Node<'_, '_>) -> Results {
 fn eye_like(n: &mut Node<'_, '_>) -> Results {
     let x = n.input(0)?;
     let (dtype, diagonal) = (n.element_type("dtype", n.dtype(x))?, n.int("k", 0));
-    let offsets = diagonals(n, n.dims(x)?)?;
-    one(n.formula([offsets], |[offsets]| offsets.equals(diagonal).cast(dtype)))
+    let [rows, columns] = n.dims(x)?;
+    let [top, left] = [diagonal.min(0), diagonal.max(0)].map(|at| at.unsigned_abs() as usize);
+    let count = rows.saturating_sub(top).min(columns.saturating_sub(left));
+    if count == 0 {
+        return one(n.filled(dtype, 0.0, &[rows, columns]));
+    }
+    // Ones, with a row of zeros between each two.
+    let (ones, zero) = (n.filled(dtype, 1.0, &[count])?, n.filled(dtype, 0.0, &[])?);
+    let before = top * columns + left;
+    let after = rows * columns - 1 - before - (count - 1) * (columns + 1);
+    let flat = n.push(Op::Pad(vec![Padding { before, between: columns, after }]), &[ones, zero])?;
+    one(n.reshape(flat, &[rows, columns]))
 }
 
 /// How far each element of a matrix lies above the main diagonal.

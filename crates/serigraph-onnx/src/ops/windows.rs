@@ -186,9 +186,31 @@ fn columns_to_image(n: &mut Node<'_, '_>) -> Results {
         refuse!("it has {count} columns, but its image has {:?} blocks", &shape[lens.len()..]);
     }
     let updates = n.reshape(columns, &[&[rows, channels], &shape[..]].concat())?;
-    image = scatter(n, image, updates, &positions, 2, Some(ReduceOp::Sum))?;
+    let are_dense = windows.iter().all(|it| it.stride == 1 && it.size <= MOST_SHIFTS);
+    image = match are_dense && n.dtype(columns).is_float() && count > 0 {
+        true => overlap(n, updates, &windows)?,
+        false => scatter(n, image, updates, &positions, 2, Some(ReduceOp::Sum))?,
+    };
     for ((axis, window), len) in (2..).zip(&windows).zip(lens) {
         image = n.part(image, axis, window.padding.before, len)?;
     }
     Ok(vec![image])
+}
+
+const MOST_SHIFTS: usize = 16;
+
+/// Sums `[rows, channels, taps…, blocks…]` over the taps of windows that move by one, each shifted
+/// to its place in the padded image.
+fn overlap(n: &mut Node<'_, '_>, mut x: Value, windows: &[Window]) -> Result<Value, Refusal> {
+    for (done, window) in windows.iter().enumerate() {
+        let (mut sum, last) = (None, window.size - 1);
+        for tap in 0..=last {
+            let own = n.at(x, 2, tap)?;
+            let pads = [tap, last - tap].map(|taps| taps * window.dilation);
+            let own = n.pad_axis(own, n.rank(own) - windows.len() + done, pads, 0.0)?;
+            sum = Some(sum.map_or(Ok(own), |sum| n.binary(BinaryOp::Add, sum, own))?);
+        }
+        x = sum.unwrap_or(x);
+    }
+    Ok(x)
 }

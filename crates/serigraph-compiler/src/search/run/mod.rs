@@ -222,11 +222,13 @@ impl Workload for Run<'_> {
             return Pace { rounds, pipelined: self.topology.pipelined, threads: 1.0 }
                 .time(loads.iter().map(each));
         }
-        let (size, lanes) = (candidate.method.micro_batch, self.employed(candidate).lanes as f64);
-        // Threads share the last micro-batches, but the lane with the first cannot be helped with it.
-        let first =
-            size as f64 / self.count.max(1) as f64 / self.compiler.config.rows.batches as f64;
-        let rounds = count as f64 * first.max(1.0 / lanes);
+        let (size, lanes) = (candidate.method.micro_batch, self.employed(candidate).lanes.max(1));
+        // Threads share the micro-batches that are left over, but a lane gets no help in a round
+        // where each has one, though the others' may be short.
+        let batches = self.compiler.config.rows.batches;
+        let unaided = if batches == 1 { size * (count / lanes).max(1) } else { size };
+        let (share, lanes) = (unaided as f64 / self.count.max(1) as f64, lanes as f64);
+        let rounds = count as f64 * (share.min(1.0) / batches as f64).max(1.0 / lanes);
         let each = |load: &Load| {
             let loading = load.traffic.each_micro_batch * FILE_LINK as f64;
             (load.flops_per_row * rows + least / 8.0 + loading)

@@ -1,5 +1,6 @@
 //! Reductions, windows and scans along one axis, for any element type.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,9 @@ const BLOCK: usize = 1024;
 
 /// From this many taps on, one window fills vectors by itself.
 const LONG: usize = 64;
+
+/// So few totals are merged sooner one by one.
+const LAST: usize = 16;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Span {
@@ -91,6 +95,18 @@ impl Totals<'_> {
     /// Combines the totals, whose count is a power of two, into the first.
     fn merge(&mut self) {
         while self.count > 1 {
+            if self.count == LAST && self.work == DType::F64 {
+                let last = self.totals.as_chunks().0[..LAST].iter().map(|&x| f64::from_ne_bytes(x));
+                let total = last.reduce(|a, b| match self.op {
+                    ReduceOp::Sum => a + b,
+                    ReduceOp::Product => a * b,
+                    ReduceOp::Max => select_unpredictable((a >= b) | a.is_nan(), a, b),
+                    _ => select_unpredictable((a <= b) | a.is_nan(), a, b),
+                });
+                self.totals.as_chunks_mut().0[0] = total.unwrap_or_default().to_ne_bytes();
+                self.count = 1;
+                return;
+            }
             self.count /= 2;
             let bytes = self.count * self.work.size();
             let ((low, high), next) = (self.totals.split_at(bytes), &mut self.next[..bytes]);
@@ -101,6 +117,26 @@ impl Totals<'_> {
 
     fn store(&self, out: &mut [u8]) {
         cast(self.simd, self.work, self.dtype, &self.totals[..self.count * self.work.size()], out);
+    }
+
+    /// Takes a row of `elements`, and stores the totals.
+    fn advance(&mut self, elements: &[u8], out: &mut [u8]) {
+        if self.dtype != DType::F32 || !matches!(self.op, ReduceOp::Sum | ReduceOp::Product) {
+            self.take(elements);
+            return self.store(out);
+        }
+        let (is_sum, totals) = (self.op == ReduceOp::Sum, self.totals.as_chunks_mut().0);
+        let pairs = elements.as_chunks().0.iter().zip(out.as_chunks_mut().0);
+        self.simd.run_loops(
+            #[inline(always)]
+            || {
+                for (total, (&new, out)) in totals.iter_mut().zip(pairs) {
+                    let (a, b) = (f64::from_ne_bytes(*total), f64::from(f32::from_ne_bytes(new)));
+                    let next = if is_sum { a + b } else { a * b };
+                    (*total, *out) = (next.to_ne_bytes(), (next as f32).to_ne_bytes());
+                }
+            },
+        );
     }
 
     /// Makes each of `elements` the total so far, which `carry` keeps from block to block.
@@ -219,8 +255,7 @@ impl Fold {
                 totals.reset(count);
                 for at in (0..len).map(|at| if reverse { len - 1 - at } else { at }) {
                     let first = (item / bands * len + at) * inner + column;
-                    totals.take(read(first, count));
-                    totals.store(out(first, count));
+                    totals.advance(read(first, count), out(first, count));
                 }
             }),
             Span::Windows(window, _)

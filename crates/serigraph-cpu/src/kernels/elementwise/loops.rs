@@ -104,7 +104,7 @@ fn unary(simd: Simd, op: UnaryOp, dtype: DType, x: &[u8], out: &mut [u8]) {
                 UnaryOp::Not => each!(out, |x: $t| -> $t { !x }),
                 UnaryOp::Neg => each!(out, |x: $t| -> $t { x.wrapping_neg() }),
                 UnaryOp::Abs => each!(out, |x: $t| -> $t { x.abs_diff(0) as $t }),
-                _ => each!(out, |x: $t| -> $t { x.cmp(&0) as $t }),
+                _ => each!(out, |x: $t| -> $t { x.clamp(<$t>::saturating_sub(0, 1), 1) }),
             }
         };
     }

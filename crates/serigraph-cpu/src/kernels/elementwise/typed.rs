@@ -68,7 +68,8 @@ impl TypedMap {
         let tasks = scheduler.tasks_for(elements.saturating_mul(self.weight()) / 2).min(blocks);
         let result = Shared::new(result);
         scheduler.try_run(tasks, |task, scratch| {
-            for first in share(blocks, tasks, task).map(|number| number * block) {
+            for (done, number) in share(blocks, tasks, task).enumerate() {
+                let first = number * block;
                 let (own, mut free) =
                     (first..elements.min(first + block), bytemuck::cast_slice_mut(scratch));
                 let mut room = |dtype: DType| -> &mut [u8] {
@@ -77,8 +78,13 @@ impl TypedMap {
                 };
                 let mut values = smallvec::SmallVec::<[(&[u8], DType); 16]>::new();
                 for (load, dtype) in &self.loads {
-                    values
-                        .push((load.read(reads, dtype.size(), own.clone(), room(*dtype)), *dtype));
+                    let room = room(*dtype);
+                    // A repeated number is still there from the first block.
+                    let bytes = match load.walk.single() {
+                        Some(dim) if dim.stride == 0 && done > 0 => room,
+                        _ => load.read(reads, dtype.size(), own.clone(), room),
+                    };
+                    values.push((bytes, *dtype));
                 }
                 for (number, TypedStep { op, operands, dtype }) in (1..).zip(&self.steps) {
                     let out = match number == self.steps.len() {

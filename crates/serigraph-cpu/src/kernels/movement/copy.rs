@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::transpose::{LINE, Layout, Word};
+use super::transpose::{LINE, Layout, Word, transpose_bytes};
 use crate::kernels::Scheduler;
 use crate::kernels::scheduler::{Shared, share};
 use crate::matrix::Matrix;
@@ -147,6 +147,10 @@ fn transpose<const SIZE: usize>(
         let layout = Layout { lines: columns, len: rows, stride, out_stride: columns };
         let (source, out) = (source.as_flattened(), out.as_flattened_mut());
         return super::transpose::transpose(source.as_chunks().0, out.as_chunks_mut().0, layout);
+    }
+    if SIZE == 1 && columns.min(rows) >= LINE {
+        let layout = Layout { lines: columns, len: rows, stride, out_stride: columns };
+        return transpose_bytes(source.as_flattened(), out.as_flattened_mut(), layout);
     }
     let column = |column: usize| &source[column * stride..][..rows];
     // Three at a time, as in the colours of a pixel.

@@ -71,13 +71,19 @@ impl Addresses {
         for &Index { ref values, dtype, size, stride, ref allowed } in &self.indices {
             let stored =
                 values.read(reads, dtype.size(), picks.clone(), bytemuck::cast_slice_mut(stored));
-            cast(simd, dtype, DType::I64, stored, bytemuck::cast_slice_mut(wide));
+            let wide: &[i64] = match bytemuck::try_cast_slice(stored) {
+                Ok(stored) if dtype == DType::I64 => stored,
+                _ => {
+                    cast(simd, dtype, DType::I64, stored, bytemuck::cast_slice_mut(wide));
+                    wide
+                }
+            };
             let (low, high) = (allowed.start, allowed.end);
             let are_allowed = simd.run_loops(
                 #[inline(always)]
                 || {
                     let mut all = true;
-                    for (offset, &index) in offsets.iter_mut().zip(&*wide) {
+                    for (offset, &index) in offsets.iter_mut().zip(wide) {
                         all &= (low <= index) & (index < high);
                         let index = index.wrapping_add((index >> 63) & size as i64);
                         *offset = offset.wrapping_add(index.wrapping_mul(stride as i64));

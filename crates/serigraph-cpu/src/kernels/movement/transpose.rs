@@ -1,4 +1,4 @@
-//! Transposes blocks of 32-bit elements.
+//! Transposes blocks of 32-bit elements, and of bytes.
 
 /// An element that needs no alignment, so that it can lie in a model's own file.
 pub(crate) type Word = [u8; 4];
@@ -51,6 +51,43 @@ fn narrow_squares(source: &[Word], out: &mut [Word], layout: Layout) {
             out[at * out_stride + line] = source[line * stride + at];
         }
     }
+}
+
+/// As [`transpose`], for at least [`LINE`] lines of as many bytes. The last squares overlap.
+pub(super) fn transpose_bytes(source: &[u8], out: &mut [u8], layout: Layout) {
+    let Layout { lines, len, stride, out_stride } = layout;
+    let starts = |count: usize| (0..count).step_by(LINE).map(move |at| at.min(count - LINE));
+    for line in starts(lines) {
+        for at in starts(len) {
+            let mut square = [[0; LINE]; LINE];
+            for (number, row) in square.iter_mut().enumerate() {
+                row.copy_from_slice(&source[(line + number) * stride + at..][..LINE]);
+            }
+            // Four perfect shuffles of the rows make a transpose.
+            for _ in 0..LINE.ilog2() {
+                let old = square;
+                for (pair, rows) in square.as_chunks_mut().0.iter_mut().enumerate() {
+                    *rows = interleaved(old[pair], old[pair + LINE / 2]);
+                }
+            }
+            for (number, row) in square.iter().enumerate() {
+                out[(at + number) * out_stride + line..][..LINE].copy_from_slice(row);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn interleaved(a: [u8; LINE], b: [u8; LINE]) -> [[u8; LINE]; 2] {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_mm_unpackhi_epi8, _mm_unpacklo_epi8};
+        let (a, b) = (bytemuck::cast(a), bytemuck::cast(b));
+        // SAFETY: SSE2 is part of x86-64.
+        bytemuck::cast(unsafe { [_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)] })
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    bytemuck::cast(std::array::from_fn::<_, LINE, _>(|at| [a[at], b[at]]))
 }
 
 /// Transposes what whole squares of [`LINE`] cover, if the processor can, and gives that size.
@@ -154,6 +191,12 @@ mod tests {
                 let mut out = vec![[0; 4]; expected.len()];
                 transpose(&source, &mut out, Layout { lines, len, stride, out_stride });
                 assert_eq!(out, expected, "{lines} lines of {len}");
+            }
+            if lines.min(len) >= LINE {
+                let low = |words: &[Word]| Vec::from_iter(words.iter().map(|word| word[0]));
+                let mut out = vec![0; expected.len()];
+                transpose_bytes(&low(&source), &mut out, Layout { lines, len, stride, out_stride });
+                assert_eq!(out, low(&expected), "{lines} lines of {len} bytes");
             }
         }
     }
