@@ -23,3 +23,11 @@ struct Serving;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guides/training.md")]
 struct Training;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guides/generating.md")]
+struct Generating;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guides/transcribing.md")]
+struct Transcribing;

@@ -8,12 +8,14 @@ A program that was written for ONNX Runtime runs on `serigraph.onnxruntime`.
 
 from . import _native, _process, dtypes, errors, sharding
 from ._devices import Device, devices
+from ._generator import Generation, Generator, TextStream
 from ._model import Metadata, TensorSpec, download
 from ._native import Cancel, Executor
 from ._options import OptionInfo, SessionOptions
 from ._reports import Plan, Profile
 from ._session import Session
 from ._trainer import Optimizer, Outcome, Trainer
+from ._transcriber import Segment, Transcriber, Transcript
 from .errors import (
     BudgetError,
     CancelledError,
@@ -43,6 +45,8 @@ __all__ = [
     "Error",
     "Executor",
     "FileError",
+    "Generation",
+    "Generator",
     "InputError",
     "InternalError",
     "Metadata",
@@ -55,11 +59,15 @@ __all__ = [
     "Outcome",
     "Plan",
     "Profile",
+    "Segment",
     "Session",
     "SessionOptions",
     "TensorSpec",
+    "TextStream",
     "Trainer",
     "TrainingError",
+    "Transcriber",
+    "Transcript",
     "UnsupportedError",
     "devices",
     "download",

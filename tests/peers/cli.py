@@ -10,15 +10,18 @@ from pathlib import Path
 import bench
 import budget
 import check
+import decoders
 import dynamic
 import dynamic_models
 import fusions
+import generation
 import operators
 import published
 import ranks
 import runtimes
 import start
 import training
+import transcription
 from models import DEFAULT_MODELS, MODELS, TARGETS
 
 
@@ -48,6 +51,9 @@ def parse_arguments() -> argparse.Namespace:
             "ranks",
             "fusions",
             "train",
+            "generate",
+            "decoders",
+            "transcribe",
             "fetch",
         ],
         help="check: compare results; bench: compare speed and peak memory; "
@@ -59,13 +65,21 @@ def parse_arguments() -> argparse.Namespace:
         "ranks: two MPI ranks beside one, on MiniLM; "
         "fusions: compare ONNX Runtime's own operators, one at a time; "
         "train: fine-tune beside PyTorch; "
+        "generate: generate beside onnxruntime-genai; "
+        "decoders: compare tokens with PyTorch's, and logits with ONNX Runtime's; "
+        "transcribe: transcribe beside ONNX Runtime; "
         "fetch: get the models and print their paths (default: check, then bench)",
     )
     parser.add_argument(
         "-m",
         "--model",
         action="append",
-        choices=[*(MODELS | dynamic_models.MODELS | published.CASES), "targets", "all"],
+        choices=[
+            *(MODELS | dynamic_models.MODELS | published.CASES),
+            *generation.MODELS,
+            "targets",
+            "all",
+        ],
         help="may be repeated; targets: those that have a speed target "
         f"(default: {' and '.join(DEFAULT_MODELS)}; to train, {' and '.join(training.TASKS)})",
     )
@@ -111,6 +125,8 @@ def parse_arguments() -> argparse.Namespace:
     known = {*dynamic_models.MODELS, "all"} if is_dynamic else {*MODELS, "targets", "all"}
     if arguments.job == "published":
         known = {*published.CASES, "all"}
+    if arguments.job == "generate":
+        known = {*generation.MODELS}
     if unknown := {*(arguments.model or [])} - known:
         parser.error(f"this job does not take {', '.join(unknown)}; README.md lists its models")
     return arguments
@@ -138,6 +154,13 @@ def main() -> int:
         settings = bench.Settings(arguments.threads, arguments.rounds, arguments.runs)
         if arguments.job == "operators":
             return 0 if operators.compare(arguments.operator, ours, peer, settings, scratch) else 1
+        if arguments.job == "generate":
+            generation.compare(arguments.model or generation.MODELS, ours, settings)
+            return 0
+        if arguments.job == "decoders":
+            return 0 if decoders.compare(ours, peer, scratch) else 1
+        if arguments.job == "transcribe":
+            return 0 if transcription.compare(ours, peer, settings) else 1
         asked = arguments.model or ["all"]
         if arguments.job == "published":
             cases = [case for case in published.CASES.values() if {case.name, "all"} & {*asked}]

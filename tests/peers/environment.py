@@ -21,10 +21,13 @@ COMPARE = ["huggingface_hub", "numpy", "onnx", "onnxruntime", "sympy", "tokenize
 GROUPS = {
     "classical": [*COMPARE, "lightgbm", "onnxmltools", "scikit-learn", "skl2onnx", "xgboost-cpu"],
     "compare": COMPARE,
+    "genai": [*COMPARE, "onnx-ir", "onnxruntime-genai", "requests", "torch", "transformers"],
     "lint": [*COMPARE, "mypy", "ruff"],
     "nvrtc": ["nvidia-cuda-nvrtc"],
     "openvino": ["openvino"],
+    "optimum": ["huggingface_hub", "optimum", "optimum-onnx", "tokenizers", "transformers"],
     "paddle": ["packaging", "paddle2onnx", "paddlepaddle", "setuptools"],
+    "speech": [*COMPARE, "piper-tts", "scipy", "soundfile", "transformers"],
     "torch": [*COMPARE, "onnxscript", "scikit-learn", "timm", "torch", "transformers"],
 }
 VARIABLES = {
@@ -36,8 +39,8 @@ VARIABLES = {
 
 def install(group: str) -> Path:
     """Gives the Python that has a group of packages at the pinned versions, installing them."""
-    # paddle2onnx needs an older `onnx` than the rest, so it has an environment of its own.
-    suffix = "-paddle" if group == "paddle" else ""
+    # These need older packages than the rest, so they have environments of their own.
+    suffix = f"-{group}" if group in ("optimum", "paddle") else ""
     folder, constraints = CACHE / f"venv{suffix}", FOLDER / f"constraints{suffix}.txt"
     python = folder / "bin" / "python"
     if not python.exists():
@@ -50,6 +53,12 @@ def install(group: str) -> Path:
     pip = [str(python), "-m", "pip", "install", "--quiet", "--constraint", str(constraints)]
     if group == "openvino":
         # It runs with NumPy alone, which `compare` has. Its other dependency is its telemetry.
+        pip.append("--no-deps")
+    if group == "optimum":
+        # It borrows PyTorch and its other dependencies from the main environment.
+        install("genai")
+        own, main = (next(each.glob("lib/*/site-packages")) for each in (folder, CACHE / "venv"))
+        (own / "main.pth").write_text(f"{main}\n")
         pip.append("--no-deps")
     if subprocess.run([*pip, *GROUPS[group]]).returncode != 0:
         sys.exit(f"pip could not install the versions in {constraints}; they need Python 3.11+")

@@ -172,6 +172,58 @@ def products() -> Iterator[Case]:
     )
 
 
+def decoding() -> Iterator[Case]:
+    width, heads = 16, {"num_heads": 4, "kv_num_heads": 2}
+    tables = [floats(PAST + TOKENS, width // 2) for _ in range(2)]
+    variations: list[Attributes] = [
+        {"rotary_interleaved": 1, "scale": 0.1},
+        {"local_window_size": 3, "softcap": 1.5},
+    ]
+    for (rows, tokens, past), more in product(
+        [(ROWS, 1, PAST), (1, TOKENS, PAST), (ROWS, TOKENS, 0)], [{}, *variations]
+    ):
+        q, k, v = (floats(rows, tokens, count * width) for count in (4, 2, 2))
+        lengths = [np.full(rows, past + tokens - 1, np.int32), np.array(past + tokens, np.int32)]
+        rest = [floats(rows, 2, past, width), floats(rows, 2, past, width), *lengths, *tables]
+        attributes = heads | more | {"do_rotary": 1}
+        yield Case(
+            "GroupQueryAttention",
+            [np.concatenate([q, k, v], 2), None, None, *rest],
+            attributes,
+            "ykv",
+        )
+        bias = floats(rows, 4, tokens, past + tokens) if more is variations[0] else None
+        yield Case(
+            "GroupQueryAttention", [q, k, v, *rest, None, bias, floats(4)], attributes, "ykv"
+        )
+
+    # Each leaves the cache of 6 full, since its other rows may hold anything.
+    sliding = heads | {"local_window_size": 4, "sliding_window_cache": 1}
+    for tokens, total in [(1, 6), (2, 9), (5, 12), (9, 9), (8, 21)]:
+        lengths = [np.array([total - 1], np.int32), np.array(total, np.int32)]
+        rest = [floats(1, 2, 6, width), floats(1, 2, 6, width), *lengths]
+        packed = floats(1, tokens, 8 * width)
+        yield Case("GroupQueryAttention", [packed, None, None, *rest], sliding, "ykv")
+
+    positions = integers(PAST + TOKENS, ROWS, TOKENS, dtype=np.int64)
+    yield Case("RotaryEmbedding", [floats(ROWS, TOKENS, 3 * width), positions, *tables])
+    yield Case(
+        "RotaryEmbedding",
+        [floats(ROWS, 3, TOKENS, width), np.array([2]), *tables],
+        {"interleaved": 1},
+    )
+    part = {"num_heads": 2, "rotary_embedding_dim": width}
+    yield Case("RotaryEmbedding", [floats(ROWS, TOKENS, 4 * width), positions, *tables], part)
+    for bits in [4, 8]:
+        table = [unsigned(9, 8 * bits), integers(9, ROWS, TOKENS, dtype=np.int64), scales(9, 4)]
+        yield Case("GatherBlockQuantized", table, {"bits": bits, "block_size": 16})
+        yield Case(
+            "GatherBlockQuantized",
+            [*table, unsigned(9, bits // 2)],
+            {"bits": bits, "block_size": 16},
+        )
+
+
 def elementwise() -> Iterator[Case]:
     x, bias = 2 * floats(ROWS, TOKENS, WIDTH), floats(WIDTH)
     yield from (Case(operator, [x]) for operator in ["Gelu", "FastGelu", "QuickGelu"])
@@ -182,7 +234,7 @@ def elementwise() -> Iterator[Case]:
 
 
 def cases() -> list[Case]:
-    return [*attention(), *norms(), *products(), *elementwise()]
+    return [*attention(), *norms(), *products(), *decoding(), *elementwise()]
 
 
 def compare(ours: Runtime, peer: Runtime, scratch: Path) -> bool:

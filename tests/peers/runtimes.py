@@ -82,24 +82,31 @@ class Runtime:
 
             yield turn
 
-    def call_with_peak(self, arguments: Arguments) -> tuple[str, int]:
+    def call_with_peak(self, arguments: Arguments, text: str = "") -> tuple[str, int]:
         """Gives a command's standard output and its peak resident size in bytes."""
         # Linux starts a child's peak at its parent's size, so the parent has to be a tiny one.
         gnu_time = shutil.which("time")
         if gnu_time is None:
             raise RunError("measuring memory needs GNU time: install the package `time`")
         with tempfile.NamedTemporaryFile("r") as peak_kib:
-            output = self.call(arguments, launcher=[gnu_time, "-f", "%M", "-o", peak_kib.name])
+            output = self.call(
+                arguments, launcher=[gnu_time, "-f", "%M", "-o", peak_kib.name], text=text
+            )
             return output, 1024 * int(peak_kib.read())
 
     def call(
-        self, arguments: Arguments, launcher: Arguments = (), timeout: float | None = None
+        self,
+        arguments: Arguments,
+        launcher: Arguments = (),
+        timeout: float | None = None,
+        text: str = "",
     ) -> str:
         command = [str(word) for word in [*self.command, *arguments]]
         try:
             child = subprocess.run(
                 [*launcher, *command],
                 env={**os.environ, **self.variables},
+                input=text,
                 capture_output=True,
                 text=True,
                 timeout=timeout,

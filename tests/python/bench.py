@@ -6,8 +6,10 @@ import sys
 import tempfile
 import time
 import timeit
+from itertools import product
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
+from typing import Any
 
 import numpy as np
 import onnx.parser
@@ -69,6 +71,29 @@ def calls() -> None:
         print(f"A call of one node in {name}: {median(times):.2f} µs")
 
 
+def token_ms(session: Any, past: int) -> float:  # noqa: ANN401
+    """The mean time of a token in a program's own loop over SmolLM2-135M, after the first few."""
+    names, times = [spec.name for spec in session.get_inputs()], []
+    pasts = {name: np.ones((1, 3, past, 64), np.float32) for name in names if "past" in name}
+    for length in range(past, past + 48):
+        start, mask = time.perf_counter(), np.ones((1, length + 1), np.int64)
+        new = {"input_ids": [[5]], "attention_mask": mask, "position_ids": [[length]]}
+        given = {name: np.asarray(value) for name, value in new.items() if name in names}
+        pasts = dict(zip(pasts, session.run(None, given | pasts)[1:], strict=True))
+        times.append(time.perf_counter() - start)
+    return 1000 * mean(times[4:])
+
+
+def decoding() -> None:
+    """It takes the models that `tests/peers/run.py decoders` has made."""
+    models = Path(__file__).parents[1] / "peers" / ".cache" / "models"
+    for file, past in product(sorted(models.glob("smollm-135m-*/model.onnx")), [64, 1024]):
+        sessions = [it.InferenceSession(file) for it in (serigraph.onnxruntime, onnxruntime)]
+        turns = [[token_ms(session, past) for session in sessions] for _ in range(3)]
+        ours, theirs = map(median, zip(*turns, strict=True))
+        print(f"A token of {file.parent.name} after {past}: {ours:.1f} ms, beside {theirs:.1f}")
+
+
 def imports() -> None:
     for module in ["serigraph", "serigraph.onnxruntime", "onnxruntime"]:
         code = f"import time, numpy; t = time.time(); import {module}; print(time.time() - t)"
@@ -85,4 +110,5 @@ if __name__ == "__main__":
         programs(sys.argv[1:] or list(jobs.PROGRAMS), Path(scratch))
     print()
     calls()
+    decoding()
     imports()

@@ -10,7 +10,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 /// Each crate, lowest first, and the crates of ours that it may use.
-const LAYERS: [(&str, &str); 19] = [
+const LAYERS: [(&str, &str); 20] = [
     ("serigraph-core", ""),
     ("serigraph-options", "core"),
     ("serigraph-engine-options", "core options"),
@@ -40,8 +40,9 @@ const LAYERS: [(&str, &str); 19] = [
         "core options engine-options graph sharding device onnx train cpu cuda compiler runtime cluster trainer report",
     ),
     ("serigraph-io", "serigraph"),
-    ("serigraph-cli", "train runtime cluster serigraph io"),
-    ("serigraph-python", "runtime serigraph io cli"),
+    ("serigraph-tasks", "runtime serigraph io"),
+    ("serigraph-cli", "train runtime cluster serigraph io tasks"),
+    ("serigraph-python", "runtime serigraph io tasks cli"),
 ];
 
 /// The five foundation crates, and the graph that two of them use.

@@ -42,6 +42,7 @@ mod session;
 mod spills;
 mod streams;
 mod support;
+mod tasks;
 mod training;
 mod transformer;
 mod winograd;

@@ -201,7 +201,8 @@ fn quantisation_rounds_and_saturates_as_the_reference_does() {
         "y = Cast x to=2",
         "y = Cast x to=3",
     ] {
-        assert_eq!(count(&checked(nodes, &x, &weights), "Map"), 1, "{nodes}");
+        let kernel = if nodes.contains("Cast") { "TypedMap" } else { "Map" };
+        assert_eq!(count(&checked(nodes, &x, &weights), kernel), 1, "{nodes}");
     }
     let ends = "low = ReduceMin x\nhigh = ReduceMax x\ny = Concat low high axis=0";
     for last in special.into_iter().chain([0.0]) {

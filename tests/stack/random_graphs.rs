@@ -46,6 +46,8 @@ fn the_generator_reaches_every_primitive_of_a_model() {
         Primitive::QuantizedConv,
         Primitive::MaskedAttention,
         Primitive::Fourier,
+        Primitive::BlockMatMul,
+        Primitive::CachedAttention,
     ];
     assert_eq!(missing, Vec::from_iter(&fixed));
 }

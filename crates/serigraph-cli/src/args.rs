@@ -1,5 +1,6 @@
 //! The command line's grammar.
 
+mod tasks;
 mod training;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use serigraph::core::TensorId;
 use serigraph::options::{AnchorReturnType, ByteSize, DataFlowError};
 use serigraph::{DeviceType, SessionOptions};
 
+pub(crate) use self::tasks::{Format, GenerateArgs, TaskArgs, TranscribeArgs};
 pub(crate) use self::training::{Decay, LossName, OptimizerName, TrainArgs, Training};
 use crate::error::CliError;
 use crate::files::has_extension;
@@ -31,6 +33,10 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run a model, and show its plan, the time taken and a summary of the outputs
     Run(RunArgs),
+    /// Generate text with a language model, or chat with it
+    Generate(GenerateArgs),
+    /// Write down the speech in sound files
+    Transcribe(TranscribeArgs),
     /// Fine-tune a model on your own data, and write it with its new weights
     Train(TrainArgs),
     /// Show how a model would run, or with --loss how it would train, and why

@@ -47,6 +47,12 @@ pub(crate) enum CliError {
     #[error(transparent)]
     Hub(#[from] HubError),
     #[error(transparent)]
+    Task(#[from] serigraph_tasks::TaskError),
+    #[error("cannot read the standard input: {0}")]
+    Stdin(io::Error),
+    #[error("subtitles are for one sound file, and {0} were given; transcribe each by itself")]
+    Subtitles(usize),
+    #[error(transparent)]
     Training(#[from] TrainingError),
     #[error(transparent)]
     Suite(#[from] serigraph::device::suite::SuiteError),

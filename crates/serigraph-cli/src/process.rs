@@ -18,6 +18,9 @@ const USED_CODE: u64 = 73;
 /// counts even offline, so that a budget holds either way.
 pub(crate) const HUB_BYTES: u64 = 4 << 20;
 
+/// The code of tokenizers, templates and sound, which only the tasks bring in.
+pub(crate) const TASK_BYTES: u64 = 4 << 20;
+
 static FURTHER_BYTES: AtomicU64 = AtomicU64::new(0);
 
 /// Adds to the baseline.

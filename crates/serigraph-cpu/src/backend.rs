@@ -11,7 +11,7 @@ use serigraph_device::{
 use serigraph_graph::{Graph, GraphError, Primitive, SharedBytes, Weights};
 
 use crate::kernels::{
-    Failure, FastKernel, PanelRange, Panels, PoolTeam, Scheduler, Simd, TASK_COST, Unstable,
+    Failure, FastKernel, Layout, PanelRange, PoolTeam, Scheduler, Simd, TASK_COST, Unstable,
     calibrate, load,
 };
 use crate::lower::lower;
@@ -103,23 +103,38 @@ impl Backend for CpuBackend {
         weights: &Weights,
         packed: &mut [u8],
     ) -> Result<(), BackendError> {
-        let Packing::Custom(panels) = &spec.packing else {
+        let Packing::Custom(layout) = &spec.packing else {
             return spec.write_dense(weights, packed);
         };
         let source = spec.evaluate(weights)?;
-        decode::<Panels>(panels)?.pack_all(source.bytes(), bytemuck::cast_slice_mut(packed));
+        match decode(layout)? {
+            Layout::Panels(it) => it.pack_all(source.bytes(), bytemuck::cast_slice_mut(packed)),
+            Layout::Codes(codes) => codes.pack(source.bytes(), packed),
+        }
         Ok(())
     }
 
     fn weight_parts(&self, spec: &WeightSpec) -> Vec<WeightPart> {
-        let Packing::Custom(panels) = &spec.packing else { return WeightPart::of_dense(spec) };
-        let parts = || {
-            let (axis, parts) = decode::<Panels>(panels).ok()?.parts(spec.info()?.shape())?;
-            let parts = parts.into_iter().map(|PanelRange { range, panels }| {
-                let packing = Packing::Custom(postcard::to_stdvec(&panels).ok()?);
-                Some(WeightPart { axis, range, packing, bytes: panels.bytes() })
-            });
-            parts.collect::<Option<_>>()
+        let Packing::Custom(layout) = &spec.packing else { return WeightPart::of_dense(spec) };
+        let part = |axis, range, bytes, layout: Layout| {
+            let packing = Packing::Custom(postcard::to_stdvec(&layout).ok()?);
+            Some(WeightPart { axis, range, packing, bytes })
+        };
+        let parts = || match decode(layout).ok()? {
+            Layout::Panels(panels) => {
+                let (axis, parts) = panels.parts(spec.info()?.shape())?;
+                let parts = parts.into_iter().map(|PanelRange { range, panels }| {
+                    part(axis, range, panels.bytes(), Layout::Panels(panels))
+                });
+                parts.collect::<Option<_>>()
+            }
+            Layout::Codes(codes) => {
+                let (axis, parts) = codes.parts();
+                let parts = parts.into_iter();
+                parts
+                    .map(|(range, own)| part(axis, range, own.bytes(), Layout::Codes(own)))
+                    .collect()
+            }
         };
         parts().unwrap_or_default()
     }

@@ -65,6 +65,7 @@ impl Backend for CudaBackend {
         !matches!(primitive, Primitive::Checked | Primitive::MaskedAttention | Primitive::Fourier)
             && !primitive.is_quantized()
             && !primitive.is_loop()
+            && !primitive.is_decoding()
             && !primitive.is_gradient()
     }
 

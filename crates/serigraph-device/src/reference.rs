@@ -33,6 +33,7 @@ impl Backend for ReferenceBackend {
         !matches!(primitive, Primitive::MaskedAttention | Primitive::Fourier)
             && !primitive.is_quantized()
             && !primitive.is_loop()
+            && !primitive.is_decoding()
             && !primitive.is_gradient()
     }
 

@@ -32,7 +32,8 @@ mod weights;
 
 pub use error::{Fault, GraphError};
 pub use ir::{
-    AttentionOperand, BinaryOp, Builder, Cell, Check, Distribution, Graph, Node, Op, Origin,
-    Output, Padding, Placement, Primitive, Real, ReduceOp, SliceAxis, UnaryOp, Value, Window,
+    Attending, AttentionOperand, BinaryOp, Blocks, Builder, Cell, Check, Distribution, Graph, Node,
+    Op, Origin, Output, Padding, Placement, Primitive, Real, ReduceOp, SliceAxis, UnaryOp, Value,
+    Window,
 };
 pub use weights::{ByteSource, FileChanged, SharedBytes, Weight, Weights};

@@ -12,6 +12,7 @@ use serigraph::options::{OptionsError, Violations};
 use serigraph::sharding::ShardingError;
 use serigraph::{Error, ErrorKind};
 use serigraph_io::hub::HubError;
+use serigraph_tasks::TaskError;
 
 /// An exception that can be made without the interpreter.
 pub(crate) struct Failure {
@@ -60,17 +61,36 @@ impl From<Error> for Failure {
             {
                 "MissingFileError"
             }
-            (_, ErrorKind::Input) => "InputError",
-            (_, ErrorKind::Options) => "OptionsError",
-            (_, ErrorKind::Model) => "ModelError",
-            (_, ErrorKind::Io) => "FileError",
-            (_, ErrorKind::Memory) => "BudgetError",
-            (_, ErrorKind::Device) => "DeviceError",
-            (_, ErrorKind::Training) => "TrainingError",
-            (_, ErrorKind::Cancelled) => "CancelledError",
-            _ => "InternalError",
+            (_, kind) => class_of(kind),
         };
         Self::new(class, error)
+    }
+}
+
+fn class_of(kind: ErrorKind) -> &'static str {
+    match kind {
+        ErrorKind::Input => "InputError",
+        ErrorKind::Options => "OptionsError",
+        ErrorKind::Model => "ModelError",
+        ErrorKind::Io => "FileError",
+        ErrorKind::Memory => "BudgetError",
+        ErrorKind::Device => "DeviceError",
+        ErrorKind::Training => "TrainingError",
+        ErrorKind::Cancelled => "CancelledError",
+        _ => "InternalError",
+    }
+}
+
+impl From<TaskError> for Failure {
+    fn from(error: TaskError) -> Self {
+        match error {
+            TaskError::Session(error) => error.into(),
+            TaskError::Hub(error) => error.into(),
+            TaskError::Read { error: ref cause, .. } if cause.kind() == io::ErrorKind::NotFound => {
+                Self::new("MissingFileError", error)
+            }
+            _ => Self::new(class_of(error.kind()), error),
+        }
     }
 }
 

@@ -14,6 +14,7 @@ mod options;
 mod session;
 mod sharding;
 mod system;
+mod tasks;
 mod trainer;
 
 use pyo3::prelude::*;
@@ -36,6 +37,8 @@ mod _native {
     use crate::sharding::{AxisSplit, ShardTensorInfo, ShardingPlan};
     #[pymodule_export]
     use crate::system::{command, devices, download};
+    #[pymodule_export]
+    use crate::tasks::{Generator, Transcriber};
     #[pymodule_export]
     use crate::trainer::Trainer;
 

@@ -41,6 +41,8 @@ pub struct Budget {
     reading: u64,
     /// What the rest of the process holds, if that counts.
     pub beside: Option<u64>,
+    /// What the session's owner holds within the budget, such as a decoder's cache.
+    pub lent: u64,
     /// The plans that are remembered, where that is not for the budget to say.
     pub plans: Option<usize>,
 }
@@ -78,6 +80,7 @@ impl Budget {
                 size,
                 reading,
                 beside: None,
+                lent: 0,
                 plans: None,
             };
         }
@@ -88,7 +91,7 @@ impl Budget {
         let in_files = asked.is_some()
             || limit.is_some_and(|limit| size.max(plans) > limit / SMALL_PART || varies)
             || puts_weights_off_chip(options);
-        Self { limit, in_files, nodes, held, size, reading, beside: None, plans: None }
+        Self { limit, in_files, nodes, held, size, reading, beside: None, lent: 0, plans: None }
     }
 
     /// Whether packed weights are in files, so that they can leave memory.
@@ -144,7 +147,7 @@ impl Budget {
 
     /// What is held whatever the plan.
     pub fn reserved(&self) -> u64 {
-        self.held.saturating_add(self.beside.unwrap_or(0))
+        self.held.saturating_add(self.beside.unwrap_or(0)).saturating_add(self.lent)
     }
 
     /// What the planner must know of it for an imported graph of `nodes`, where `more` is held too.

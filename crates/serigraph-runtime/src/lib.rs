@@ -13,6 +13,7 @@ pub mod budget;
 pub mod callback;
 pub mod cancel;
 pub mod config;
+pub mod decoder;
 pub mod drawing;
 pub mod error;
 pub mod executor;
@@ -28,6 +29,7 @@ pub mod progress;
 pub mod run;
 pub mod runner;
 pub mod segments;
+pub mod stepping;
 pub mod store;
 pub mod words;
 

@@ -152,6 +152,7 @@ impl Lift<'_> {
             Op::MatMul | Op::QuantizedMatMul(_) if self.single.info(x[1]).rank() == 2 => {
                 return Ok(self.product(node)?);
             }
+            Op::BlockMatMul(_) => shared = 1,
             Op::Conv { .. } | Op::QuantizedConv { .. }
                 if !x[1..].iter().any(|x| self.lifted.contains(x)) =>
             {

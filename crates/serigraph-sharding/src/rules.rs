@@ -135,6 +135,11 @@ pub(crate) fn links(graph: &Graph, node: &Node) -> Vec<Link> {
             links.push(link(&[Some(rank - 1), Some(operand(1).len() - 2)], Partial(ReduceOp::Sum)));
             links
         }
+        Op::BlockMatMul(_) => straight(1, &|axis| axis + 1 < rank),
+        Op::CachedAttention(_) => {
+            let row = Some(0);
+            vec![link(&[row, None, None, row, row, row, row], Axis(0))]
+        }
         Op::FilterGradient { groups, .. } => {
             let mut links = vec![link(&[Some(0), Some(0)], Partial(ReduceOp::Sum))];
             if *groups == 1 {

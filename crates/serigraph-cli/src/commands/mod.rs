@@ -5,6 +5,7 @@ mod cache;
 mod compile;
 mod devices;
 mod exported;
+mod generate;
 mod inspect;
 mod options;
 mod plan;
@@ -12,23 +13,27 @@ mod profiling;
 mod run;
 mod selftest;
 mod train;
+mod transcribe;
 
 use std::path::PathBuf;
 use std::time::Instant;
 
 use serigraph::{Cluster, Dim, Executable, Input, Plan, Session, SessionOptions};
+use serigraph_tasks::Loader;
 
 pub(crate) use self::bench::bench;
 pub(crate) use self::cache::cache;
 pub(crate) use self::compile::compile;
 pub(crate) use self::devices::devices;
+pub(crate) use self::generate::generate;
 pub(crate) use self::inspect::inspect;
 pub(crate) use self::options::options;
 pub(crate) use self::plan::plan;
 pub(crate) use self::run::run;
 pub(crate) use self::selftest::selftest;
 pub(crate) use self::train::train;
-use crate::args::{ModelArgs, user_cache};
+pub(crate) use self::transcribe::transcribe;
+use crate::args::{ModelArgs, TaskArgs, user_cache};
 use crate::error::CliError;
 use crate::inputs::Supplied;
 use crate::{hub, inputs, process, progress};
@@ -48,6 +53,18 @@ struct Opened {
 fn timed<T>(work: impl FnOnce() -> Result<T, serigraph::Error>) -> Result<(T, f64), CliError> {
     let start = Instant::now();
     Ok((work()?, start.elapsed().as_secs_f64() * 1e3))
+}
+
+/// What opens the folder of a task, within the process's budget.
+fn loader(args: &TaskArgs) -> Result<Loader, CliError> {
+    process::count(process::TASK_BYTES);
+    if hub::reference(&args.folder).is_some() {
+        process::count(process::HUB_BYTES);
+    }
+    let (loader, bar) =
+        (Loader::default().options(args.settings.resolve()?), progress::bar("downloading"));
+    let loader = loader.download_progress(move |done, total| bar(done as usize, total as usize));
+    Ok(loader.for_process(process::baseline_bytes(), user_cache()))
 }
 
 impl Opened {

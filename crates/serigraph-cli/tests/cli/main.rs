@@ -17,6 +17,7 @@ mod privacy;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod streaming;
+mod tasks;
 mod training;
 
 use std::fs;

@@ -78,6 +78,10 @@ impl Work {
                 work.weight_bytes +=
                     graph.info(right).elements() as u128 * size_of::<f32>() as u128;
             }
+            if let Op::BlockMatMul(blocks) = node.op() {
+                let codes = graph.info(node.inputs()[1]).elements() * (8 / blocks.bits);
+                work.weight_bytes += codes as u128 * size_of::<f32>() as u128;
+            }
         }
         work
     }

@@ -82,6 +82,16 @@ impl FastKernel {
         let (spelled, vectors) = (flops as f64 / lanes, bytes as f64 / 4.0 / lanes);
         match self {
             Self::Attention(_) | Self::AttentionGradient(_) => 0.8 * spelled,
+            Self::CachedAttention(_) => spelled,
+            Self::Prepare(_) | Self::MergeParts(_) => 4.0 * STORE * vectors,
+            Self::BlockGemm(gemm) => {
+                let each = match (gemm.runs.blocks.may_round, simd.parts().1) {
+                    (true, true) => 0.18,
+                    (true, false) => 0.3,
+                    _ => 0.7,
+                };
+                each * spelled + vectors * gemm.chain.cost()
+            }
             Self::Conv(conv) => {
                 let windows = conv.sliding.positions() as f64;
                 1.1 * conv.cost(simd) + 40.0 * windows + vectors * conv.chain.cost()
@@ -94,7 +104,8 @@ impl FastKernel {
                 // Packing takes about as long as a tile's rows do.
                 let rows =
                     rows + gemm.unpacked.as_ref().map_or(0, |_| gemm.batches * TILE_ROWS) as f64;
-                rows * gemm.shape.words() as f64 / lanes + vectors * gemm.chain.cost()
+                rows * (gemm.shape.depth * gemm.shape.padded_columns()) as f64 / lanes
+                    + vectors * gemm.chain.cost()
             }
             Self::IntegerGemm(gemm) => {
                 let each = if simd.parts().1 { 0.125 } else { 0.25 };

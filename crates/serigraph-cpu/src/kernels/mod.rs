@@ -24,6 +24,7 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use serigraph_graph::{Fault, SharedBytes};
 
+pub(crate) use self::attention::cached::{CachedAttention, Heads, MergeParts};
 pub(crate) use self::attention::forward::{Attention, Mask};
 pub(crate) use self::attention::gradient::{AttentionGradient, Mixture, Scores};
 pub(crate) use self::conv::pool::{Pool, Sliding, SlidingAxis};
@@ -40,6 +41,8 @@ pub(crate) use self::elementwise::moments::Moments;
 pub(crate) use self::elementwise::quantize::{Extremes, Floats, Grid, OneElement, Quantize};
 pub(crate) use self::elementwise::typed::{Iota, TypedMap, TypedStep};
 pub(crate) use self::fourier::Fourier;
+pub(crate) use self::matmul::blocks::{BlockGemm, Prepare, Runs, has_runs};
+pub(crate) use self::matmul::codes::{self, Codes};
 pub(crate) use self::matmul::gemm::{Gemm, Left};
 pub(crate) use self::matmul::int8::{Coding, IntegerGemm, IntegerRows};
 pub(crate) use self::matmul::panels::{PanelRange, Panels};
@@ -87,6 +90,17 @@ pub(crate) enum FastKernel {
     Trees(Trees),
     TypedMap(TypedMap),
     WeightedSum(Box<WeightedSum>),
+    Prepare(Prepare),
+    BlockGemm(Box<BlockGemm>),
+    CachedAttention(Box<CachedAttention>),
+    MergeParts(MergeParts),
+}
+
+/// How a weight is packed.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Layout {
+    Panels(Panels),
+    Codes(Codes),
 }
 
 /// Why a kernel stopped.
@@ -124,7 +138,9 @@ impl FastKernel {
             Self::Attention(kernel) => kernel.scratch_floats(simd),
             Self::Conv(kernel) => kernel.scratch_floats(simd),
             Self::FilterGradient(kernel) => kernel.scratch_floats(simd),
-            Self::PackFilters(_) | Self::Trees(_) => 0,
+            Self::PackFilters(_) | Self::Trees(_) | Self::Prepare(_) | Self::MergeParts(_) => 0,
+            Self::BlockGemm(kernel) => kernel.scratch_floats(simd),
+            Self::CachedAttention(kernel) => kernel.scratch_floats(simd),
             Self::Recurrent(kernel) => kernel.scratch_floats(),
             Self::Sort(kernel) => kernel.scratch_floats(),
             Self::Unpool(kernel) => kernel.scratch_floats(),
@@ -158,6 +174,7 @@ impl FastKernel {
                 (slot != source.slot || source.is_dense()) && chain.can_overwrite(slot)
             }
             Self::Map(kernel) => kernel.chain.can_overwrite(slot),
+            Self::BlockGemm(kernel) => kernel.can_overwrite(slot),
             Self::IntegerGemm(kernel) => kernel.can_overwrite(slot),
             Self::Scatter(kernel) => kernel.can_overwrite(slot),
             _ => false,
@@ -172,6 +189,7 @@ impl FastKernel {
                 (kernel.right, kernel.piece_floats())
             }
             Self::IntegerGemm(kernel) => (kernel.right, kernel.piece_floats()),
+            Self::BlockGemm(kernel) => (kernel.right, kernel.piece_floats()),
             _ => return None,
         };
         Some(Pieces { slot, bytes: floats.saturating_mul(size_of::<f32>()) })
@@ -198,6 +216,12 @@ impl FastKernel {
                 Some(weight) => kernel.run_off_chip(scheduler, reads, weight, result)?,
                 None => kernel.run(scheduler, reads, result),
             },
+            Self::BlockGemm(kernel) => {
+                kernel.run(scheduler, reads, off_chip(kernel.right), result)?
+            }
+            Self::Prepare(kernel) => kernel.run(scheduler, reads, result),
+            Self::CachedAttention(kernel) => kernel.run(scheduler, reads, result)?,
+            Self::MergeParts(kernel) => kernel.run(scheduler, reads, result),
             Self::Gather(kernel) => kernel.run(scheduler, reads, off_chip(0), result)?,
             Self::Scatter(kernel) => kernel.run(scheduler, reads, result)?,
             Self::TypedMap(kernel) => kernel.run(scheduler, reads, result)?,

@@ -62,6 +62,12 @@ impl Simd {
         (self.vectors, self.has_dots)
     }
 
+    /// What its dot product takes off each unsigned byte.
+    #[inline]
+    pub(super) fn lowers_bytes_by(self) -> i32 {
+        if cfg!(target_arch = "aarch64") && self.has_dots { 128 } else { 0 }
+    }
+
     /// The backend's name, the floats in a vector, and how many vectors wide a tile can be with
     /// all its sums in registers.
     fn facts(self) -> (&'static str, usize, usize) {

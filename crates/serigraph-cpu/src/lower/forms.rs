@@ -1,13 +1,15 @@
 //! Expands the whole forms whose types or sizes their kernels do not take.
 
 use std::borrow::Cow;
+use std::cell::LazyCell;
 
 use serigraph_core::DType;
 use serigraph_graph::forms::INT32_DEPTH;
-use serigraph_graph::passes::expand_nodes;
-use serigraph_graph::{Graph, Node, Op};
+use serigraph_graph::passes::{expand_nodes, from_inputs};
+use serigraph_graph::{Graph, Node, Op, Value};
 
 use super::{Result, int8, is_fast, touches_nothing};
+use crate::kernels::has_runs;
 
 /// A task holds a sum for each tap of the filters, and 31×31 is the largest in use.
 const MOST_FILTER_TAPS: usize = 1 << 10;
@@ -18,7 +20,7 @@ const MOST_POOLING_TAPS: usize = 1 << f32::MANTISSA_DIGITS;
 /// Up to here a Fourier transform is quickest as a product with its matrix.
 const LONGEST_MATRIX: usize = 32;
 
-fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
+fn lacks_kernel(graph: &Graph, node: &Node, is_stored: &dyn Fn(Value) -> bool) -> bool {
     let operand = |at: usize| graph.shape(node.inputs()[at]);
     match node.op() {
         Op::QuantizedMatMul(dtype) => {
@@ -36,6 +38,16 @@ fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
         | Op::Attention { .. }
         | Op::MaskedAttention { .. } => {
             !is_fast(graph, node) && graph.info(node.result()).elements() > 0
+        }
+        Op::BlockMatMul(blocks) => {
+            !is_fast(graph, node)
+                || !has_runs(*blocks)
+                || !node.inputs()[1..].iter().all(|&x| is_stored(x))
+        }
+        Op::CachedAttention(_) => {
+            let (info, cache) = (graph.info(node.result()), graph.info(node.inputs()[1]));
+            info.elements() > 0
+                && (info.dtype() != DType::F32 || cache.dtype().size() > 4 || operand(0)[3] == 0)
         }
         Op::Recurrent { .. } => !is_fast(graph, node),
         Op::TreeEnsemble { .. } => {
@@ -59,12 +71,19 @@ fn lacks_kernel(graph: &Graph, node: &Node) -> bool {
 }
 
 /// `graph`, in which each whole form has a kernel.
-pub(super) fn with_kernels(graph: &Graph) -> Result<Cow<'_, Graph>> {
+pub(super) fn with_kernels(graph: &Graph, constant_weights: bool) -> Result<Cow<'_, Graph>> {
     let mut graph = Cow::Borrowed(graph);
     // An expansion may hold another form.
-    while graph.nodes().iter().any(|node| lacks_kernel(&graph, node)) {
-        let expanded = expand_nodes(&graph, |node| lacks_kernel(&graph, node))?;
-        graph = Cow::Owned(expanded.simplified()?);
+    loop {
+        let varies = LazyCell::new(|| from_inputs(&graph));
+        let is_stored = |value: Value| constant_weights && !varies[value.index()];
+        let lacks = |node: &Node| lacks_kernel(&graph, node, &is_stored);
+        if !graph.nodes().iter().any(lacks) {
+            break;
+        }
+        let expanded = expand_nodes(&graph, lacks)?.simplified()?;
+        drop(varies);
+        graph = Cow::Owned(expanded);
     }
     Ok(graph)
 }

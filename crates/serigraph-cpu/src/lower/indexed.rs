@@ -1,7 +1,7 @@
 //! Lowers gathers and scatters, and the slices and updates whose place is data.
 
 use serigraph_core::TensorInfo;
-use serigraph_device::lowering::{Dim, Dims, View, Walk, dense_dims, pick, row_major};
+use serigraph_device::lowering::{Dim, Dims, Source, View, Walk, dense_dims, pick, row_major};
 use serigraph_device::{BufferId, Packing};
 use serigraph_graph::{GraphError, Node, Op, Origin, Padding, ReduceOp, Value};
 
@@ -68,20 +68,30 @@ impl Lowering<'_> {
         })
     }
 
+    /// A parameter, or one view of it, where the model keeps it. The kernel reads any address, so an
+    /// embedding table stays in its file, even if it is another layer's weight in another shape.
+    fn in_file(&mut self, table: Value) -> Result<Option<View>> {
+        let (graph, node) = (self.graph, self.graph.producer(table));
+        let is_view = matches!(node.op(), Op::Reshape(_) | Op::Transpose(_));
+        let stored = if is_view { node.inputs()[0] } else { table };
+        let Op::Parameter { info, .. } = graph.producer(stored).op() else { return Ok(None) };
+        if info.elements() == 0 || self.sources[table.index()] != Source::Weight {
+            return Ok(None);
+        }
+        let buffer = self.weight(stored, Packing::Unaligned, info.bytes())?;
+        let view = View::dense(buffer, info.shape(), &row_major(info.rank()));
+        Ok(if is_view { view.apply(node.op()) } else { Some(view) })
+    }
+
     /// The result keeps the layout of the table, which is read where it lies.
     pub(super) fn gather(&mut self, node: &Node, axis: usize) -> Result<()> {
         let (graph, (&table, indices)) =
             (self.graph, node.inputs().split_first().expect("a table"));
-        let view = match graph.producer(table).op() {
-            // The kernel reads any address, so an embedding table stays in its file.
-            Op::Parameter { info, .. }
-                if self.views[table.index()].is_none() && info.elements() > 0 =>
-            {
-                let buffer = self.weight(table, Packing::Unaligned, info.bytes())?;
-                View::dense(buffer, info.shape(), &row_major(info.rank()))
-            }
-            _ => self.placed(table)?,
+        let view = match self.views[table.index()] {
+            None => self.in_file(table)?,
+            Some(_) => None,
         };
+        let view = view.map_or_else(|| self.placed(table), Ok)?;
         let (addresses, reads, order) = self.addresses(&view, axis, indices)?;
         let is_index = addresses.indices.iter().any(|index| index.values.slot == 0);
         let element_size = graph.info(table).dtype().size();

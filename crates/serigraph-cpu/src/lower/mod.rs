@@ -5,6 +5,7 @@ mod backward;
 mod chain;
 mod concat;
 mod conv;
+mod decoding;
 mod draw;
 mod forms;
 mod formula;
@@ -37,7 +38,7 @@ use self::formula::Formula;
 use self::masks::Masks;
 use self::roles::Ranges;
 use self::weighted::Weighted;
-use crate::kernels::{Copy, FastKernel, Pieces, Simd};
+use crate::kernels::{Copy, FastKernel, Pieces, Runs, Simd};
 use crate::matrix::Matrix;
 use crate::strided::Strided;
 
@@ -52,13 +53,16 @@ pub(crate) fn lower(
     constant_weights: bool,
     allows_winograd: bool,
 ) -> Result<Lowered> {
-    let graph = forms::with_kernels(graph)?;
-    let graph = &*integer_products(&graph)?;
     let constant_weights = weights_are_constant(graph, constant_weights);
+    let graph = forms::with_kernels(graph, constant_weights)?;
+    let graph = &*integer_products(&graph)?;
     let sources = sources(graph, constant_weights);
     let ranges = Ranges::new(graph);
     let masks = Masks { graph, ranges: &ranges, sources: &sources };
     let reads = |node: &Node| {
+        if let Op::BlockMatMul(_) = node.op() {
+            return Some(node.inputs()[..1].to_vec());
+        }
         let weighted = || Some(Weighted::of(graph, &sources, node)?.reads());
         masks.reads(node).or_else(|| Some(draw::drawn(graph, node)?.2)).or_else(weighted)
     };
@@ -84,6 +88,7 @@ pub(crate) fn lower(
         extremes: HashMap::default(),
         grids: HashMap::default(),
         streamed: HashMap::default(),
+        prepared: HashMap::default(),
         attention_gradients: graph.nodes().iter().filter(is_attention_gradient).collect(),
         lowered,
     };
@@ -193,6 +198,8 @@ struct Lowering<'g> {
     /// The buffer that holds the scale and the zero point of a range.
     grids: HashMap<[Value; 2], BufferId>,
     streamed: HashMap<Value, conv::Streamed<'g>>,
+    /// The buffer that holds a value's rows as a product with blocks takes them.
+    prepared: HashMap<(Value, Runs), BufferId>,
     /// The attention gradients that a run needs.
     attention_gradients: Vec<&'g Node>,
     lowered: Lowered,
@@ -367,6 +374,7 @@ impl Lowering<'_> {
             Op::QuantizedMatMul(_) => self.quantized_matmul(group, anchor),
             Op::QuantizedConv { windows, .. } => self.quantized_conv(group, anchor, windows),
             Op::MatMul => self.matmul(group, anchor),
+            Op::BlockMatMul(blocks) => self.block_matmul(group, anchor, *blocks),
             Op::Conv { windows, groups } => self.conv(group, anchor, windows, *groups),
             _ => self.lines(group, anchor),
         }
@@ -395,6 +403,7 @@ impl Lowering<'_> {
             &Op::DynamicUpdate { axis } => self.dynamic_update(node, axis)?,
             &Op::Concat { axis } => self.concat(node, axis)?,
             Op::Pad(paddings) => self.pad(node, paddings)?,
+            &Op::CachedAttention(how) => self.cached_attention(node, how)?,
             // What is left of these reduces nothing.
             op if touches_nothing(self.graph, node) => {
                 let number = match *op {

@@ -1,12 +1,13 @@
 //! Lowers matrix products and attention.
 
+use serigraph_core::DType;
 use serigraph_device::lowering::{Dim, Source, View, Walk, dense_dims, pick, row_major};
 use serigraph_device::{BufferId, Packing};
 use serigraph_graph::{Node, Op, Value, Window};
 
 use super::{Group, Lowering, Reads, Result, encode};
 use crate::kernels::{
-    Attention, FastKernel, Gemm, InnerProducts, Left, Panels, Sliding, SlidingAxis,
+    Attention, FastKernel, Gemm, InnerProducts, Layout, Left, Panels, Sliding, SlidingAxis,
 };
 
 /// The distance between rows, if they are evenly spaced and go forwards, with adjacent columns.
@@ -31,7 +32,27 @@ impl Lowering<'_> {
         };
         let dims = dense_dims(graph.shape(stored), &row_major(order.len()));
         let panels = describe(0, &pick(&dims, &order));
-        Ok((self.weight(stored, Packing::Custom(encode(&panels)?), panels.bytes())?, panels))
+        let packing = Packing::Custom(encode(&Layout::Panels(panels.clone()))?);
+        Ok((self.weight(stored, packing, panels.bytes())?, panels))
+    }
+
+    /// Packs a weight that was stored as 16-bit floats at that width.
+    fn packed_halves(
+        &mut self,
+        value: Value,
+        describe: impl Fn(usize, &[Dim]) -> Panels,
+    ) -> Option<Result<(BufferId, Panels, DType)>> {
+        let (graph, mut node) = (self.graph, self.graph.producer(value));
+        let mut order = row_major(graph.info(value).rank());
+        if let Op::Transpose(own) = node.op() {
+            (node, order) = (graph.producer(node.inputs()[0]), own.clone());
+        }
+        let (Op::Cast(_), &[stored]) = (node.op(), node.inputs()) else { return None };
+        let dtype =
+            Some(graph.info(stored).dtype()).filter(|it| it.is_float() && it.size() == 2)?;
+        let packed = self
+            .packed(stored, |start, dims| describe(start, &pick(dims, &order)).of_halves(dtype));
+        Some(packed.map(|(buffer, panels)| (buffer, panels, dtype)))
     }
 
     /// A right-hand operand that is no constant weight is packed by the product itself.
@@ -62,15 +83,18 @@ impl Lowering<'_> {
             Panels::new(simd, start, if shared { &[] } else { batch }, &matrix[..1], matrix[1])
         };
         let is_packed = self.constant_weights && self.sources[b.index()] == Source::Weight;
-        let (right, panels) = match is_packed {
-            true => self.packed(b, describe)?,
-            false => self.view(b).map(|view| (view.buffer, describe(view.start, &view.dims)))?,
+        let narrow = is_packed.then(|| self.packed_halves(b, describe)).flatten().transpose()?;
+        let halves = narrow.as_ref().map(|narrow| narrow.2);
+        let (right, panels) = match narrow {
+            Some((buffer, panels, _)) => (buffer, panels),
+            None if is_packed => self.packed(b, describe)?,
+            None => self.view(b).map(|view| (view.buffer, describe(view.start, &view.dims)))?,
         };
         let (batches, shape) = (panels.batches(), panels.shape);
         let left = Left { slot: reads.slot(a.buffer), start: a.start, stride, rows: len / batches };
         let chain = self.chain(group, &mut reads, &order, last)?;
         let unpacked = (!is_packed).then_some(panels);
-        let gemm = Gemm { left, right: reads.slot(right), unpacked, batches, shape, chain };
+        let gemm = Gemm { left, right: reads.slot(right), unpacked, halves, batches, shape, chain };
         self.finish(group, FastKernel::Gemm(gemm), reads, &order)
     }
 

@@ -100,7 +100,9 @@ pub(super) fn roles(ranges: &Ranges<'_>, runs: impl Fn(&Node) -> bool) -> Vec<Fu
     for node in graph.nodes().iter().filter(|node| runs(node) && !touches_nothing(graph, node)) {
         let (at, x) = (node.result().index(), node.inputs());
         roles[at] = match node.op() {
-            Op::QuantizedMatMul(_) | Op::QuantizedConv { .. } => Fusion::Anchor,
+            Op::QuantizedMatMul(_) | Op::QuantizedConv { .. } | Op::BlockMatMul(_) => {
+                Fusion::Anchor
+            }
             Op::MatMul | Op::Conv { .. } | Op::Softmax { .. } | Op::Normalize { .. }
                 if is_fast(graph, node) =>
             {

@@ -163,6 +163,9 @@ impl HostProgram {
             let buffer = self.program.buffers().get(id.0)?;
             let bytes = match &buffer.place {
                 _ if buffer.bytes == 0 || overwritten(id) => return Some(&[][..]),
+                Place::Input(position) if step.sparse_reads.contains(&id) => {
+                    return inputs.get(*position).copied();
+                }
                 Place::Input(position) => *inputs.get(*position)?,
                 Place::Output(position) | Place::InOutput(position) => output(*position)?,
                 Place::Weight(position) | Place::Remote(position) => {

@@ -106,7 +106,8 @@ pub struct Step {
     /// The buffers that it reads.
     pub reads: Vec<BufferId>,
     /// Those of them that it can read off chip, since it needs little of them at a time, as a
-    /// gather does of its table.
+    /// gather does of its table. An input that only such steps read may have any length in a run,
+    /// as a cache does.
     pub sparse_reads: Vec<BufferId>,
     /// If not 0, it reads all of those, and off chip it does so in pieces of this size. Each thread
     /// then needs as much more scratch, which the compiler adds.

@@ -8,6 +8,7 @@ use serigraph_graph::{
 
 use super::backward::backward;
 use super::case::{Built, Case, CaseBuilder};
+use super::decoding::decoding;
 use super::endings::endings;
 use super::large::{layers, long_lines, types};
 use super::loops::loops;
@@ -60,6 +61,7 @@ pub(super) fn cases() -> Result<Vec<Case>, GraphError> {
         backward,
         loops,
         quantized,
+        decoding,
     ] {
         group(&mut cases)?;
     }

@@ -11,6 +11,7 @@
 mod backward;
 mod case;
 pub mod collectives;
+mod decoding;
 mod endings;
 mod fixed;
 mod large;

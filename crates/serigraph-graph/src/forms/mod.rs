@@ -4,6 +4,8 @@
 //! what [`expand`](super::passes::expand()) gives a backend that has no such kernel.
 
 mod attention;
+mod blocks;
+mod cached;
 mod filters;
 mod fourier;
 mod gelu;
@@ -13,6 +15,7 @@ mod quantized;
 mod recurrent;
 mod trees;
 
+pub use blocks::unpacked;
 pub use fourier::HAIR;
 pub use pooling::WindowTable;
 pub use quantized::{EXACT_DEPTH, INT32_DEPTH};
@@ -64,6 +67,8 @@ pub(crate) fn expand(
         Op::AttentionGradient { scale, guarded, of } => {
             attention(scale.0, guarded).gradient(b, x, of)
         }
+        Op::BlockMatMul(how) => blocks::product(b, x, how),
+        Op::CachedAttention(how) => cached::attention(b, x, how, keeps_softmax),
         Op::QuantizedMatMul(dtype) => quantized::product(b, x, dtype),
         Op::Quantize => quantized::nearest(b, x[0], x[1], x[2]),
         Op::QuantizationScale => quantized::scale(b, x[0], x[1]),

@@ -36,7 +36,9 @@ impl Graph {
             Op::Scatter { .. } => (elements(node.inputs[1]), 1),
             Op::Random { .. } | Op::Softmax { .. } | Op::Normalize { .. } => (results, 5),
             Op::Sort { axis, .. } => (results, operand(0)[*axis].max(2).ilog2().into()),
-            Op::MatMul | Op::QuantizedMatMul(_) => (results, last(operand(0)).saturating_mul(2)),
+            Op::MatMul | Op::QuantizedMatMul(_) | Op::BlockMatMul(_) => {
+                (results, last(operand(0)).saturating_mul(2))
+            }
             Op::Conv { .. } | Op::QuantizedConv { .. } => {
                 (results, count(&operand(1)[1..]).saturating_mul(2))
             }
@@ -45,6 +47,11 @@ impl Graph {
             }
             Op::Attention { .. } | Op::MaskedAttention { .. } => {
                 let keys = operand(1)[operand(1).len() - 2] as u64;
+                (elements(node.inputs[0]).saturating_add(results), keys.saturating_mul(2))
+            }
+            Op::CachedAttention(how) => {
+                let keys = how.longest.saturating_add(operand(5)[2]);
+                let keys = keys.min(how.window.unwrap_or(keys)) as u64;
                 (elements(node.inputs[0]).saturating_add(results), keys.saturating_mul(2))
             }
             Op::AttentionGradient { guarded, of, .. } => {

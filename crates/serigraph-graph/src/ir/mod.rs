@@ -12,6 +12,6 @@ pub use builder::Builder;
 pub(crate) use builder::Operands;
 pub use graph::{Graph, Node, Origin, Output, Placement, Sensitivity, Value};
 pub use op::{
-    AttentionOperand, BinaryOp, Cell, Check, Distribution, Op, Padding, Primitive, Real, ReduceOp,
-    SliceAxis, UnaryOp, Window,
+    Attending, AttentionOperand, BinaryOp, Blocks, Cell, Check, Distribution, Op, Padding,
+    Primitive, Real, ReduceOp, SliceAxis, UnaryOp, Window,
 };

@@ -285,6 +285,34 @@ impl Window {
     }
 }
 
+/// How the weights of an [`Op::BlockMatMul`] are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Blocks {
+    /// The width of a code: 2, 4 or 8. The lowest bits of a byte come first.
+    pub bits: usize,
+    /// How many codes along the depth share a scale and a zero point.
+    pub size: usize,
+    /// Whether the codes are `[k, bytes]`, and not `[n, bytes]` with the last block padded.
+    pub by_depth: bool,
+    /// Whether the highest bit of each code is flipped first, as two's complement needs.
+    pub is_signed: bool,
+    /// Whether a backend may round each block of a row of `a` to 255 levels.
+    pub may_round: bool,
+}
+
+/// What an [`Op::CachedAttention`] does with its scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Attending {
+    /// Their factor.
+    pub scale: Real,
+    /// Unless it is 0, a scaled score becomes `cap · tanh(score / cap)`.
+    pub cap: Real,
+    /// How many keys a query sees at most, its own included.
+    pub window: Option<usize>,
+    /// No length is greater.
+    pub longest: usize,
+}
+
 macro_rules! primitives {
     ($($(#[$doc:meta])* $name:ident $(($($tuple:tt)*))? $({$($fields:tt)*})?,)*) => {
         /// A primitive with its attributes.
@@ -448,6 +476,23 @@ primitives! {
     /// If `one_sided`, the spectrum lacks the half that mirrors the other, and the signal is real.
     /// A negative real result gets an imaginary part a hair above zero, so that its phase is π.
     Fourier { len: usize, inverse: bool, one_sided: bool },
+    /// `(a, codes, scales, zeros?)`: the product of `a: […, k]` and a `k × n` matrix of
+    /// `(code - zero) · scale`. The codes are packed into `uint8`, and `scales` is `[n, blocks]`.
+    ///
+    /// `zeros` is like `scales`, or `uint8` rows that are packed like codes. Without it a zero point
+    /// is the middle of the codes' range.
+    BlockMatMul(Blocks),
+    /// `(q, keys, values, starts, lengths, k, v, bias, sinks)`: attention for
+    /// `q: [rows, heads, s, d]`, whose neighbouring heads share one of `groups` heads of a cache.
+    ///
+    /// That head's past is its row's `int64` length of rows of `keys: [_, d]` and `values: [_, e]`,
+    /// from its `starts: [rows, groups]` on. Those two may be of another float type. Then come the
+    /// new `k` and `v`, `[rows, groups, s, _]`, of which a query sees none after its own, or else none.
+    ///
+    /// The last column of `bias: [heads or 1, _]` is added to a query's score for its own key, the
+    /// one before to that for the key before, and so on. A head's entry in `sinks` is the score of a
+    /// further key, whose value is zero. Either may be empty.
+    CachedAttention(Attending),
 }
 
 impl Primitive {
@@ -466,6 +511,11 @@ impl Primitive {
                 | Self::QuantizationScale
                 | Self::QuantizationZero
         )
+    }
+
+    /// Whether it is a whole form that only decoders need.
+    pub fn is_decoding(self) -> bool {
+        matches!(self, Self::BlockMatMul | Self::CachedAttention)
     }
 
     /// Whether it is a whole form that only a backward pass has.

@@ -3,7 +3,9 @@
 use serigraph_core::{DType, TensorInfo};
 use smallvec::{SmallVec, smallvec};
 
-use crate::{BinaryOp, Check, Fault, Graph, Op, Padding, ReduceOp, SliceAxis, UnaryOp, Window};
+use crate::{
+    BinaryOp, Blocks, Check, Fault, Graph, Op, Padding, ReduceOp, SliceAxis, UnaryOp, Window,
+};
 
 type Rule<T> = Result<T, &'static str>;
 
@@ -264,6 +266,35 @@ fn single(op: &Op, operands: &[&TensorInfo]) -> Rule<(DType, Shape)> {
             require(fits && width <= *targets, "its tables do not fit each other")?;
             (x.dtype(), smallvec![rows, *targets])
         }
+        (Op::BlockMatMul(blocks), [a, codes, scales, zeros @ ..]) if zeros.len() <= 1 => {
+            (a.dtype(), block_matmul(*blocks, [a, codes, scales], zeros.first().copied())?)
+        }
+        (Op::CachedAttention(how), &[q, keys, values, starts, lengths, k, v, bias, sinks]) => {
+            like_floats(&[q, k, v, bias, sinks]).and(like_floats(&[keys, values]))?;
+            let (&[rows, heads, s, d], &[_, groups, new, e]) = (q.shape(), v.shape()) else {
+                return Err("its queries and its new values need four axes");
+            };
+            require(groups > 0 && heads.is_multiple_of(groups), "the heads must share evenly")?;
+            let fits = v.shape()[0] == rows && k.shape() == [rows, groups, new, d];
+            require(fits && (new == s || new == 0), "its new keys do not fit its queries")?;
+            let fits =
+                matches!(*keys.shape(), [count, own] if own == d && values.shape() == [count, e]);
+            require(fits, "its cache does not fit its new keys and values")?;
+            let fits = starts.shape() == [rows, groups] && lengths.shape() == [rows];
+            let are_int64 = [starts, lengths].iter().all(|x| x.dtype() == DType::I64);
+            require(
+                fits && are_int64,
+                "it takes an int64 start for each head, and a row's length",
+            )?;
+            let reach = how.longest.checked_add(s).ok_or(OVERFLOW)?;
+            let fits = matches!(*bias.shape(), [own, len] if [1, heads].contains(&own) && (len == 0 || len >= reach));
+            require(fits, "its bias needs a column for each distance")?;
+            require(*sinks.shape() == [heads] || *sinks.shape() == [0], "each head needs a sink")?;
+            let is_local = how.window.is_some() || bias.elements() > 0;
+            require(new == s || !is_local, "a window or a bias needs new keys")?;
+            require(how.window != Some(0), "a window holds the query's own key")?;
+            (q.dtype(), smallvec![rows, heads, s, e])
+        }
         _ => return Err("wrong number of operands"),
     })
 }
@@ -394,6 +425,28 @@ fn attention(q: &[usize], k: &[usize], v: &[usize], mask: Option<&TensorInfo>) -
     let scores = [batch, &[*s, *t]].concat();
     require(mask.is_none_or(|mask| mask.shape() == scores), "the mask is not the scores' shape")?;
     Ok(joined(&[batch, &[*s, *e]]))
+}
+
+fn block_matmul(
+    Blocks { bits, size, by_depth, .. }: Blocks,
+    [a, codes, scales]: [&TensorInfo; 3],
+    zeros: Option<&TensorInfo>,
+) -> Rule<Shape> {
+    like_floats(&[a, scales])?;
+    require(matches!(bits, 2 | 4 | 8) && size > 0, "it takes blocks of 2, 4 or 8 bits")?;
+    let ([batch @ .., _, depth], &[columns, blocks]) = (a.shape(), scales.shape()) else {
+        return Err("it takes matrices");
+    };
+    require(blocks == depth.div_ceil(size), "it takes a scale for each block")?;
+    let padded = blocks.checked_mul(size).ok_or(OVERFLOW)?;
+    let [lines, len] = if by_depth { [*depth, columns] } else { [columns, padded] };
+    let fits = len.is_multiple_of(8 / bits) && codes.shape() == [lines, len / (8 / bits)];
+    require(fits && codes.dtype() == DType::U8, "its codes do not fit its scales")?;
+    let is_packed = |zeros: &TensorInfo| {
+        zeros.dtype() == DType::U8 && zeros.shape() == [columns, blocks.div_ceil(8 / bits)]
+    };
+    require(zeros.is_none_or(|it| it == scales || is_packed(it)), "its zero points do not fit")?;
+    Ok(joined(&[&a.shape()[..=batch.len()], &[columns]]))
 }
 
 fn counted_loop(body: &Graph, operands: &[&TensorInfo]) -> Rule<Vec<TensorInfo>> {

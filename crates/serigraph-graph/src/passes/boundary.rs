@@ -16,7 +16,7 @@ pub(super) fn between_source_nodes(graph: &Graph) -> Vec<bool> {
 }
 
 /// Whether each value depends on an input.
-pub(super) fn from_inputs(graph: &Graph) -> Vec<bool> {
+pub fn from_inputs(graph: &Graph) -> Vec<bool> {
     let mut varies = vec![false; graph.value_count()];
     for node in &graph.nodes {
         let own = matches!(node.op, Op::Input { .. }) || node.inputs.iter().any(|x| varies[x.0]);

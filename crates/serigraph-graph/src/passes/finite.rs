@@ -28,6 +28,7 @@ pub fn check_finite(graph: &Graph, axis_map: AxisMap) -> Result<Graph, GraphErro
     let is_spelled = |kind: Primitive| {
         matches!(kind, Primitive::Attention | Primitive::MaskedAttention | Primitive::Fourier)
             || kind.is_loop()
+            || kind == Primitive::CachedAttention
             || kind.is_quantized()
                 && !matches!(kind, Primitive::QuantizedMatMul | Primitive::QuantizedConv)
     };

@@ -16,6 +16,7 @@ mod unflatten;
 mod unstable;
 mod widen;
 
+pub use boundary::from_inputs;
 pub use expand::{expand, expand_nodes};
 pub use fusion::{Fusion, fusion_groups};
 pub use integer::integer_products;

@@ -66,7 +66,8 @@ impl Rules<'_> {
         match node.op {
             Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Recurrent { .. } => summed,
             Op::MaskedAttention { .. } if position < 4 => summed,
-            Op::Fourier { .. } => summed,
+            Op::Fourier { .. } | Op::CachedAttention(_) => summed,
+            Op::BlockMatMul(blocks) if !blocks.may_round => summed,
             Op::Reduce { op, .. } | Op::WindowReduce { op, .. } => match op {
                 ReduceOp::Sum => summed,
                 ReduceOp::Max | ReduceOp::Min => result,

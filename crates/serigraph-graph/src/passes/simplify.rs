@@ -144,6 +144,7 @@ impl Simplifier<'_> {
                 | Op::Fourier { .. }
                 | Op::WindowReduce { .. }
         ) || op.primitive().is_loop()
+            || op.primitive().is_decoding()
             || op.primitive().is_gradient() && !op.is_elementwise();
         if info.elements() > limit || costly {
             return Ok(None);

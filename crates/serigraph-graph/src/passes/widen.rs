@@ -45,7 +45,9 @@ pub fn widen(graph: Graph) -> Result<Graph, GraphError> {
         if stays {
             return new.keep(node);
         }
-        for x in &mut operands {
+        // A cache is widened as it is read.
+        let is_cache = |at| matches!(node.op, Op::CachedAttention(_)) && (1..=2).contains(&at);
+        for (_, x) in operands.iter_mut().enumerate().filter(|(at, _)| !is_cache(*at)) {
             *x = unrounded.get(x).map_or_else(|| new.builder.widened(*x), |&wide| Ok(wide))?;
         }
         let wide = new.builder.push(node.op.clone(), &operands)?;

@@ -199,6 +199,8 @@ fn apply_with(
         Op::QuantizedMatMul(_)
         | Op::QuantizedConv { .. }
         | Op::MaskedAttention { .. }
+        | Op::BlockMatMul(_)
+        | Op::CachedAttention(_)
         | Op::Fourier { .. }
         | Op::QuantizationScale
         | Op::QuantizationZero

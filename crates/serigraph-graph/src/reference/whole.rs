@@ -11,6 +11,7 @@ pub(super) fn runs_expanded(op: &Op) -> bool {
     matches!(op, Op::QuantizedMatMul(_) | Op::Recurrent { .. } | Op::TreeEnsemble { .. })
         || matches!(op, Op::QuantizationScale | Op::QuantizationZero)
         || matches!(op, Op::QuantizedConv { .. } | Op::MaskedAttention { .. } | Op::Fourier { .. })
+        || op.primitive().is_decoding()
         || op.primitive().is_gradient() && !op.is_elementwise()
 }
 

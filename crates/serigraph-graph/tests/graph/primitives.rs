@@ -5,7 +5,7 @@ use serigraph_core::DType;
 use serigraph_graph::BinaryOp::{self, *};
 use serigraph_graph::UnaryOp::{self, *};
 use serigraph_graph::{
-    AttentionOperand, Check, Distribution, Op, Primitive, Real, ReduceOp, Window,
+    Attending, AttentionOperand, Blocks, Check, Distribution, Op, Primitive, Real, ReduceOp, Window,
 };
 
 use crate::expression::{fibonacci, padding, run, single, slice, window};
@@ -239,6 +239,9 @@ fn others() -> Vec<Case> {
         (Op::MaskedAttention { scale: Real(1.0), guarded: false }, "[2,1] 1 1; [2,1] 0 nan; [2,1] 2 4; [2,2] 0 0 0 -inf; bool[2,2] 0 1 0 1", "[2,1] 3 2"),
         (Op::Fourier { len: 2, inverse: false, one_sided: false }, "[3,2] 3 1 1 2 9 9", "[2,2] 4 3 2 -1"),
         (Op::Fourier { len: 2, inverse: true, one_sided: true }, "[2,2] 4 0 2 0", "[2,1] 3 1"),
+        (Op::BlockMatMul(Blocks { bits: 4, size: 2, by_depth: false, is_signed: false, may_round: false }), "[1,3] 1 10 100; u8[1,2] 121 10; [1,2] 2 0.5", "[1,1] 82"),
+        (Op::BlockMatMul(Blocks { bits: 4, size: 2, by_depth: true, is_signed: true, may_round: false }), "[1,1] 1; u8[1,1] 47; [2,1] 1 3; [2,1] 8 9", "[1,2] -1 3"),
+        (Op::CachedAttention(Attending { scale: Real(1.0), cap: Real(0.0), window: None, longest: 2 }), "[1,1,2,1] 0 0; [3,1] nan 1 nan; [3,1] nan 2 nan; i64[1,1] 1; i64 1; [1,1,2,1] 1 1; [1,1,2,1] 4 9; [1,0]; [0]", "[1,1,2,1] 3 5"),
         (Op::Quantize, "1 3 -9 900 nan; 2 2 1 1 1; u8 5 5 5 5 5", "u8 5 7 0 255 0"),
         (Op::QuantizationScale, "-255 9 0; 255 510 0", "2 2 1"),
         (Op::QuantizationZero, "-100 9 -3 0; 410 510 -1 0", "u8 50 0 255 0"),

@@ -9,6 +9,7 @@ pub(crate) mod labels;
 pub(crate) mod mapped;
 pub(crate) mod memory;
 pub(crate) mod metadata;
+pub(crate) mod narrow;
 pub(crate) mod nodes;
 pub(crate) mod order;
 pub(crate) mod outputs;

@@ -9,6 +9,7 @@ use super::fold::Folder;
 use super::sources::Sources;
 use super::{Given, Imported, work};
 use crate::error::{Refusal, refuse};
+use crate::file::narrow::Narrow;
 use crate::file::nodes::{is_standard, origin};
 use crate::file::proto::{FunctionProto, GraphProto, NodeProto};
 use crate::host::Call;
@@ -207,6 +208,15 @@ impl<'a> Importer<'a> {
         if inputs.iter().any(|item| matches!(item, Item::Tensor(x) if rank(x) > LARGEST_RANK)) {
             refuse!("one of its inputs has over {LARGEST_RANK} axes");
         }
+        let is_narrow = |item: &Item| matches!(item, Item::Tensor(x) if self.narrow(*x).is_some());
+        if !self.model.narrow.is_empty()
+            && !ops::takes_narrow(proto)
+            && inputs.iter().any(is_narrow)
+        {
+            refuse!(
+                "Serigraph only dequantises weights of fewer than 8 bits; store this one wider"
+            );
+        }
         let attributes = Attributes::of(proto, &self.scope().attributes)?;
         let results = match callee {
             Callee::Operator(Operator::Tensors(import)) => {
@@ -374,6 +384,13 @@ impl<'a> Context<'a> for Importer<'a> {
 
     fn source(&mut self, value: Value) -> Source {
         self.sources.of(self.state.builder.graph(), value)
+    }
+
+    fn narrow(&self, value: Value) -> Option<&'a Narrow> {
+        match self.state.builder.graph().producer(value).op() {
+            Op::Parameter { name, .. } => self.model.narrow.get(name),
+            _ => None,
+        }
     }
 
     fn known(&mut self, value: Value) -> Result<Tensor, Refusal> {

@@ -50,6 +50,13 @@ pub struct Imported {
     pub shape_weights: Vec<TensorId>,
 }
 
+impl From<Graph> for Imported {
+    /// For a graph that holds for any values.
+    fn from(graph: Graph) -> Self {
+        Self { graph, shape_inputs: Vec::new(), shape_weights: Vec::new() }
+    }
+}
+
 impl Model {
     /// Imports the model for `inputs`, given in the order of [`inputs`](Self::inputs), as one graph.
     /// Its loops are unrolled, and it is refused if a size depends on data. A session has neither limit.

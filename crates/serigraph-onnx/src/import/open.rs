@@ -7,11 +7,13 @@ use std::path::Path;
 
 use crate::file::mapped::map_open_file;
 
+use foldhash::HashMap;
 use serigraph_core::TensorId;
 use serigraph_graph::{SharedBytes, Weights};
 
 use crate::error::Refusal;
 use crate::file::hoist::{hoist, sparse_initializers_to_nodes};
+use crate::file::narrow::Narrow;
 use crate::file::nodes::is_standard;
 use crate::file::proto::{GraphProto, ValueInfoProto};
 use crate::file::tensor::Storage;
@@ -109,9 +111,13 @@ impl Model {
         let mut storage = Storage::new(bytes.clone(), path);
         storage.external = source.data;
         let (mut weights, mut initializers) = (Weights::new(), Vec::new());
+        let mut narrow = HashMap::default();
         for tensor in &graph.initializer {
-            let weight = storage.weight(tensor).map_err(|why| why.of_tensor(&tensor.name))?;
-            let name = TensorId::from(tensor.name.as_str());
+            let (name, blame) =
+                (TensorId::from(tensor.name.as_str()), |why: Refusal| why.of_tensor(&tensor.name));
+            let (meaning, bytes) = Narrow::of(tensor).map_err(blame)?.unzip();
+            let weight = storage.weight(bytes.as_ref().unwrap_or(tensor)).map_err(blame)?;
+            narrow.extend(meaning.map(|meaning| (name.clone(), meaning)));
             weights.insert(name.clone(), weight);
             initializers.push(name);
         }
@@ -147,6 +153,7 @@ impl Model {
             pruned,
             outputs,
             weights,
+            narrow,
             initializers,
             constants: Vec::new(),
             path,

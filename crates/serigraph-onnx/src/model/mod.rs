@@ -9,11 +9,13 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use foldhash::HashMap;
 use serigraph_core::TensorId;
 use serigraph_graph::Weights;
 
 use self::library::Library;
 use self::resolved::Resolved;
+use crate::file::narrow::Narrow;
 use crate::file::proto::NodeProto;
 use crate::file::{ParseMemory, Source};
 use crate::{Labels, Metadata, OnnxError, TensorSpec};
@@ -33,6 +35,8 @@ pub struct Model {
     pub(crate) pruned: Vec<TensorId>,
     pub(crate) outputs: Vec<TensorId>,
     pub(crate) weights: Weights,
+    /// Those of the weights that have fewer than 8 bits, and are held as bytes.
+    pub(crate) narrow: HashMap<TensorId, Narrow>,
     /// Those of the weights that are the main graph's initializers, in the file's order.
     pub(crate) initializers: Vec<TensorId>,
     /// Those that are its `Constant` nodes, if the exporter kept the layers' weights there.

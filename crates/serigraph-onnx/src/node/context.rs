@@ -2,11 +2,12 @@
 
 use foldhash::HashMap;
 use serigraph_core::{Scalar, Tensor};
-use serigraph_graph::{Builder, Value};
+use serigraph_graph::{Blocks, Builder, Value};
 use std::sync::Arc;
 
 use super::item::{Item, Items};
 use crate::error::Refusal;
+use crate::file::narrow::Narrow;
 use crate::file::proto::GraphProto;
 use crate::host::Call;
 
@@ -30,10 +31,19 @@ pub(crate) struct State {
     pub(crate) dropout: Dropout,
     /// The computed positions whose elements are known to lie from zero to below a bound.
     pub(crate) bounds: HashMap<Value, usize>,
+    /// The matrices that were dequantised in blocks.
+    pub(crate) blocked: HashMap<Value, Blocked>,
     /// The inputs that say where the draws start, without a `seed` and with one.
     pub(crate) offsets: [Option<Value>; 2],
     /// Set if a node may wait for the next segment.
     pub(crate) waiting: Option<Waiting>,
+}
+
+/// A matrix as the operands of a [`serigraph_graph::Op::BlockMatMul`], from the second on.
+#[derive(Clone)]
+pub(crate) struct Blocked {
+    pub(crate) blocks: Blocks,
+    pub(crate) operands: Vec<Value>,
 }
 
 /// What the nodes of a segment wait for.
@@ -86,8 +96,8 @@ impl Waiting {
 
 impl State {
     pub(crate) fn new(dropout: Dropout) -> Self {
-        let (builder, draws, bounds, offsets, waiting) = Default::default();
-        Self { builder, draws, dropout, bounds, offsets, waiting }
+        let (builder, draws, bounds, blocked, offsets, waiting) = Default::default();
+        Self { builder, draws, dropout, bounds, blocked, offsets, waiting }
     }
 
     /// Tells whether a refusal was only a wait, which is then forgotten.
@@ -114,6 +124,9 @@ pub(crate) trait Context<'a> {
     fn fixed(&mut self, value: Value) -> Option<Scalar>;
 
     fn source(&mut self, value: Value) -> Source;
+
+    /// What `value` stands for, if it is the bytes of a weight of fewer than 8 bits.
+    fn narrow(&self, value: Value) -> Option<&'a Narrow>;
 
     /// Computes a value that decides a shape, or makes the node wait for it.
     fn known(&mut self, value: Value) -> Result<Tensor, Refusal>;

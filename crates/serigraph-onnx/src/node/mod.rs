@@ -12,9 +12,10 @@ use std::ops::{Deref, DerefMut};
 use serigraph_core::{DType, Scalar, Tensor};
 use serigraph_graph::{BinaryOp, Builder, GraphError, Value};
 
-use self::context::{Context, Dropout};
+use self::context::{Blocked, Context, Dropout};
 use self::item::{Item, Items};
 use crate::error::{Refusal, refuse};
+use crate::file::narrow::Narrow;
 use crate::file::proto::{AttributeProto, GraphProto, NodeProto};
 use crate::limits::LARGEST_SETTING;
 
@@ -245,6 +246,18 @@ impl<'i, 'a> Node<'i, 'a> {
 
     pub(crate) fn bound(&self, positions: Value) -> Option<usize> {
         self.importer.state().bounds.get(&positions).copied()
+    }
+
+    pub(crate) fn narrow(&self, value: Value) -> Option<&'a Narrow> {
+        self.importer.narrow(value)
+    }
+
+    pub(crate) fn set_blocked(&mut self, matrix: Value, blocked: Blocked) {
+        self.importer.state_mut().blocked.insert(matrix, blocked);
+    }
+
+    pub(crate) fn blocked(&self, matrix: Value) -> Option<&Blocked> {
+        self.importer.state().blocked.get(&matrix)
     }
 
     pub(crate) fn dropout(&self) -> Dropout {

@@ -1,7 +1,7 @@
 //! Attention in its several forms, and rotary positions.
 
 use serigraph_core::DType;
-use serigraph_graph::{Op, Real, ReduceOp, SliceAxis, Value};
+use serigraph_graph::{Op, Real, ReduceOp, SliceAxis, UnaryOp, Value};
 
 use super::normalization::softmax;
 use super::{Results, Table, one};
@@ -22,7 +22,7 @@ const MASKED: f64 = f64::NEG_INFINITY;
 
 /// `[rows, heads, tokens, size]`, from that or from `[rows, tokens, heads × size]`. The attribute
 /// `count` gives the heads.
-fn by_head(n: &mut Node<'_, '_>, x: Value, count: &str) -> Built {
+pub(super) fn by_head(n: &mut Node<'_, '_>, x: Value, count: &str) -> Built {
     if n.rank(x) == 4 {
         return Ok(x);
     }
@@ -32,7 +32,7 @@ fn by_head(n: &mut Node<'_, '_>, x: Value, count: &str) -> Built {
 }
 
 /// Undoes [`by_head`], if it changed `like`.
-fn by_token(n: &mut Node<'_, '_>, x: Value, like: Value) -> Built {
+pub(super) fn by_token(n: &mut Node<'_, '_>, x: Value, like: Value) -> Built {
     if n.rank(like) == 4 {
         return Ok(x);
     }
@@ -41,20 +41,22 @@ fn by_token(n: &mut Node<'_, '_>, x: Value, like: Value) -> Built {
 }
 
 /// Repeats each head of `x` for the neighbouring heads that share it, until there are `heads`.
-fn shared(n: &mut Node<'_, '_>, x: Value, heads: usize) -> Built {
+pub(super) fn shared(n: &mut Node<'_, '_>, x: Value, heads: usize) -> Built {
     match heads.checked_div(n.len(x, 1)) {
         Some(times) if times * n.len(x, 1) == heads => n.repeat_each(x, 1, times),
         _ => refuse!("{heads} heads cannot share {} evenly", n.len(x, 1)),
     }
 }
 
-fn scale_of(n: &Node<'_, '_>, q: Value) -> f64 {
+pub(super) fn scale_of(n: &Node<'_, '_>, q: Value) -> f64 {
     let given = n.attribute("scale").map(|scale| f64::from(scale.f));
+    // ONNX Runtime's own operator takes 0 for none.
+    let given = given.filter(|&scale| scale != 0.0 || n.operator() != "GroupQueryAttention");
     given.unwrap_or_else(|| (n.len(q, 3) as f64).sqrt().recip())
 }
 
 /// `scale · q kᵀ`. Each operand takes a root of the scale, so that 16-bit products stay in range.
-fn scores(n: &mut Node<'_, '_>, q: Value, k: Value) -> Built {
+pub(super) fn scores(n: &mut Node<'_, '_>, q: Value, k: Value) -> Built {
     let (scale, k) = (scale_of(n, q), n.transpose_matrices(k)?);
     let root = scale.abs().sqrt();
     n.formula([q, k], |[q, k]| (q * root.copysign(scale)).matmul(k * root))
@@ -262,16 +264,38 @@ fn rotary_embedding(n: &mut Node<'_, '_>) -> Results {
         let [rows, tokens, _] = n.dims(picked)?;
         n.insert_axis(n.expect("cache", picked, &[rows, tokens, pairs])?, 1)
     };
-    let (cos, sin) = (table(cos)?, table(sin)?);
+    let angles = [table(cos)?, table(sin)?];
+    let y = rotated(n, x, angles, interleaved)?;
+    one(by_token(n, y, packed))
+}
+
+/// Turns the first elements of each head of `x` in pairs, one for each of the cosines and sines.
+pub(super) fn rotated(
+    n: &mut Node<'_, '_>,
+    x: Value,
+    angles: [Value; 2],
+    interleaved: bool,
+) -> Built {
+    let ([cos, sin], pairs, size) = (angles, n.len(angles[0], 3), n.len(x, 3));
+    if 2 * pairs > size {
+        refuse!("it cannot turn {} of each head's {size} elements", 2 * pairs);
+    }
     let (step, second) = if interleaved { (2, 1) } else { (1, pairs) };
     let mut half = |start| n.slice_axis(x, 3, SliceAxis { start, step, len: pairs });
-    let halves = [half(0)?, half(second)?];
-    let halves = n.formulas(halves, |[a, b]| [a * cos - b * sin, a * sin + b * cos])?;
-    let y = n.stack(&halves, if interleaved { 4 } else { 3 })?;
-    let mut y = n.merge_axes(y, 3)?;
-    if turned < size {
-        let rest = n.part(x, 3, turned, size - turned)?;
+    let (a, b, lowered) = (half(0)?, half(second)?, n.unary(UnaryOp::Neg, sin)?);
+    let mut paired = |halves: [Value; 2]| {
+        if !interleaved {
+            return n.join(&halves, 3);
+        }
+        let pairs = n.stack(&halves, 4)?;
+        n.merge_axes(pairs, 3)
+    };
+    let (swapped, cos, sin) = (paired([b, a])?, paired([cos; 2])?, paired([lowered, sin])?);
+    let turned = n.part(x, 3, 0, 2 * pairs)?;
+    let mut y = n.formula([turned, swapped], |[x, swapped]| x * cos + swapped * sin)?;
+    if 2 * pairs < size {
+        let rest = n.part(x, 3, 2 * pairs, size - 2 * pairs)?;
         y = n.join(&[y, rest], 3)?;
     }
-    one(by_token(n, n.expect("result", y, &n.shape(x))?, packed))
+    n.expect("result", y, &n.shape(x))
 }

@@ -5,7 +5,7 @@ use serigraph_graph::index::broadcast_shapes;
 use serigraph_graph::{BinaryOp, Graph, Op, ReduceOp, Value};
 
 use super::reduction::count_to_extreme;
-use super::{Results, Table, one};
+use super::{Results, Table, blocks, one};
 use crate::error::{Refusal, refuse};
 use crate::node::Node;
 
@@ -54,6 +54,9 @@ fn is_zero(graph: &Graph, mut x: Value) -> bool {
 
 /// NumPy's `matmul`.
 pub(super) fn product(n: &mut Node<'_, '_>, a: Value, b: Value) -> Result<Value, Refusal> {
+    if let Some(product) = blocks::product(n, a, b)? {
+        return Ok(product);
+    }
     product_by(n, a, b, |n, operands| Ok(n.push(Op::MatMul, &operands)?))
 }
 

@@ -1,6 +1,7 @@
-//! The fusions that ONNX Runtime's optimizers leave in encoder models.
+//! The fusions that ONNX Runtime's optimizers and model builders leave in models.
 
 mod attention;
+mod grouped;
 mod norms;
 mod products;
 mod quantized;
@@ -15,6 +16,9 @@ use crate::node::Node;
 pub(super) const TABLE: Table = &[
     ("Attention", attention::projected),
     ("MultiHeadAttention", attention::multi_head),
+    ("GroupQueryAttention", grouped::attention),
+    ("RotaryEmbedding", grouped::rotary_embedding),
+    ("GatherBlockQuantized", super::blocks::gather),
     ("QAttention", attention::quantized),
     ("EmbedLayerNormalization", |n| norms::embed(n, false)),
     ("QEmbedLayerNormalization", |n| norms::embed(n, true)),

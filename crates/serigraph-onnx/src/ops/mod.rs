@@ -3,6 +3,7 @@
 mod activations;
 mod attention;
 mod bits;
+mod blocks;
 mod control;
 mod einsum;
 mod elementwise;
@@ -114,6 +115,11 @@ static OPERATORS: LazyLock<HashMap<(&str, &str), Operator>> =
 pub(crate) fn find(node: &NodeProto) -> Option<Operator> {
     let domain = if is_standard(&node.domain) { "" } else { &node.domain };
     OPERATORS.get(&(domain, node.op_type.as_str())).copied()
+}
+
+/// Whether the node's operator takes weights of fewer than 8 bits.
+pub(crate) fn takes_narrow(node: &NodeProto) -> bool {
+    ["DequantizeLinear", "GatherBlockQuantized", "QuantizeLinear"].contains(&&*node.op_type)
 }
 
 /// Imports the node as the standard operator `name`, whose inputs and attributes it extends.

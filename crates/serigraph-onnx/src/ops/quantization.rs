@@ -9,7 +9,7 @@ use serigraph_graph::{BinaryOp, Op, ReduceOp, Value};
 
 use super::linear::{product, product_by};
 use super::windows::{add_bias, convolution};
-use super::{Results, Table, one};
+use super::{Results, Table, blocks, one};
 use crate::error::{Refusal, refuse};
 use crate::node::Node;
 use crate::node::formula::{Operand, Term};
@@ -79,23 +79,34 @@ fn zero_point(n: &mut Node<'_, '_>, x: Value, default: DType) -> Built {
 }
 
 fn quantize(n: &mut Node<'_, '_>) -> Results {
+    let narrow = n.optional(2).and_then(|zero| n.narrow(zero));
+    blocks::widen_inputs(n)?;
     let x = n.input(0)?;
     let scale = spread(n, 1, x)?;
     let zero = zero_point(n, x, n.element_type("output_dtype", DType::U8)?)?;
     let own = Some(n.dtype(scale)).filter(|dtype| dtype.is_float()).unwrap_or(DType::F64);
     let precision = n.element_type("precision", own)?;
     let (x, scale) = (n.cast(x, precision)?, n.cast(scale, precision)?);
-    one(quantized(n, x, scale, zero))
+    let y = quantized(n, x, scale, zero)?;
+    let Some(narrow) = narrow else { return Ok(vec![y]) };
+    // They stay in 8 bits, within the range of the narrower type.
+    one(n.formula([y], |[y]| y.clamp(-narrow.origin(), (1 << narrow.bits) - 1 - narrow.origin())))
 }
 
 fn dequantize(n: &mut Node<'_, '_>) -> Results {
+    let stored = n.input(0)?;
+    blocks::widen_inputs(n)?;
     let x = n.input(0)?;
     let (scale, zero) = (spread(n, 1, x)?, zero_point(n, x, n.dtype(x))?);
     let dtype = n.element_type("output_dtype", n.dtype(scale))?;
-    one(n.formula([x, scale, zero], |[x, scale, zero]| {
+    let y = n.formula([x, scale, zero], |[x, scale, zero]| {
         let scale = scale.widened();
         ((x.like(scale) - zero.like(scale)) * scale).cast(dtype)
-    }))
+    })?;
+    if let Some(blocked) = blocks::of_dequantized(n, stored)? {
+        n.set_blocked(y, blocked);
+    }
+    Ok(vec![y])
 }
 
 /// The integers, the scale and the zero point that cover the range of `x`.

@@ -55,6 +55,8 @@ pub(crate) fn role_of(operator: &str, position: usize) -> Role {
         | ("QLinearConv" | "QLinearMatMul", _)
         | ("MatMulIntegerToFloat", 2..=5)
         | ("DynamicQuantizeMatMul" | "MatMulNBits", 2 | 3)
+        | ("GatherBlockQuantized", 2 | 3)
+        | ("GroupQueryAttention", 7 | 8)
         | ("QAttention", 3 | 4)
         | ("QEmbedLayerNormalization", 8..) => Role::Fixed,
         ("MatMul" | "FusedMatMul" | "Gemm" | "FusedGemm", 0 | 1)

@@ -93,7 +93,7 @@ impl Error {
             Checkpoint { fault: CheckpointFault::Elsewhere, .. } | Collective(_) | Cluster(_) => {
                 ErrorKind::Cluster
             }
-            Checkpoint { .. } | Executable { .. } => ErrorKind::Model,
+            Checkpoint { .. } | Executable { .. } | NoDecoder(_) => ErrorKind::Model,
             HostMemory { .. } | DataTooLarge { .. } => ErrorKind::Memory,
             Thread(_) | NoBackend(_) | NotBuilt(_) | CannotTrain(_) | Device(_) => {
                 ErrorKind::Device

@@ -120,6 +120,8 @@ pub enum Error {
     Scratch { folder: PathBuf, error: io::Error },
     #[error("`independentRows` needs a model that takes one row, but {0}")]
     NoSingleRow(Box<OnnxError>),
+    #[error("the model is no decoder: {0}; export it for generating text, with its past")]
+    NoDecoder(String),
     #[error("the model has no weight `{name}`; `serigraph inspect` lists them")]
     NoSuchWeight { name: TensorId },
     #[error(
@@ -250,7 +252,7 @@ fn largest_result(graph: &Graph) -> Option<(String, u64)> {
 }
 
 impl Error {
-    fn shortfall(&self) -> Option<Shortfall> {
+    pub(crate) fn shortfall(&self) -> Option<Shortfall> {
         if let Self::Compile(CompileError::DeviceMemory(shortfall)) = self {
             Some(*shortfall)
         } else {

@@ -11,6 +11,7 @@ use serigraph_sharding::internal::lift_rows;
 use crate::Error;
 use crate::config::Config;
 use crate::input::Inputs;
+use crate::stepping::Step;
 
 /// What a plan is for, beside the types in its slots.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,12 +21,14 @@ pub struct Variant {
     pub further: Vec<TensorSpec>,
     /// Whether it is the whole model with its loops unrolled, because its segments did not fit.
     pub is_unrolled: bool,
+    /// Set for a step of a decoder, which has no slots.
+    pub step: Option<Step>,
 }
 
 impl Variant {
     /// The start of the model.
     pub(crate) fn first(inputs: &Inputs<'_>, is_unrolled: bool) -> Self {
-        Self { position: Position::default(), further: inputs.further.clone(), is_unrolled }
+        Self { further: inputs.further.clone(), is_unrolled, ..Self::default() }
     }
 }
 
@@ -57,7 +60,11 @@ impl SegmentQuery<'_> {
     }
 
     pub fn import(&self, model: &Model, config: &Config) -> Result<Segment, Error> {
-        let Variant { position, further, is_unrolled } = self.variant;
+        let Variant { position, further, is_unrolled, step } = self.variant;
+        if let Some(step) = step {
+            let imported = Imported::from(step.graph(model, config)?);
+            return Ok(Segment { imported, reads: Vec::new(), rest: None });
+        }
         if *is_unrolled || !config.allows_segments() {
             let room = config.budget.limit.map(|all| all.saturating_sub(config.budget.reserved()));
             let most_nodes =

@@ -28,6 +28,7 @@ use crate::config::Config;
 use crate::executor::{Compiling, Member};
 use crate::input::Inputs;
 use crate::progress::{CompileProgress, ProgressCallback};
+use crate::stepping::Step;
 use crate::store::Stores;
 use crate::store::executable::Export;
 use crate::store::packed::{PackedWeights, Packer};
@@ -125,6 +126,25 @@ impl Compilations {
         let wanted = &SegmentQuery { variant, slots: &inputs.given(), live: 0 };
         self.plans
             .start(&binding.query(wanted, cancel), |making| self.compile(wanted, making, binding))
+    }
+
+    /// The plan of a decoder's `step`, once the budget has room for it.
+    pub(crate) fn start_step<'e>(
+        &self,
+        step: Step,
+        binding: Binding<'e>,
+        cancel: &Cancel,
+    ) -> Result<Admitted<'e, Compiled>, Error> {
+        let variant = &Variant { step: Some(step), ..Variant::default() };
+        let wanted = &SegmentQuery { variant, slots: &[], live: 0 };
+        self.plans
+            .start(&binding.query(wanted, cancel), |making| self.compile(wanted, making, binding))
+    }
+
+    /// Forgets every plan, since the session now holds something else beside them.
+    pub fn forget_plans(&self, binding: Binding<'_>) {
+        self.plans.retain(|_| false);
+        binding.executor.set_standing(binding.config.budget.reserved());
     }
 
     /// Whether the segments of `inputs` are known not to fit.

@@ -33,6 +33,7 @@ pub(super) fn unrolled<'g>(
     let has_rule = |primitive: Primitive| {
         !matches!(primitive, Primitive::MaskedAttention | Primitive::Fourier)
             && !primitive.is_loop()
+            && !primitive.is_decoding()
             && !primitive.is_gradient()
     };
     if graph.nodes().iter().all(|node| has_rule(node.op().primitive())) {

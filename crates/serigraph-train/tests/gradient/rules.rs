@@ -296,7 +296,8 @@ fn the_table_has_every_primitive_and_every_function_of_floats() {
         Primitive::BitCast,
         Primitive::TreeEnsemble,
     ];
-    let has_rule = |kind: &Primitive| !kind.is_gradient() && !flat.contains(kind);
+    let has_rule =
+        |kind: &Primitive| !kind.is_gradient() && !kind.is_decoding() && !flat.contains(kind);
     primitives.retain(has_rule);
     assert_eq!(primitives, Primitive::ALL.iter().copied().filter(has_rule).collect());
     let functions = every::<UnaryOp>().into_iter().map(Op::Unary);

@@ -17,6 +17,7 @@ use serigraph_core::{TensorId, TensorView};
 use serigraph_onnx::{Labels, Metadata, Model, TensorSpec};
 use serigraph_options::SessionOptions;
 use serigraph_runtime::config::Config;
+use serigraph_runtime::decoder::{Decoder, Findings};
 use serigraph_runtime::executor::Member;
 use serigraph_runtime::flow::Flow;
 use serigraph_runtime::input::{Inputs, ReadInput, arrange, missing};
@@ -44,6 +45,7 @@ pub struct Session {
     synthetic: Option<Vec<Synthetic>>,
     compilations: Compilations,
     spares: Spares,
+    findings: Findings,
     random: Random,
     /// The bounds that were declared for sizes that come from data.
     bounds: Vec<(String, usize)>,
@@ -80,6 +82,7 @@ impl Session {
             synthetic,
             compilations,
             spares,
+            findings: Findings::default(),
             random,
             bounds: Vec::new(),
         })
@@ -94,6 +97,21 @@ impl Session {
     #[doc(hidden)]
     pub fn count_beside(&mut self, bytes: u64) {
         self.config.budget.beside = Some(bytes);
+    }
+
+    /// The session as a decoder, for the tasks that generate.
+    #[doc(hidden)]
+    pub fn decoder(&self) -> Decoder<'_> {
+        let Self { compilations, spares, findings, .. } = self;
+        Decoder { binding: self.binding(), compilations, spares, findings }
+    }
+
+    /// Gives its owner `bytes` of the budget, and keeps no more than so many `plans` in a tight one.
+    #[doc(hidden)]
+    pub fn lend(&mut self, bytes: u64, plans: usize) {
+        let budget = &mut self.config.budget;
+        (budget.lent, budget.plans) = (bytes, budget.is_tight().then_some(plans));
+        self.compilations.forget_plans(self.binding());
     }
 
     /// The inputs that a run must be given, as each of its batches has them.
@@ -230,6 +248,9 @@ impl Session {
             }
         }
         let of_batch = of_batch.as_ref().unwrap_or(&inputs);
+        if let Some(outputs) = self.decoder().try_run(of_batch, &request)? {
+            return Ok(outputs);
+        }
         let (compilations, spares) = (&self.compilations, &self.spares);
         let admitted =
             match segments::start(compilations, self.binding(), spares, of_batch, &mut request)? {

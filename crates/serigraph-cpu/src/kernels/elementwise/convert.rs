@@ -31,7 +31,7 @@ macro_rules! on_x86 {
 ///
 /// A vector's worth of bytes must be readable at `start`.
 #[inline(always)]
-pub(super) unsafe fn load_bytes<I: Isa, const SIGNED: bool>(isa: I, start: *const u8) -> I::F32 {
+pub(crate) unsafe fn load_bytes<I: Isa, const SIGNED: bool>(isa: I, start: *const u8) -> I::F32 {
     on_x86!(
         isa,
         {

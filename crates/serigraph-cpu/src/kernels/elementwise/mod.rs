@@ -1,7 +1,7 @@
 //! Work on each element or each line, alone or fused into the kernel that feeds it.
 
 pub(super) mod chain;
-mod convert;
+pub(super) mod convert;
 pub(super) mod curves;
 pub(super) mod draw;
 pub(super) mod fold;

@@ -8,6 +8,9 @@ use rten_simd::Isa;
 use rten_simd::isa::{Avx2Isa, Avx512Isa};
 use rten_simd::ops::{BitOps, IntOps, NumOps};
 
+use crate::kernels::Simd;
+use crate::kernels::simd::Vectors;
+
 pub(super) type Words<D> = <<D as Dots>::Isa as Isa>::I32;
 
 pub(super) trait Dots: Copy {
@@ -31,6 +34,66 @@ pub(super) trait Dots: Copy {
         signed: [Words<Self>; 2],
     ) -> Words<Self> {
         self.add(self.add(sums, unsigned[0], signed[0]), unsigned[1], signed[1])
+    }
+
+    /// As [`add`](Self::add), for up to eight quads of unsigned integers below 16. Where it
+    /// [saturates](Self::SATURATES), the sums are pairs of 16 bits until they are [`joined`](Self::joined).
+    #[inline(always)]
+    fn add_small(
+        self,
+        sums: Words<Self>,
+        unsigned: Words<Self>,
+        signed: Words<Self>,
+    ) -> Words<Self> {
+        self.add(sums, unsigned, signed)
+    }
+
+    #[inline(always)]
+    fn joined(self, sums: Words<Self>) -> Words<Self> {
+        sums
+    }
+}
+
+/// Work that is written once for all the dot products.
+pub(super) trait DotsOp {
+    /// It, and all that it calls with vectors, must be `#[inline(always)]`.
+    fn eval<D: Dots>(&mut self, dots: D);
+
+    #[inline]
+    fn run(&mut self, simd: Simd) {
+        macro_rules! with {
+            ($features:literal, $dots:ty, $make:expr) => {{
+                #[target_feature(enable = $features)]
+                fn run(dots: $dots, op: &mut (impl DotsOp + ?Sized)) {
+                    op.eval(dots);
+                }
+                // SAFETY: `simd` proves these features.
+                unsafe { run($make, self) }
+            }};
+        }
+        match simd.parts() {
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx512(isa), true) => {
+                with!(
+                    "avx512f,avx512vl,avx512bw,avx512dq,avx512vnni",
+                    Vnni<Avx512Isa>,
+                    Vnni::new(isa)
+                )
+            }
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx512(isa), false) => {
+                with!("avx512f,avx512vl,avx512bw,avx512dq", Bytes<Avx512Isa>, Bytes(isa))
+            }
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx2(isa), true) => with!("avx2,fma,avxvnni", Vnni<Avx2Isa>, Vnni::new(isa)),
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx2(isa), false) => with!("avx2,fma", Bytes<Avx2Isa>, Bytes(isa)),
+            #[cfg(target_arch = "aarch64")]
+            (Vectors::Neon(isa), true) => with!("dotprod", SignedDots, SignedDots::new(isa)),
+            #[cfg(target_arch = "aarch64")]
+            (Vectors::Neon(isa), false) => self.eval(Singles(isa)),
+            (Vectors::Portable(isa), _) => self.eval(Singles(isa)),
+        }
     }
 }
 
@@ -102,6 +165,18 @@ macro_rules! on_x86 {
                     x86::$widen(fours, x86::$splat(1))
                 };
                 self.0.i32().add(sums, dots.into())
+            }
+
+            #[inline(always)]
+            fn add_small(self, sums: Words<Self>, a: Words<Self>, b: Words<Self>) -> Words<Self> {
+                // SAFETY: as above.
+                unsafe { x86::$add(sums.0, x86::$multiply(a.0, b.0)) }.into()
+            }
+
+            #[inline(always)]
+            fn joined(self, sums: Words<Self>) -> Words<Self> {
+                // SAFETY: as above.
+                unsafe { x86::$widen(sums.0, x86::$splat(1)) }.into()
             }
         }
     };

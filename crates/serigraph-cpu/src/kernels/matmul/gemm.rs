@@ -4,10 +4,12 @@ use std::io;
 use std::ops::{Range, RangeInclusive};
 
 use serde::{Deserialize, Serialize};
+use serigraph_core::DType;
 use serigraph_graph::SharedBytes;
 
 use super::panels::{PanelShape, Slab};
 use super::tile::{Fetching, TILE_ROWS, Tile};
+use crate::kernels::elementwise::loops::cast;
 use crate::kernels::elementwise::target::{Block, Target};
 use crate::kernels::scheduler::share;
 use crate::kernels::{Chain, Panels, Scheduler, Simd};
@@ -24,6 +26,9 @@ const PACKING_TILES: usize = 44;
 
 /// A deep panel is used a slab at a time, so that it shares that cache with the next: 96 KiB each.
 const SLAB_FLOATS: usize = 24 << 10;
+
+/// A slab that is widened for one tile stays in the first-level cache: 8 KiB.
+const WIDENED_FLOATS: usize = 2 << 10;
 
 /// The panels of an off-chip weight that are read at a time stay in that cache too: 512 KiB.
 const PIECE_FLOATS: usize = 128 << 10;
@@ -51,6 +56,8 @@ pub(crate) struct Gemm {
     pub(crate) right: usize,
     /// If they are not packed there, how each task packs them, a slab at a time.
     pub(crate) unpacked: Option<Panels>,
+    /// Their type, if they are packed as 16-bit floats, which each task widens a slab at a time.
+    pub(crate) halves: Option<DType>,
     pub(crate) batches: usize,
     pub(crate) shape: PanelShape,
     pub(crate) chain: Chain,
@@ -69,13 +76,16 @@ impl Gemm {
         let fitting = BLOCK_FLOATS / (self.shape.depth * TILE_ROWS);
         let most = match self.unpacked {
             Some(_) => PACKING_TILES,
+            None if self.halves.is_some() => *BLOCK_TILES.end(),
             None => fitting.clamp(*BLOCK_TILES.start(), *BLOCK_TILES.end()),
         };
         most.min(self.left.rows.div_ceil(TILE_ROWS))
     }
 
     fn slabs(&self, simd: Simd) -> usize {
-        (self.shape.depth * simd.tile_columns()).div_ceil(SLAB_FLOATS).min(self.shape.depth)
+        let is_used_once = self.halves.is_some() && self.left.rows <= TILE_ROWS;
+        let most = if is_used_once { WIDENED_FLOATS } else { SLAB_FLOATS };
+        (self.shape.depth * simd.tile_columns()).div_ceil(most).min(self.shape.depth)
     }
 
     /// The tiles, one below another, that go to the chain together.
@@ -87,7 +97,8 @@ impl Gemm {
     fn scratch_parts(&self, simd: Simd) -> [usize; 2] {
         let (slabs, width) = (self.slabs(simd), self.shape.panel(0).1);
         let tiles = if slabs == 1 { self.chain_tiles() } else { self.block_tiles() };
-        let slab = self.unpacked.as_ref().map_or(0, |_| self.shape.depth.div_ceil(slabs));
+        let is_made = self.unpacked.is_some() || self.halves.is_some();
+        let slab = if is_made { self.shape.depth.div_ceil(slabs) } else { 0 };
         [tiles * TILE_ROWS * width, slab * width]
     }
 
@@ -96,7 +107,8 @@ impl Gemm {
     }
 
     fn work(&self) -> usize {
-        (self.batches * self.left.rows).saturating_mul(self.shape.words())
+        (self.batches * self.left.rows)
+            .saturating_mul(self.shape.depth * self.shape.padded_columns())
             / MULTIPLY_ADDS_PER_ELEMENT
     }
 
@@ -203,19 +215,27 @@ impl Gemm {
             let (columns, width) = self.shape.panel(panel);
             for slab in 0..slabs {
                 let ks = share(depth, slabs, slab);
-                let (b, runs) = match &self.unpacked {
-                    Some(panels) => {
+                let (len, start) = (ks.len() * width, self.shape.span(panel..panel).start - first);
+                let (b, later, runs) = match (&self.unpacked, self.halves) {
+                    (Some(panels), _) => {
                         let own = Slab { batch: task.batch, panel, rows: ks.clone() };
                         let runs =
                             next(panel, slab).and_then(|next| panels.runs(reads[self.right], next));
                         panels.pack_slab(reads[self.right], own, packed);
-                        (&packed[..ks.len() * width], runs)
+                        (&packed[..len], &[][..], runs)
                     }
-                    None => (&right[columns.start * depth - first + ks.start * width..], None),
+                    (None, Some(dtype)) => {
+                        let (own, later) = right[start + ks.start * width / 2..].split_at(len / 2);
+                        let wide = bytemuck::cast_slice_mut(&mut packed[..len]);
+                        cast(simd, dtype, DType::F32, bytemuck::cast_slice(own), wide);
+                        (&packed[..len], &later[..later.len().min(len / 2)], None)
+                    }
+                    (None, None) => {
+                        let (own, later) = right[start + ks.start * width..].split_at(len);
+                        (own, &later[..later.len().min(len)], None)
+                    }
                 };
-                let (b, later) = b.split_at(ks.len() * width);
-                let mut upcoming =
-                    later[..later.len().min(b.len())].chunks(b.len().div_ceil(tiles));
+                let mut upcoming = later.chunks(later.len().div_ceil(tiles).max(1));
                 let runs = runs.map(|runs| (runs, runs.count.div_ceil(tiles)));
                 let (mut waiting, mut top) = (0, 0);
                 for tile in 0..tiles {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
+use super::dots::DotsOp;
 use super::int8_tile::{IntegerRow, IntegerTile, WORDS_PER_CACHE_LINE};
 use super::panels::{PanelShape, QUAD};
 use super::tile::TILE_ROWS;

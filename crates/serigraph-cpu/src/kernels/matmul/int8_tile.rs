@@ -9,13 +9,10 @@
 use rten_simd::ops::{BitOps, NumOps, ToFloat};
 use rten_simd::{Isa, Simd as _};
 
-#[cfg(target_arch = "x86_64")]
-use super::dots::{Bytes, Vnni};
-use super::dots::{Dots, Singles, Words};
+use super::dots::{Dots, DotsOp, Words};
 use super::panels::{Headroom, PanelShape, QUAD};
 use super::tile::{TILE_ROWS, prefetch};
-use crate::kernels::Simd;
-use crate::kernels::simd::{Vectors, load_or};
+use crate::kernels::simd::load_or;
 
 pub(super) const WORDS_PER_CACHE_LINE: usize = 16;
 
@@ -61,50 +58,9 @@ struct Panel<'a> {
     fetch: *const u8,
 }
 
-impl IntegerTile<'_> {
-    #[inline]
-    pub(crate) fn run(&mut self, simd: Simd) {
-        macro_rules! with {
-            ($features:literal, $dots:ty, $make:expr) => {{
-                #[target_feature(enable = $features)]
-                fn run(dots: $dots, tile: &mut IntegerTile<'_>) {
-                    tile.by_columns(dots);
-                }
-                // SAFETY: `simd` proves these features.
-                unsafe { run($make, self) }
-            }};
-        }
-        #[cfg(target_arch = "x86_64")]
-        use rten_simd::isa::{Avx2Isa, Avx512Isa};
-        match simd.parts() {
-            #[cfg(target_arch = "x86_64")]
-            (Vectors::Avx512(isa), true) => {
-                with!(
-                    "avx512f,avx512vl,avx512bw,avx512dq,avx512vnni",
-                    Vnni<Avx512Isa>,
-                    Vnni::new(isa)
-                )
-            }
-            #[cfg(target_arch = "x86_64")]
-            (Vectors::Avx512(isa), false) => {
-                with!("avx512f,avx512vl,avx512bw,avx512dq", Bytes<Avx512Isa>, Bytes(isa))
-            }
-            #[cfg(target_arch = "x86_64")]
-            (Vectors::Avx2(isa), true) => with!("avx2,fma,avxvnni", Vnni<Avx2Isa>, Vnni::new(isa)),
-            #[cfg(target_arch = "x86_64")]
-            (Vectors::Avx2(isa), false) => with!("avx2,fma", Bytes<Avx2Isa>, Bytes(isa)),
-            #[cfg(target_arch = "aarch64")]
-            (Vectors::Neon(isa), true) => {
-                with!("dotprod", super::dots::SignedDots, super::dots::SignedDots::new(isa))
-            }
-            #[cfg(target_arch = "aarch64")]
-            (Vectors::Neon(isa), false) => self.by_columns(Singles(isa)),
-            (Vectors::Portable(isa), _) => self.by_columns(Singles(isa)),
-        }
-    }
-
+impl DotsOp for IntegerTile<'_> {
     #[inline(always)]
-    fn by_columns<D: Dots>(&mut self, dots: D) {
+    fn eval<D: Dots>(&mut self, dots: D) {
         let (lanes, quads) = (dots.isa().i32().len(), self.shape.quads());
         assert!(self.a.iter().all(|row| row.bytes.len() >= quads * QUAD));
         let (mut rest, rows) = (self.b, self.shape.packed_rows());
@@ -123,7 +79,9 @@ impl IntegerTile<'_> {
             }
         }
     }
+}
 
+impl IntegerTile<'_> {
     /// Two quads at a time leave registers for only half a tile.
     #[inline(always)]
     fn by_rows<D: Dots, const VECTORS: usize>(&mut self, dots: D, mut panel: Panel<'_>) {
@@ -307,7 +265,7 @@ mod tests {
     use serigraph_device::lowering::Dim;
 
     use super::*;
-    use crate::kernels::Panels;
+    use crate::kernels::{Panels, Simd};
 
     #[test]
     fn every_multiplier_is_exact_at_each_headroom_and_where_sums_wrap() {

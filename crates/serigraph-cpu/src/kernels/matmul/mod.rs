@@ -1,5 +1,8 @@
-//! Matrix products of floats and of 8-bit integers, and the packing of their operands.
+//! Matrix products of floats, of 8-bit integers and of narrower codes, and the packing of their operands.
 
+mod block_tile;
+pub(super) mod blocks;
+pub(crate) mod codes;
 mod dots;
 pub(super) mod gemm;
 pub(super) mod int8;

@@ -11,6 +11,7 @@ use serigraph_graph::index::strides;
 use super::tile::Runs;
 use crate::kernels::movement::transpose::{Layout, Word, transpose};
 use crate::kernels::{Scheduler, Simd};
+use crate::strided::copy_run;
 
 /// The 8-bit integers in a word: consecutive along the depth, the first in the lowest byte.
 pub(crate) const QUAD: usize = 4;
@@ -54,7 +55,7 @@ impl Headroom {
 /// each made of rows of 32-bit words. The last may be narrower, and is padded with zeros to whole
 /// vectors.
 ///
-/// Floats have a row for each step of the depth. Integers are packed as signed ones, with a row for
+/// Floats have a row for each step of the depth, or for each two if they stay at 16 bits. Integers are packed as signed ones, with a row for
 /// each quad of the depth, which is padded with zeros, then a row of the columns' sums, and then a
 /// byte of [`Headroom`] for each two quads.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -118,7 +119,7 @@ impl PanelShape {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Panels {
     pub(crate) shape: PanelShape,
-    /// `float32`, `int8` or `uint8`. The last is packed 128 lower.
+    /// A float of 16 or 32 bits, `int8` or `uint8`. The last is packed 128 lower.
     dtype: DType,
     start: usize,
     batch: Walk,
@@ -166,6 +167,18 @@ impl Panels {
         let headrooms = quads.div_ceil(2).div_ceil(simd.lanes() * size_of::<i32>());
         let shape = PanelShape { packed_rows: quads + 1 + headrooms, ..self.shape };
         Self { shape, dtype, ..self }
+    }
+
+    /// The same matrices, made of the 16-bit floats `dtype`.
+    pub(crate) fn of_halves(self, dtype: DType) -> Self {
+        let shape = PanelShape { packed_rows: self.shape.depth.div_ceil(2), ..self.shape };
+        Self { shape, dtype, ..self }
+    }
+
+    /// The same matrices, in panels that are all `width` columns wide.
+    pub(crate) fn of_width(self, width: usize) -> Self {
+        let padded_columns = self.shape.columns.next_multiple_of(width);
+        Self { shape: PanelShape { width, padded_columns, ..self.shape }, ..self }
     }
 
     pub(crate) fn batches(&self) -> usize {
@@ -223,6 +236,9 @@ impl Panels {
             let slab = Slab { batch, panel, rows: 0..self.shape.depth };
             match self.dtype {
                 DType::F32 => self.pack_slab(source, slab, packed),
+                DType::F16 | DType::BF16 => {
+                    self.pack_halves(source, slab, bytemuck::cast_slice_mut(packed))
+                }
                 _ => self.pack_integers(source, slab, bytemuck::cast_slice_mut(packed)),
             }
         }
@@ -263,6 +279,16 @@ impl Panels {
                 *element = source[at];
                 at = at.wrapping_add_signed(self.column_stride);
             }
+        }
+    }
+
+    /// Packs 16-bit floats. The slab is a whole panel.
+    fn pack_halves(&self, source: &[u8], slab: Slab, packed: &mut [[u8; 2]]) {
+        let (start, (columns, width)) = (self.corner(&slab), self.shape.panel(slab.panel));
+        packed.fill([0; 2]);
+        for (row, packed) in slab.rows.zip(packed.chunks_exact_mut(width)) {
+            let (first, packed) = (self.rows.at(start, row), &mut packed[..columns.len()]);
+            copy_run(source.as_chunks().0, first, self.column_stride, packed);
         }
     }
 

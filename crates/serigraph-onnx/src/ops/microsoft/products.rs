@@ -1,15 +1,14 @@
 //! Products fused with a transpose, an activation or quantisation.
 
-use serigraph_core::DType;
 use serigraph_graph::{BinaryOp, Value};
 
 use super::{as_standard, plus_optional};
-use crate::error::{Refusal, refuse};
+use crate::error::refuse;
 use crate::node::Node;
 use crate::ops::activations::OF_RECURRENT_LAYERS;
 use crate::ops::linear::product;
 use crate::ops::quantization::Quantized;
-use crate::ops::{Results, one};
+use crate::ops::{Results, blocks, one};
 
 fn activated(n: &mut Node<'_, '_>, x: Value, parameters: &[f64]) -> Results {
     let name = n.attribute("activation").map_or(&[][..], |attribute| &attribute.s);
@@ -77,55 +76,7 @@ pub(super) fn dynamic_quantize_matmul(n: &mut Node<'_, '_>) -> Results {
     one(plus_optional(n, product, 4))
 }
 
-/// The first `len` numbers of `bits` bits in each of the `rows` of `bytes`, low bits first.
-fn unpacked(
-    n: &mut Node<'_, '_>,
-    bytes: Value,
-    bits: u32,
-    rows: usize,
-    len: usize,
-) -> Result<Value, Refusal> {
-    let (per_row, per_byte) = (n.graph().info(bytes).elements() / rows, 8 / bits);
-    let bytes = n.reshape(bytes, &[rows, per_row, 1])?;
-    let places = (0..per_byte).map(|place| 1 << (place * bits)).collect();
-    let places = n.int64s(&[per_byte as usize], places)?;
-    // The integers are exact in float32, whose arithmetic is fast.
-    let numbers = n.formula([bytes, places], |[bytes, places]| {
-        let shifted = (bytes.cast(DType::F32) / places.cast(DType::F32)).floor();
-        shifted - (shifted / (1i64 << bits)).floor() * (1i64 << bits)
-    })?;
-    let numbers = n.merge_axes(numbers, 1)?;
-    n.part(numbers, 1, 0, len)
-}
-
 pub(super) fn matmul_bits(n: &mut Node<'_, '_>) -> Results {
-    let [a, packed, scales] = n.inputs()?;
-    let size = |name| n.count(name, None, 1);
-    let (depth, columns, block) = (size("K")?, size("N")?, size("block_size")?);
-    let bits = match n.int("bits", 4) {
-        bits @ (2 | 4 | 8) => bits as u32,
-        other => refuse!("its `bits` is {other}, not 2, 4 or 8"),
-    };
-    if n.optional(4).is_some() || n.flag("weight_prepacked", false) {
-        refuse!("its weights are reordered for one kernel; quantise the model without that");
-    }
-    let blocks = depth.div_ceil(block);
-    let numbers = unpacked(n, packed, bits, columns, blocks * block)?;
-    let numbers = n.reshape(numbers, &[columns, blocks, block])?;
-    let zeros = match n.optional(3) {
-        Some(zeros) if n.dtype(zeros) == DType::U8 => unpacked(n, zeros, bits, columns, blocks)?,
-        Some(zeros) => zeros,
-        None => n.filled(DType::F32, f64::from(1 << (bits - 1)), &[columns, blocks])?,
-    };
-    let mut weights = n.cast_like(numbers, a)?;
-    for (op, per_block) in [(BinaryOp::Sub, zeros), (BinaryOp::Mul, scales)] {
-        let per_block = n.reshape(per_block, &[columns, blocks, 1])?;
-        let per_block = n.cast_like(per_block, a)?;
-        weights = n.binary(op, weights, per_block)?;
-    }
-    let weights = n.merge_axes(weights, 1)?;
-    let weights = n.part(weights, 1, 0, depth)?;
-    let weights = n.transpose_matrices(weights)?;
-    let product = product(n, a, weights)?;
+    let product = blocks::matmul_bits(n)?;
     one(plus_optional(n, product, 5))
 }

@@ -1,0 +1,98 @@
+//! The flags of the commands that open a model's folder.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+use super::{Settings, count};
+
+#[derive(Args)]
+pub(crate) struct TaskArgs {
+    /// A model's folder, an .onnx file within one, or `hf:OWNER/REPO[@REVISION][/PATH]`
+    pub(crate) folder: PathBuf,
+    #[command(flatten)]
+    pub(crate) settings: Settings,
+}
+
+#[derive(Args)]
+pub(crate) struct GenerateArgs {
+    /// The text to answer or continue. Several advance together. With none, each line of the standard input is a turn of a chat
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(crate) prompt: Vec<String>,
+    /// Take a prompt from a file
+    #[arg(long, value_name = "FILE")]
+    pub(crate) prompt_file: Vec<PathBuf>,
+    /// The system message of the chat
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
+    pub(crate) system: Option<String>,
+    /// Apply no chat template, and let the prompt spell special tokens
+    #[arg(long)]
+    pub(crate) raw: bool,
+    /// The most new tokens [default: until the model ends or the context is full]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub(crate) max_tokens: Option<NonZeroUsize>,
+    /// What logits are divided by; 0 is greedy [default: the model's, as for the next four]
+    #[arg(long, value_name = "X")]
+    pub(crate) temperature: Option<f32>,
+    /// Draw from so many of the likeliest tokens, or from all at 0
+    #[arg(long, value_name = "N")]
+    pub(crate) top_k: Option<usize>,
+    /// Draw from the likeliest tokens whose chances reach this sum
+    #[arg(long, value_name = "X")]
+    pub(crate) top_p: Option<f32>,
+    /// Draw from the tokens with at least this part of the best chance
+    #[arg(long, value_name = "X")]
+    pub(crate) min_p: Option<f32>,
+    /// Above 1, make the tokens that have come less likely
+    #[arg(long, value_name = "X")]
+    pub(crate) repetition_penalty: Option<f32>,
+    /// Make the draws repeatable
+    #[arg(long, value_name = "N")]
+    pub(crate) seed: Option<u64>,
+    /// End before this text; it may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(crate) stop: Vec<String>,
+    /// Go on after the model's end token
+    #[arg(long)]
+    pub(crate) ignore_eos: bool,
+    /// Do not guess ahead from the text so far
+    #[arg(long)]
+    pub(crate) no_speculation: bool,
+    /// The most tokens of a prompt and its answer [default: the model's, or what fits --memory]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub(crate) context: Option<NonZeroUsize>,
+    /// Print one line of JSON for each answer
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Add each token's log-probability to the JSON
+    #[arg(long, requires = "json")]
+    pub(crate) logprobs: bool,
+    #[command(flatten)]
+    pub(crate) task: TaskArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Format {
+    Text,
+    Srt,
+    Vtt,
+}
+
+#[derive(Args)]
+pub(crate) struct TranscribeArgs {
+    #[command(flatten)]
+    pub(crate) task: TaskArgs,
+    /// WAV, FLAC, MP3 or Ogg Vorbis files
+    #[arg(required = true)]
+    pub(crate) audio: Vec<PathBuf>,
+    /// The language that is spoken, such as en or de [default: that of each file's first speech]
+    #[arg(long, value_name = "CODE")]
+    pub(crate) language: Option<String>,
+    /// What to print: a line of text for each file, or subtitles
+    #[arg(long, value_enum, default_value = "text", conflicts_with = "json")]
+    pub(crate) format: Format,
+    /// Print JSON, with the segments and their times
+    #[arg(long)]
+    pub(crate) json: bool,
+}

@@ -1,0 +1,79 @@
+//! `serigraph generate` and `serigraph transcribe`.
+
+#[path = "../../../../tests/stack/tasks/models.rs"]
+#[allow(dead_code, reason = "the library's tests use the rest")]
+mod models;
+
+use std::fs;
+
+use serde_json::Value;
+
+use self::models::Dialect;
+use crate::Folder;
+
+#[test]
+fn an_answer_is_the_same_streamed_as_json_and_among_others() {
+    let (folder, model) = (Folder::new(), models::folder(Dialect::Grouped));
+    let line = format!(
+        "generate {} --max-tokens 40 --ignore-eos --temperature 2 --seed 1",
+        model.path().display()
+    );
+    let answer = folder.json(&format!("{line} --prompt hello --json --logprobs"));
+    assert_eq!((&answer["prompt_tokens"], &answer["finish_reason"]), (&5.into(), &"length".into()));
+    assert_eq!(
+        ["token_ids", "logprobs"].map(|key| answer[key].as_array().unwrap().len()),
+        [40, 40]
+    );
+    for key in ["prompt_tokens_per_second", "tokens_per_second", "first_token_ms"] {
+        assert!(answer[key].as_f64().unwrap() > 0.0, "{key}");
+    }
+    let text = format!("{}\n", answer["text"].as_str().unwrap());
+    folder.write("prompt.txt", "\u{feff}hello");
+    assert_eq!(folder.exits(0, &format!("{line} --prompt-file prompt.txt")).0, text);
+    assert!(folder.exits(0, &format!("{line} -p other -p hello")).0.ends_with(&text));
+    folder.refuses(&format!("{line} --prompt="), "the prompt is empty");
+    folder.refuses(&format!("{line} -p hello --context 5"), "has 5 tokens, and only 4 fit");
+    folder.refuses(&format!("{line} -p hello --memory 1MiB"), "raise `memory`");
+}
+
+#[test]
+fn a_chat_reuses_its_cache_and_forgets_its_oldest_turns() {
+    let (folder, model) = (Folder::new(), models::folder(Dialect::Concat));
+    fs::write(
+        model.path().join("chat_template.jinja"),
+        "{% for m in messages %}{{ m.content }}:{% endfor %}",
+    )
+    .unwrap();
+    folder.write("turns", ["abcdefghij", "", "klmnopqrst", "uvwxyz0123"].join("\r\n"));
+    let line = format!("generate {} --max-tokens 1 --json --context 34", model.path().display());
+    let output = folder
+        .command(&line)
+        .stdin(fs::File::open(folder.path("turns")).unwrap())
+        .output()
+        .unwrap();
+    let answers = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    let cached = Vec::from_iter(answers.map(|answer| answer.unwrap()["cached_tokens"].clone()));
+    assert_eq!(cached, [0, 11, 0]);
+    assert!(String::from_utf8_lossy(&output.stderr).contains("oldest turn"));
+}
+
+#[test]
+fn sound_becomes_text_json_or_subtitles() {
+    let (folder, model) = (Folder::new(), models::folder(Dialect::Sound));
+    folder.write(
+        "a.wav",
+        models::wav(&Vec::from_iter((0..30_000).map(|at| (at as f32).sin() / 4.0)), 10_000),
+    );
+    let line = format!("transcribe {} a.wav", model.path().display());
+    let all = folder.json(&format!("{line} a.wav --json --language en"));
+    assert_eq!(
+        (&all[0], &all[0]["duration"], &all[0]["language"]),
+        (&all[1], &3.0.into(), &"en".into())
+    );
+    let subtitles = folder.exits(0, &format!("{line} --language en --format vtt")).0;
+    assert_eq!(subtitles.matches(" --> ").count(), all[0]["segments"].as_array().unwrap().len());
+    let text = all[0]["text"].as_str().unwrap().replace('\n', " ");
+    assert!(!text.is_empty() && folder.exits(0, &format!("{line} --language en")).0.trim() == text);
+    folder.refuses(&format!("{line} digits.onnx"), "cannot decode `digits.onnx`");
+    folder.refuses(&format!("{line} a.wav --format srt"), "one sound file");
+}

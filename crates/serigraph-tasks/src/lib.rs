@@ -1,0 +1,30 @@
+//! Whole tasks on Serigraph: a [`Generator`] writes text with a language model, and a [`Transcriber`]
+//! writes down speech. Each opens a model's folder, as Hugging Face lays it out.
+//!
+//! ```no_run
+//! use serigraph_tasks::Generator;
+//!
+//! let mut generator = Generator::open("SmolLM2-135M-Instruct")?;
+//! let mut settings = generator.settings().clone();
+//! settings.max_tokens = Some(100);
+//! let answer = generator.generate("Why is the sky blue?", &settings, |text| print!("{text}"))?;
+//! println!("\n{:.0} tokens a second", answer.tokens_per_second);
+//! # Ok::<(), serigraph_tasks::TaskError>(())
+//! ```
+
+mod encoder;
+mod error;
+mod folder;
+mod generate;
+mod loader;
+mod logits;
+mod stepper;
+mod text;
+mod transcribe;
+
+pub use self::error::TaskError;
+pub use self::generate::{
+    Finish, Generation, GenerationSettings, Generator, Message, Prompt, SequenceId, Update,
+};
+pub use self::loader::Loader;
+pub use self::transcribe::{Audio, Segment, Transcriber, Transcript};

@@ -1,0 +1,97 @@
+//! Opens the models of a task, within one budget.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+
+use serigraph::{DeviceType, Executor, Session, SessionBuilder, SessionOptions};
+use serigraph_io::hub::Hub;
+
+use crate::TaskError;
+use crate::folder::Folder;
+
+/// Opens a [`Generator`](crate::Generator) or a [`Transcriber`](crate::Transcriber) with other than the default options.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Loader {
+    pub(crate) options: SessionOptions,
+    pub(crate) context: Option<usize>,
+    pub(crate) beside: Option<u64>,
+    default_cache: Option<PathBuf>,
+    progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
+}
+
+impl Loader {
+    /// Sets the options of its sessions. Their `memory` covers all its models, its tokenizer and its cache.
+    pub fn options(self, options: SessionOptions) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Allows a sequence fewer `tokens` than the model does.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// Tells `report` how many bytes of a download are there, and of how many.
+    pub fn download_progress(self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        Self { progress: Some(Arc::new(report)), ..self }
+    }
+
+    /// For a program whose budget covers the `bytes` that it holds itself, and that has a `cache`.
+    #[doc(hidden)]
+    pub fn for_process(self, bytes: u64, cache: Option<PathBuf>) -> Self {
+        Self { beside: Some(bytes), default_cache: cache, ..self }
+    }
+
+    pub(crate) fn folder(&self, path: &Path) -> Result<Folder, TaskError> {
+        let progress = self.progress.clone();
+        let report = move |done, total| progress.iter().for_each(|report| report(done, total));
+        Folder::open(path, || Ok(Hub::from_env()?.progress(report)))
+    }
+
+    /// The budget of the host's memory.
+    pub(crate) fn limit(&self) -> Option<u64> {
+        let is_host = self.options.device_type().is_none_or(|device| device == DeviceType::Cpu);
+        self.options.memory().filter(|_| is_host).map(|memory| memory.bytes())
+    }
+
+    /// A builder for each of its sessions, and the options for that.
+    pub(crate) fn sessions(&self, are_several: bool) -> (SessionBuilder, SessionOptions) {
+        let builder = Session::builder().default_cache(self.default_cache.clone());
+        let mut options = self.options.clone();
+        if !are_several {
+            return (builder, options);
+        }
+        if self.limit().is_some() {
+            options.set_memory(None);
+        }
+        let all = || thread::available_parallelism().map_or(1, usize::from);
+        let executor = Executor::new(options.threads().unwrap_or_else(all), self.limit());
+        (builder.executor(&executor), options)
+    }
+
+    /// Does both at once, unless there is a budget to keep.
+    pub(crate) fn both<A: Send, B>(
+        &self,
+        first: impl Fn() -> A + Sync,
+        second: impl FnOnce() -> B,
+    ) -> (A, B) {
+        let is_free = self.limit().is_none() && self.options.threads() != Some(1);
+        thread::scope(|scope| {
+            match is_free.then(|| thread::Builder::new().spawn_scoped(scope, &first)) {
+                Some(Ok(other)) => {
+                    let second = second();
+                    (other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), second)
+                }
+                _ => (first(), second()),
+            }
+        })
+    }
+}
+
+impl fmt::Debug for Loader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loader").field("options", &self.options).finish_non_exhaustive()
+    }
+}

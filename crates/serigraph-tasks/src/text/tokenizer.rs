@@ -1,0 +1,202 @@
+//! A folder's tokenizer, which tells a user's text from the special tokens around it.
+
+use std::ops::Range;
+use std::path::Path;
+
+use serde::Deserialize;
+use serigraph_runtime::words::printable;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper,
+    PreTokenizerWrapper, TokenizerImpl,
+};
+
+use crate::folder::read_text;
+use crate::{Loader, TaskError};
+
+/// What a loaded tokenizer holds for each token, with its merges or as a trie, and beside those.
+const MERGED_BYTES: u64 = 260;
+const TRIE_BYTES: u64 = 1100;
+const OTHER_BYTES: u64 = 3 << 20;
+
+/// What loading holds for each byte of the file.
+const LOADING_BYTES: u64 = 12;
+
+/// Noncharacters, between which an escape has its number.
+const OPEN: char = '\u{fdd0}';
+const CLOSE: char = '\u{fdd1}';
+
+pub(crate) struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    pub(crate) held_bytes: u64,
+}
+
+/// The spellings of special tokens that were taken out of a user's text.
+#[derive(Default)]
+pub(crate) struct Escapes(Vec<String>);
+
+impl Escapes {
+    fn add(&mut self, spelling: &str) -> String {
+        self.0.push(spelling.into());
+        format!("{OPEN}{}{CLOSE}", self.0.len() - 1)
+    }
+
+    fn restore(&self, text: &str) -> String {
+        let mut parts = text.split(OPEN);
+        let first = parts.next().unwrap_or_default().to_owned();
+        parts.fold(first, |all, part| {
+            let (number, rest) = part.split_once(CLOSE).unwrap_or(("", part));
+            all + number.parse().ok().and_then(|at: usize| self.0.get(at)).map_or("", |it| it)
+                + rest
+        })
+    }
+}
+
+fn failed(error: tokenizers::Error) -> TaskError {
+    TaskError::Tokenizer(printable(&error.to_string()))
+}
+
+impl Tokenizer {
+    pub(crate) fn open(path: &Path, loader: &Loader) -> Result<Self, TaskError> {
+        #[derive(Deserialize)]
+        struct File {
+            model: Kind,
+        }
+        #[derive(Deserialize)]
+        struct Kind {
+            r#type: Option<String>,
+        }
+        type Merging = TokenizerImpl<
+            BPE,
+            NormalizerWrapper,
+            PreTokenizerWrapper,
+            PostProcessorWrapper,
+            DecoderWrapper,
+        >;
+
+        let size = std::fs::metadata(path).map_err(TaskError::reading(path))?.len();
+        let needed = size * LOADING_BYTES + loader.beside.unwrap_or(0);
+        if let Some(limit) = loader.limit().filter(|&limit| limit < needed) {
+            return Err(TaskError::Budget { needed, limit });
+        }
+        let parse = |text: String| {
+            // Read as any kind of model, it would be copied three times.
+            Ok(match serde_json::from_str::<File>(&text)?.model.r#type.as_deref() {
+                Some("BPE") => (serde_json::from_str::<Merging>(&text)?.into(), MERGED_BYTES),
+                _ => (serde_json::from_str::<tokenizers::Tokenizer>(&text)?, TRIE_BYTES),
+            })
+        };
+        let text = read_text(path)?;
+        // The library panics at some damaged files.
+        let parsed = std::panic::catch_unwind(|| parse(text));
+        let parsed = parsed.map_err(|_| TaskError::damaged(path, "it is no tokenizer"))?;
+        let (mut inner, each) =
+            parsed.map_err(|error: serde_json::Error| TaskError::damaged(path, error))?;
+        inner.with_padding(None).with_truncation(None).map_err(failed)?;
+        serigraph_runtime::host::trim_heap();
+        Ok(Self { held_bytes: inner.get_vocab_size(false) as u64 * each + OTHER_BYTES, inner })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.inner.get_vocab_size(true)
+    }
+
+    pub(crate) fn id(&self, spelling: &str) -> Option<u32> {
+        self.inner.token_to_id(spelling)
+    }
+
+    pub(crate) fn spelling(&self, token: u32) -> Option<String> {
+        self.inner.id_to_token(token)
+    }
+
+    fn is_special(&self, token: u32) -> bool {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        added.get(&token).is_some_and(|token| token.special)
+    }
+
+    /// The special tokens that `text` spells.
+    fn specials(&self, text: &str) -> Vec<(Range<usize>, u32)> {
+        let parts = self
+            .inner
+            .get_added_vocabulary()
+            .extract_and_normalize(self.inner.get_normalizer(), text);
+        let parts = parts.get_splits(OffsetReferential::Original, OffsetType::Byte).into_iter();
+        let added = parts.filter_map(|(_, (start, end), tokens)| {
+            Some((start..end, tokens.as_ref()?.first()?.id))
+        });
+        let mut end = 0;
+        added
+            .filter(|(at, token)| {
+                self.is_special(*token) && std::mem::replace(&mut end, at.end) <= at.start
+            })
+            .collect()
+    }
+
+    /// Tokens in which special ones may be spelt. If `is_framed`, they have the model's own around them.
+    pub(crate) fn encode_raw(&self, text: &str, is_framed: bool) -> Result<Vec<u32>, TaskError> {
+        Ok(self.inner.encode_fast(text, is_framed).map_err(failed)?.get_ids().into())
+    }
+
+    /// The same, for text in which none may be.
+    pub(crate) fn encode_text(
+        &mut self,
+        text: &str,
+        is_framed: bool,
+    ) -> Result<Vec<u32>, TaskError> {
+        self.inner.set_encode_special_tokens(true);
+        let encoding = self.inner.encode(text, is_framed);
+        self.inner.set_encode_special_tokens(false);
+        let (encoding, mut tokens) = (encoding.map_err(failed)?, Vec::new());
+        for (&token, &(start, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
+            // A unigram model has the special tokens among its own.
+            let spelling = self.is_special(token).then(|| self.spelling(token)).flatten();
+            match spelling.filter(|it| text.get(start..end).is_some_and(|own| own.contains(it))) {
+                None => tokens.push(token),
+                Some(spelling) => {
+                    let letters =
+                        spelling.chars().filter_map(|letter| self.id(&letter.to_string()));
+                    tokens.extend(letters.filter(|&letter| !self.is_special(letter)));
+                }
+            }
+        }
+        Ok(tokens)
+    }
+
+    /// A user's `text`, with nothing left in it that spells a special token.
+    pub(crate) fn escape(&self, text: &str, escapes: &mut Escapes) -> String {
+        let text = match text.contains(OPEN) {
+            true => &text.replace(OPEN, &escapes.add(&OPEN.to_string())),
+            false => text,
+        };
+        let (mut escaped, mut end) = (String::new(), 0);
+        for (at, _) in self.specials(text) {
+            escaped.extend([&text[end..at.start], &escapes.add(&text[at.clone()])]);
+            end = at.end;
+        }
+        escaped + &text[end..]
+    }
+
+    /// The tokens of what a template made of [escaped](Self::escape) texts.
+    pub(crate) fn encode_escaped(
+        &mut self,
+        text: &str,
+        escapes: &Escapes,
+    ) -> Result<Vec<u32>, TaskError> {
+        if escapes.0.is_empty() {
+            return self.encode_raw(text, false);
+        }
+        let (mut tokens, mut end) = (Vec::new(), 0);
+        for (at, token) in self.specials(text) {
+            tokens.extend(self.encode_text(&escapes.restore(&text[end..at.start]), false)?);
+            tokens.push(token);
+            end = at.end;
+        }
+        tokens.extend(self.encode_text(&escapes.restore(&text[end..]), false)?);
+        Ok(tokens)
+    }
+
+    /// Without the special tokens.
+    pub(crate) fn decode(&self, tokens: &[u32]) -> Result<String, TaskError> {
+        self.inner.decode(tokens, true).map_err(failed)
+    }
+}
