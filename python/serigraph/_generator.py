@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 from collections import deque
@@ -63,7 +64,7 @@ def _plain(prompt: Any) -> str | list[Any]:  # noqa: ANN401
     if isinstance(prompt, str):
         prompt.encode()
         return prompt
-    items = list(prompt)
+    items = [prompt] if isinstance(prompt, bytes | bytearray) else list(prompt)
     if all(hasattr(it, "__index__") and 0 <= it < 1 << 32 for it in items):
         return items
     turns = [(it.get("role"), it.get("content")) for it in items if isinstance(it, Mapping)]
@@ -137,6 +138,10 @@ class Generator:
         if settings.keys() & {"top_k", "top_p", "min_p"} and "temperature" not in settings:
             own["temperature"] = own["temperature"] or 1.0
         own["stop"] = [own["stop"]] if isinstance(own["stop"], str) else list(own["stop"] or ())
+        for name in ("max_tokens", "seed", "top_k"):
+            value = own[name]
+            if (value is None and name == "top_k") or not 0 <= operator.index(value or 0) < 1 << 64:
+                raise OptionsError(f"`{name}` is {value}, and must be a whole number, 0 or more")
         with self._lock:
             sequence = self._native.start(_plain(prompt), own)
             self._pieces[sequence] = deque()

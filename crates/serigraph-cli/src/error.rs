@@ -48,6 +48,8 @@ pub(crate) enum CliError {
     Hub(#[from] HubError),
     #[error(transparent)]
     Task(#[from] serigraph_tasks::TaskError),
+    #[error("the plan for a folder takes no inputs, axes or page; name an .onnx file within it")]
+    FolderPlan,
     #[error("cannot read the standard input: {0}")]
     Stdin(io::Error),
     #[error("subtitles are for one sound file, and {0} were given; transcribe each by itself")]

@@ -12,14 +12,14 @@ const USUAL_CODE_BYTES: u64 = 16 << 20;
 
 /// A run brings in at most 66% of the program and its libraries, since much is for other commands
 /// and devices. This is the part that is counted, in percent.
-const USED_CODE: u64 = 73;
+const USED_CODE: u64 = 71;
 
 /// What a request to the hub leaves resident: the code of TLS, and the heap of the certificates. It
 /// counts even offline, so that a budget holds either way.
 pub(crate) const HUB_BYTES: u64 = 4 << 20;
 
 /// The code of tokenizers, templates and sound, which only the tasks bring in.
-pub(crate) const TASK_BYTES: u64 = 4 << 20;
+pub(crate) const TASK_BYTES: u64 = 3 << 20;
 
 static FURTHER_BYTES: AtomicU64 = AtomicU64::new(0);
 

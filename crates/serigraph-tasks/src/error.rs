@@ -38,7 +38,7 @@ pub enum TaskError {
     Tokenizer(String),
     #[error("the model has no chat template; give plain text instead of messages")]
     NoTemplate,
-    #[error("the chat template failed: {0}; change the messages, or give raw text")]
+    #[error("the chat template failed: {0}; check it and the messages, or give raw text")]
     Template(String),
     #[error("`{name}` is {value}, and must be {range}")]
     Setting { name: &'static str, value: f32, range: &'static str },

@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use serigraph::{Error, ErrorKind, Session, Tensor};
 use serigraph_runtime::cancel::Cancel;
-use serigraph_runtime::decoder::{Cache, Row};
+use serigraph_runtime::decoder::{Cache, Least, Row};
 use serigraph_runtime::stepping::{Gives, PastKind, Role, Span};
 
 use crate::encoder::{Encoder, Source};
 use crate::folder::{Config, Models};
+use crate::text::Tokenizer;
 use crate::{Loader, TaskError};
 
 /// The most sequences that advance together.
 pub(crate) const SLOTS: usize = 8;
 
 /// The tokens of the programs that read a prompt.
-const CHUNKS: [usize; 2] = [64, 16];
+pub(crate) const CHUNKS: [usize; 2] = [64, 16];
 
 /// The plans that a tight budget keeps room for: a prompt's two, a token's and one more.
 const PLANS: usize = 4;
@@ -92,7 +93,14 @@ impl Stepper {
             .unwrap_or(USUAL_CONTEXT);
         let most =
             [interface.capacity(), loader.context].into_iter().flatten().fold(stated, usize::min);
-        let (most, mut next) = (most.clamp(2, LONGEST_CONTEXT), 1);
+        let (most, mut next) = (most.min(LONGEST_CONTEXT), 1);
+        if most < 2 {
+            return Err(TaskError::Setting {
+                name: "context",
+                value: most as f32,
+                range: "2 or more",
+            });
+        }
         while let Some(span) = (next <= most).then(|| decoder.span(next, most).ok()).flatten() {
             next = span.limit + 1;
             spans.push(span);
@@ -116,33 +124,29 @@ impl Stepper {
         })
     }
 
-    /// Finds how many tokens fit the budget, where the task has `held` bytes, needs the `fewest` tokens,
-    /// and an encoder gives `encoded` more.
+    /// Finds how many tokens fit the budget, where the task has a `tokenizer` and `held` bytes more, needs
+    /// the `fewest` tokens, and an encoder gives `encoded` more.
     pub(crate) fn fit(
         &mut self,
+        tokenizer: &Tokenizer,
         held: u64,
         [fewest, encoded]: [usize; 2],
     ) -> Result<(), TaskError> {
-        let (decoder, whole) = (self.session.decoder(), self.cache.bytes(self.longest, encoded));
-        let budget = &decoder.binding.config.budget;
+        let budget = &self.session.decoder().binding.config.budget;
         let Some(limit) = budget.limit else { return Ok(()) };
-        let is_ample = !budget.is_tight() && whole.saturating_add(held) < limit / 2;
         // A step's outputs, and an encoder's, are ours until they are in the cache.
-        let held = held + self.cache.bytes(CHUNKS[0], encoded + encoded / 4);
+        let held = held + tokenizer.bytes[0] + self.cache.bytes(CHUNKS[0], encoded);
+        let is_ample = !budget.is_tight()
+            && self.cache.bytes(self.longest, encoded).saturating_add(held) < limit / 2;
+        let loading = tokenizer.bytes[1] + budget.beside.unwrap_or(0);
         self.held = held;
         self.session.lend(0, PLANS);
-        let least = match self.spans.last() {
-            Some(span) if !is_ample => {
-                let tokens =
-                    if span.takes_tokens && span.limit > CHUNKS[1] { CHUNKS[1] } else { 1 };
-                self.session.decoder().least_bytes(span, 1, tokens, Gives::OneToken)?
-            }
-            _ => limit / 2,
-        };
+        let least = if is_ample { limit / 2 } else { self.least_bytes(encoded)? };
         self.room = limit.saturating_sub(least.saturating_add(held));
-        let fewest = self.cache.bytes(fewest.min(self.longest), encoded);
-        if self.room < fewest {
-            return Err(TaskError::Budget { needed: least + held + fewest, limit });
+        let needed =
+            loading.max(least + held + self.cache.bytes(fewest.min(self.longest), encoded));
+        if limit < needed {
+            return Err(TaskError::Budget { needed, limit });
         }
         let (mut fits, mut beyond) = (0, self.longest + 1);
         while fits + 1 < beyond {
@@ -156,6 +160,22 @@ impl Stepper {
         self.context = fits;
         self.lend(if is_ample { self.room } else { 0 });
         Ok(())
+    }
+
+    /// The least budget for the programs that it cannot do without, and for a prompt's smaller one.
+    fn least_bytes(&self, encoded: usize) -> Result<u64, Error> {
+        let (decoder, mut least) = (self.session.decoder(), Least::default());
+        if self.spans.is_empty() {
+            least = decoder.least_for_whole(CHUNKS[0], self.longest, encoded)?;
+        }
+        for span in &self.spans {
+            least = least.or(decoder.least_for_step(span, 1)?);
+            if span.takes_tokens && CHUNKS[1] < span.limit {
+                least = least.or(decoder.least_for_step(span, CHUNKS[1])?);
+            }
+        }
+        let encoder = self.encoder.as_ref().map(|it| it.least_bytes(encoded)).transpose()?;
+        Ok(encoder.into_iter().fold(least, Least::and).bytes())
     }
 
     fn lend(&mut self, bytes: u64) {

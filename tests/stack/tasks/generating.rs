@@ -126,12 +126,23 @@ fn a_common_prefix_is_read_once() {
 }
 
 #[test]
+fn a_seed_gives_the_same_bits_whatever_the_cache_holds() {
+    let mut generator = Generator::open(folder(Dialect::Grouped).path()).unwrap();
+    let mut settings = settings(&generator, 20);
+    (settings.seed, settings.temperature) = (Some(1), 1.0);
+    let [first, second] = [(); 2]
+        .map(|()| generator.generate(Prompt::Tokens(prompt(90)), &settings, |_| ()).unwrap());
+    assert_eq!((first.cached_tokens, second.cached_tokens), (0, 64));
+    assert_eq!(first.logprobs, second.logprobs);
+}
+
+#[test]
 fn guessing_changes_no_token_whether_it_is_right_or_wrong() {
     let mut generator = Generator::open(folder(Dialect::Grouped).path()).unwrap();
     let mut all = 0;
     for (seed, temperature) in (0..24).zip([0.0, 0.05, 0.2].into_iter().cycle()) {
         let mut settings = settings(&generator, 80);
-        (settings.seed, settings.temperature) = (Some(seed), temperature);
+        (settings.seed, settings.temperature) = ((temperature > 0.0).then_some(seed), temperature);
         let mut answer = |tokens: &[u32], speculation| {
             settings.speculation = speculation;
             generator.generate(Prompt::Tokens(tokens.into()), &settings, |_| ()).unwrap()
@@ -211,15 +222,9 @@ fn a_budget_limits_the_cache_and_sequences_take_turns_in_it() {
         let options = SessionOptions::from_toml(&format!("memory = {bytes}")).unwrap();
         Loader::default().options(options).generator(model.path())
     };
-    let mut bytes = 1 << 20;
-    let mut generator = loop {
-        match open(bytes) {
-            Err(TaskError::Budget { needed, limit }) if limit == bytes && needed > bytes => {
-                bytes = needed
-            }
-            outcome => break outcome.unwrap(),
-        }
-    };
+    let Err(TaskError::Budget { needed: bytes, .. }) = open(1 << 20) else { panic!("it fits") };
+    assert!(open(bytes - 1).is_err());
+    let mut generator = open(bytes).unwrap();
     // A page of each head holds as many.
     let most = generator.context();
     assert!((32..CONTEXT).contains(&most), "{most}");
@@ -237,6 +242,26 @@ fn a_budget_limits_the_cache_and_sequences_take_turns_in_it() {
     for (len, answer) in (20..23).zip(finish_all(&mut generator)) {
         assert_eq!(answer.token_ids.len(), most);
         check(Dialect::Grouped, &prompt(len), &answer, true);
+    }
+}
+
+#[test]
+fn the_least_budget_takes_every_dialect_to_the_end_of_its_context() {
+    for dialect in DECODERS.into_iter().chain([Dialect::Text]) {
+        let (model, options) =
+            (folder(dialect), |bytes| SessionOptions::from_toml(&format!("memory = {bytes}")));
+        let open =
+            |bytes: u64| Loader::default().options(options(bytes).unwrap()).generator(model.path());
+        let Err(TaskError::Budget { needed, .. }) = open(1 << 20) else { panic!("it fits") };
+        let mut generator = open(needed).unwrap();
+        let len = if dialect == Dialect::Text { CONTEXT } else { 20 };
+        let answer =
+            generator.generate(Prompt::Tokens(prompt(len)), &settings(&generator, 999), |_| ());
+        assert_eq!(
+            answer.map(|it| it.finish).map_err(|it| it.to_string()),
+            Ok(Finish::Context),
+            "{dialect:?}"
+        );
     }
 }
 

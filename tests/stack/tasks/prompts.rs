@@ -34,6 +34,32 @@ fn a_users_text_spells_no_special_token_unless_it_is_raw() {
 }
 
 #[test]
+fn a_template_has_what_transformers_gives_it() {
+    let template = "{% macro tag(x) %}<{{ x }}>{% endmacro %}{% set n = namespace(all=[]) %}\
+        {% for m in messages[::-1] %}{% set n.all = n.all + [tag(m.role.strip())] %}{% endfor %}\
+        {% generation %}{{ {'a': n.all, 'b': 'é'}|tojson(ensure_ascii=false) }}{% endgeneration %}\
+        {{ [1]|tojson(indent=1) }}{{ strftime_now('%Y')|length }}";
+    let turns = vec![Message::new("x ", "a"), Message::new("y", "b")];
+    let expected = "{\"a\": [\"<y>\", \"<x>\"], \"b\": \"é\"}[\n 1\n]4";
+    assert_eq!(with_template(template).unwrap().tokenize(turns).unwrap(), bytes(expected));
+}
+
+#[test]
+fn a_unigram_model_makes_no_special_token_of_normalised_text() {
+    let model = folder(Dialect::Grouped);
+    let special = json!({"id": 1, "content": "<s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    let pieces = ["?", "<s>", "<", "s", ">"].map(|piece| json!([piece, -1.0]));
+    let unigram = json!({"type": "Unigram", "unk_id": 0, "vocab": pieces});
+    let tokenizer =
+        json!({"added_tokens": [special], "normalizer": {"type": "NFKC"}, "model": unigram});
+    fs::write(model.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    assert_eq!(
+        Generator::open(model.path()).unwrap().tokenize("<s>＜s＞").unwrap(),
+        [2, 3, 4, 2, 3, 4]
+    );
+}
+
+#[test]
 fn a_template_reads_no_file_and_its_work_is_bounded() {
     for (template, cause) in [
         ("{% include 'Cargo.toml' %}", "include"),
@@ -46,6 +72,12 @@ fn a_template_reads_no_file_and_its_work_is_bounded() {
             "{% set n = namespace(s='x') %}{% for a in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}",
             "far more",
         ),
+        ("{% set n = namespace() %}{% set n.s = n %}{{ n|tojson }}", "far more"),
+        (
+            "{% set n = namespace(s=1) %}{% for a in range(30) %}{% set n.s = [n.s, n.s] %}{% endfor %}{{ n.s }}",
+            "far more",
+        ),
+        ("{% macro m(a) %}{{ m(dict(a=a, b=a)) }}{% endmacro %}{{ m(1) }}", "far more"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
     ] {
@@ -94,7 +126,8 @@ fn each_refusal_names_its_cause() {
         (Prompt::from(""), "is empty"),
         (Prompt::Tokens(vec![9999]), "9999 is not among"),
         (vec![Message::new("user", "hi")].into(), "no chat template"),
-        ("x".repeat(100_000).into(), "100000 bytes"),
+        ("x ".repeat(50_000).into(), "100000 tokens"),
+        ("x".repeat(200_000).into(), "200000 bytes"),
     ] {
         assert!(
             generator.start(prompt, &settings).unwrap_err().to_string().contains(cause),

@@ -9,7 +9,7 @@ use serigraph_tasks::{
     Finish, Generation, GenerationSettings, Generator, Message, Prompt, TaskError,
 };
 
-use crate::args::GenerateArgs;
+use crate::args::{GenerateArgs, PlanArgs, TaskArgs};
 use crate::error::CliError;
 use crate::files::cannot_read;
 
@@ -45,6 +45,33 @@ pub(crate) fn generate(args: &GenerateArgs, out: &mut dyn Write) -> Result<(), C
     let mut talk =
         Talk { settings: settings(args, generator.settings().clone()), generator, args, out };
     if prompts.is_empty() { talk.chat() } else { talk.answer(prompts, &[]).map(drop) }
+}
+
+/// `serigraph plan` for a model's folder.
+pub(super) fn plan(args: &PlanArgs, out: &mut dyn Write) -> Result<(), CliError> {
+    if args.html.is_some() || !args.model.inputs.is_empty() || !args.model.dims.is_empty() {
+        return Err(CliError::FolderPlan);
+    }
+    let task = TaskArgs { folder: args.model.model.clone(), settings: args.model.settings.clone() };
+    let generator = super::loader(&task)?.generator(&task.folder)?;
+    let (model, tokens, bytes) =
+        (generator.model().to_string_lossy(), generator.context(), generator.cache_bytes());
+    if args.json {
+        return Ok(writeln!(
+            out,
+            "{:#}",
+            json!({"model": model, "context": tokens, "cache_bytes": bytes})
+        )?);
+    }
+    writeln!(
+        out,
+        "model     {model}\ncontext   {tokens} tokens fit, of a prompt and its answer together"
+    )?;
+    Ok(writeln!(
+        out,
+        "cache     {:.1} MiB when they are all there",
+        bytes as f64 / f64::from(1 << 20)
+    )?)
 }
 
 fn settings(args: &GenerateArgs, mut own: GenerationSettings) -> GenerationSettings {
@@ -93,15 +120,24 @@ impl Talk<'_> {
             if line.trim().is_empty() {
                 continue;
             }
-            // The oldest turns make way for the newest.
-            let answer = loop {
-                match self.answer(vec![line.into()], &history) {
-                    Err(CliError::Task(TaskError::LongPrompt { .. })) if !history.is_empty() => {
-                        tracing::info!("the context is full, so the oldest turn is forgotten");
-                        history.drain(..2);
-                    }
-                    outcome => break outcome?,
+            // The oldest turns make way for the newest, and for its answer.
+            let context = self.generator.context();
+            let most =
+                context - self.settings.max_tokens.unwrap_or(usize::MAX).min(context / 4).max(1);
+            while !history.is_empty() {
+                let prompt = self.prompt(line.into(), &history);
+                if self.generator.tokenize(prompt).is_ok_and(|tokens| tokens.len() <= most) {
+                    break;
                 }
+                tracing::info!("the context is full, so the oldest turn is forgotten");
+                history.drain(..2);
+            }
+            let answer = match self.answer(vec![line.into()], &history) {
+                Err(CliError::Task(error @ TaskError::LongPrompt { .. })) if is_typed => {
+                    tracing::warn!("{error}");
+                    continue;
+                }
+                outcome => outcome?,
             };
             if self.generator.can_chat() && !self.args.raw {
                 history.extend([Message::new("user", line), Message::new("assistant", answer)]);
@@ -109,17 +145,21 @@ impl Talk<'_> {
         }
     }
 
+    fn prompt(&self, text: String, history: &[Message]) -> Prompt {
+        let system = self.args.system.iter().map(|text| Message::new("system", text));
+        let before = Vec::from_iter(system.chain(history.iter().cloned()));
+        match before[..] {
+            _ if self.args.raw => Prompt::Raw(text),
+            [] => Prompt::Text(text),
+            _ => Prompt::Chat([before, vec![Message::new("user", text)]].concat()),
+        }
+    }
+
     /// Prints the answer to each of the `texts`, in order, and gives the last. One alone is streamed.
     fn answer(&mut self, texts: Vec<String>, history: &[Message]) -> Result<String, CliError> {
         let (streams, mut answers) = (texts.len() == 1 && !self.args.json, BTreeMap::new());
         for text in texts {
-            let system = self.args.system.iter().map(|text| Message::new("system", text));
-            let before = Vec::from_iter(system.chain(history.iter().cloned()));
-            let prompt = match before[..] {
-                _ if self.args.raw => Prompt::Raw(text),
-                [] => Prompt::Text(text),
-                _ => Prompt::Chat([before, vec![Message::new("user", text)]].concat()),
-            };
+            let prompt = self.prompt(text, history);
             self.generator.start(prompt, &self.settings)?;
         }
         while !self.generator.is_idle() {

@@ -18,6 +18,9 @@ pub(crate) fn plan(
     if let Some(flags) = &args.training {
         return super::train::plan(args, flags, &Ranks::of(cluster).or_imagined(), out);
     }
+    if args.model.model.is_dir() {
+        return super::generate::plan(args, out);
+    }
     let mut opened = Opened::new(&args.model, &Ranks::of(cluster).or_imagined())?;
     opened.session.declare_bounds(args.bounds.largest.clone())?;
     let report = opened.session.explain(opened.named())?;

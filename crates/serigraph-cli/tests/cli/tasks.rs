@@ -31,6 +31,7 @@ fn an_answer_is_the_same_streamed_as_json_and_among_others() {
     folder.write("prompt.txt", "\u{feff}hello");
     assert_eq!(folder.exits(0, &format!("{line} --prompt-file prompt.txt")).0, text);
     assert!(folder.exits(0, &format!("{line} -p other -p hello")).0.ends_with(&text));
+    assert_eq!(folder.json(&format!("plan {} --json", model.path().display()))["context"], 200);
     folder.refuses(&format!("{line} --prompt="), "the prompt is empty");
     folder.refuses(&format!("{line} -p hello --context 5"), "has 5 tokens, and only 4 fit");
     folder.refuses(&format!("{line} -p hello --memory 1MiB"), "raise `memory`");

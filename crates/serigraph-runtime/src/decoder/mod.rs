@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 use serigraph_device::threads::lock;
-use serigraph_onnx::Model;
+use serigraph_graph::Graph;
+use serigraph_onnx::{Given, Model};
 
 pub use self::cache::{Cache, Row};
 pub use self::whole::first_inputs;
@@ -28,6 +29,30 @@ pub struct Findings {
     spans: Mutex<Vec<Result<Arc<Span>, Unsuited>>>,
     /// Whether a caller's own past has to go through the whole model.
     declines_runs: OnceLock<()>,
+}
+
+/// The least budget for some work of a session, without what the session has lent.
+#[derive(Clone, Copy, Default)]
+pub struct Least {
+    /// What it keeps afterwards for its plans, which other sessions then cannot have.
+    plans: u64,
+    rest: u64,
+}
+
+impl Least {
+    /// For this or `other` work of the same session.
+    pub fn or(self, other: Self) -> Self {
+        Self { plans: self.plans.max(other.plans), rest: self.rest.max(other.rest) }
+    }
+
+    /// For this and the work of some `other` session on the same executor, in turn.
+    pub fn and(self, other: Self) -> Self {
+        Self { plans: self.plans + other.plans, ..self.or(other) }
+    }
+
+    pub fn bytes(self) -> u64 {
+        self.plans + self.rest
+    }
 }
 
 /// A session, as a decoder.
@@ -75,27 +100,50 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// The least budget for a step of these sizes, without what the session has lent.
-    pub fn least_bytes(
+    /// The least budget for a step of one row.
+    pub fn least_for_step(self, span: &Arc<Span>, tokens: usize) -> Result<Least, Error> {
+        let step = Step { span: span.clone(), rows: 1, tokens, gives: Gives::OneToken };
+        self.least_bytes(|| step.graph(self.model(), self.binding.config))
+    }
+
+    /// The same, for a run of the whole model on `inputs`, which are in its order.
+    pub fn least_for_run(self, inputs: &[Given<'_>]) -> Result<Least, Error> {
+        self.least_bytes(|| Ok(self.model().import(inputs)?.graph))
+    }
+
+    /// The same, for a model that cannot be stepped, with `tokens` new ones of a `total`.
+    pub fn least_for_whole(
         self,
-        span: &Arc<Span>,
-        rows: usize,
         tokens: usize,
-        gives: Gives,
-    ) -> Result<u64, Error> {
+        total: usize,
+        encoded: usize,
+    ) -> Result<Least, Error> {
+        let (tokens, interface) = (tokens.min(total), self.interface()?);
+        self.least_bytes(|| {
+            interface.import(self.model(), Sizes { rows: 1, tokens, past: total - tokens, encoded })
+        })
+    }
+
+    fn least_bytes(
+        self,
+        graph: impl FnOnce() -> Result<Graph, Error> + Send,
+    ) -> Result<Least, Error> {
         let Binding { model, config, executor } = self.binding;
-        let (step, limit) =
-            (Step { span: span.clone(), rows, tokens, gives }, config.budget.limit.unwrap_or(0));
+        let limit = config.budget.limit.unwrap_or(0);
         let others = executor.others();
         let planned = config.budget.compile(|| {
             let beside = Reserved { others: others.saturating_add(limit), run: None };
-            Planned::new(&step.graph(model, config)?, model.weights(), config, beside, &())
-                .map(drop)
+            Planned::new(&graph()?, model.weights(), config, beside, &()).map(drop)
         });
         config.budget.tidy();
-        let needed =
-            planned.map(|()| 0).or_else(|it| it.shortfall().map(|it| it.needed).ok_or(it))?;
-        Ok(needed.saturating_sub(limit).saturating_sub(config.budget.lent))
+        let Err(error) = planned else { return Ok(Least::default()) };
+        let Some(shortfall) = error.shortfall() else { return Err(error) };
+        let known = limit + others + config.budget.reserved();
+        let plans = shortfall.footprint.reserved.saturating_sub(known);
+        Ok(Least {
+            plans,
+            rest: shortfall.needed.saturating_sub(limit + config.budget.lent + plans),
+        })
     }
 
     /// Runs a `step`, whose rows have their pasts at these `places`. `given` has the inputs that do

@@ -86,7 +86,7 @@ impl Interface {
         })
     }
 
-    pub(super) fn import(&self, model: &Model, sizes: Sizes) -> Result<Graph, Error> {
+    pub(crate) fn import(&self, model: &Model, sizes: Sizes) -> Result<Graph, Error> {
         let mut known = Vec::new();
         for (input, role) in self.roles.iter().enumerate() {
             let (info, decides) =

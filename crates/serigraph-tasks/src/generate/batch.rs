@@ -7,12 +7,14 @@ use super::guessing::Patience;
 use super::sequence::{Rules, Sequence};
 use crate::TaskError;
 use crate::encoder::Source;
-use crate::stepper::{SLOTS, Stepper};
+use crate::stepper::{CHUNKS, SLOTS, Stepper};
 
 /// What a slot holds, which outlasts its sequence.
 #[derive(Clone, Default)]
 struct Held {
     tokens: Vec<u32>,
+    /// How many of them were read in whole chunks from the start, as an empty slot would read them.
+    aligned: usize,
     span: usize,
     encoded: usize,
 }
@@ -51,7 +53,9 @@ impl Batch {
 
     fn cut(&mut self, slot: usize, len: usize) {
         self.stepper.cache.cut(slot, len);
-        self.slots[slot].tokens.truncate(self.stepper.cache.len(slot));
+        let (held, len) = (&mut self.slots[slot], self.stepper.cache.len(slot));
+        held.tokens.truncate(len);
+        held.aligned = held.aligned.min(len - len % CHUNKS[0]);
     }
 
     /// Makes room for all the tokens of the sequences that have a slot, and `more` for each. What no
@@ -78,11 +82,14 @@ impl Batch {
     /// Gives each sequence that waits the free slot that has most of its tokens, while there is room.
     fn admit(&mut self) -> Result<(), TaskError> {
         while let Some(at) = self.sequences.iter().position(|it| it.slot.is_none()) {
-            let Sequence { tokens, source, .. } = &self.sequences[at];
+            let Sequence { tokens, source, settings, .. } = &self.sequences[at];
             // The last token is always run, for its logits.
             let common = |slot: usize| {
                 let pairs = self.slots[slot].tokens.iter().zip(&tokens[..tokens.len() - 1]);
-                if source.is_empty() { pairs.take_while(|(a, b)| a == b).count() } else { 0 }
+                let len =
+                    if source.is_empty() { pairs.take_while(|(a, b)| a == b).count() } else { 0 };
+                // Other chunks would round differently, and a seed promises the same answer.
+                settings.seed.map_or(len, |_| self.slots[slot].aligned.min(len - len % CHUNKS[0]))
             };
             let free = (0..SLOTS).rev().filter(|&slot| self.is_free(slot));
             let Some(slot) = free.max_by_key(|&slot| common(slot)) else { break };
@@ -151,8 +158,12 @@ impl Batch {
     }
 
     fn feed(&mut self, at: usize, slot: usize, rules: &Rules<'_>) -> Result<(), TaskError> {
-        let (sequence, held) = (&mut self.sequences[at], &mut self.slots[slot].tokens);
+        let (sequence, Held { tokens: held, aligned, .. }) =
+            (&mut self.sequences[at], &mut self.slots[slot]);
         let logits = self.stepper.feed(slot, &sequence.tokens[held.len()..])?;
+        if [held.len(), self.stepper.cache.len(slot)] == [*aligned, *aligned + CHUNKS[0]] {
+            *aligned += CHUNKS[0];
+        }
         held.extend(&sequence.tokens[held.len()..self.stepper.cache.len(slot)]);
         if held.len() == sequence.tokens.len() {
             sequence.choose(rows_of(&logits).next().unwrap_or_default(), rules)?;
@@ -185,11 +196,11 @@ impl Batch {
         slot: usize,
         rules: &Rules<'_>,
     ) -> Result<bool, TaskError> {
-        let Sequence { tokens, source, guesser, settings, .. } = &self.sequences[at];
+        let Sequence { tokens, source, guesser, settings, patience, .. } = &mut self.sequences[at];
         let guess = if settings.speculation { guesser.guess(tokens, source) } else { Vec::new() };
         let (len, fed) = (tokens.len(), [&tokens[tokens.len() - 1..], &guess].concat());
         if guess.is_empty()
-            || !self.patience.allows(&guess)
+            || !patience.as_mut().unwrap_or(&mut self.patience).allows(&guess)
             || len + guess.len() > rules.context
             || !self.reserve(guess.len())
         {

@@ -30,7 +30,7 @@ const LEAST_TOKENS: usize = 32;
 const LOGIT_BYTES: u64 = 4 * SLOTS as u64 + 20;
 
 /// No text has longer tokens on average. A longer prompt is refused without being tokenised.
-const BYTES_PER_TOKEN: usize = 64;
+const BYTES_PER_TOKEN: usize = 32;
 
 /// Generates text with a language model, for one sequence or for several together.
 ///
@@ -69,7 +69,7 @@ impl Generator {
             folder.config(&["generation_config.json", "genai_config.json", "config.json"])?;
         let (models, path) = (folder.models(&config)?, folder.require("tokenizer.json")?);
         let (tokenizer, stepper) = loader.both(
-            || Tokenizer::open(&path, loader),
+            || Tokenizer::open(&path),
             || Stepper::open(loader, &models, &config, SLOTS, None),
         );
         let (mut stepper, tokenizer, template) = (stepper?, tokenizer?, Template::of(folder)?);
@@ -97,8 +97,9 @@ impl Generator {
         let stated =
             config.get(&["/vocab_size", "/model/vocab_size", "/text_config/vocab_size"])?;
         let vocabulary: usize = stated.unwrap_or_else(|| tokenizer.len()).min(u32::MAX as usize);
-        let held = tokenizer.held_bytes + vocabulary as u64 * LOGIT_BYTES;
-        stepper.fit(held, [LEAST_TOKENS, if starts.is_empty() { 0 } else { stepper.longest }])?;
+        let (held, encoded) =
+            (vocabulary as u64 * LOGIT_BYTES, if starts.is_empty() { 0 } else { stepper.longest });
+        stepper.fit(&tokenizer, held, [LEAST_TOKENS, encoded])?;
         Ok(Self {
             vocabulary,
             settings: GenerationSettings::of(&config)?,
@@ -128,6 +129,12 @@ impl Generator {
         self.batch.stepper.context
     }
 
+    /// The memory that the cache takes for a sequence that fills the context.
+    pub fn cache_bytes(&self) -> u64 {
+        let Stepper { cache, context, longest, .. } = &self.batch.stepper;
+        cache.bytes(*context, if self.starts.is_empty() { 0 } else { *longest })
+    }
+
     /// Whether the model has a chat template.
     pub fn can_chat(&self) -> bool {
         self.template.is_some()
@@ -141,15 +148,19 @@ impl Generator {
             Prompt::Chat(messages) => messages.iter().map(|it| it.content.len()).sum(),
             Prompt::Tokens(tokens) => tokens.len(),
         };
-        let most = self.context() - 1;
+        let most = self.most();
         let messages = match prompt {
             _ if bytes == 0 => return Err(TaskError::EmptyPrompt),
             Prompt::Tokens(tokens) => return Ok(tokens),
-            _ if bytes / BYTES_PER_TOKEN > most => {
+            _ if bytes / BYTES_PER_TOKEN > self.batch.stepper.longest.max(1 << 12) => {
                 return Err(TaskError::HugePrompt { bytes, most });
             }
-            Prompt::Raw(text) => return self.tokenizer.encode_raw(&text, true),
+            Prompt::Raw(text) => {
+                self.check_length(self.tokenizer.excess(&text, true, most)?)?;
+                return self.tokenizer.encode_raw(&text, true);
+            }
             Prompt::Text(text) if !self.can_chat() => {
+                self.check_length(self.tokenizer.excess(&text, true, most)?)?;
                 return self.tokenizer.encode_text(&text, true);
             }
             Prompt::Text(text) => vec![Message::new("user", text)],
@@ -161,7 +172,19 @@ impl Generator {
         };
         let messages = Vec::from_iter(messages.iter().map(escape));
         let text = self.template.as_ref().ok_or(TaskError::NoTemplate)?.render(&messages)?;
+        self.check_length(self.tokenizer.excess(&text, false, most)?)?;
         self.tokenizer.encode_escaped(&text, &escapes)
+    }
+
+    /// The most tokens of a prompt.
+    fn most(&self) -> usize {
+        if self.starts.is_empty() { self.context() - 1 } else { self.batch.stepper.longest }
+    }
+
+    fn check_length(&self, tokens: Option<usize>) -> Result<(), TaskError> {
+        let (most, longest) = (self.most(), self.batch.stepper.longest);
+        let refusal = |tokens| TaskError::LongPrompt { tokens, most, by_budget: tokens < longest };
+        tokens.filter(|&tokens| tokens > most).map(refusal).map_or(Ok(()), Err)
     }
 
     /// Answers `prompt`, and gives each new piece of the text to `on_text`.
@@ -194,13 +217,8 @@ impl Generator {
         settings.check()?;
         let (prompt, start) = (prompt.into(), Instant::now());
         let is_chat = matches!(prompt, Prompt::Text(_) | Prompt::Chat(_)) && self.can_chat();
-        let (tokens, Stepper { context, longest, .. }) =
-            (self.tokenize(prompt)?, &self.batch.stepper);
-        let most = if self.starts.is_empty() { context - 1 } else { *longest };
-        if tokens.len() > most {
-            let by_budget = tokens.len() < *longest;
-            return Err(TaskError::LongPrompt { tokens: tokens.len(), most, by_budget });
-        }
+        let tokens = self.tokenize(prompt)?;
+        self.check_length(Some(tokens.len()))?;
         let highest = tokens.iter().copied().max().ok_or(TaskError::EmptyPrompt)?;
         if highest as usize >= self.vocabulary {
             return Err(TaskError::UnknownToken { token: highest, count: self.vocabulary });

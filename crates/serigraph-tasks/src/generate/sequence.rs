@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::guessing::Guesser;
+use super::guessing::{Guesser, Patience};
 use super::sampling::{penalise, sample};
 use super::{Finish, Generation, GenerationSettings, SequenceId, Update};
 use crate::TaskError;
@@ -21,6 +21,8 @@ pub(super) struct Sequence {
     pub(super) settings: GenerationSettings,
     pub(super) slot: Option<usize>,
     pub(super) guesser: Guesser,
+    /// Its own, if it has a seed and so must not depend on what came before.
+    pub(super) patience: Option<Patience>,
     pub(super) cached: usize,
     pub(super) guessed: usize,
     pub(super) finish: Option<Finish>,
@@ -55,6 +57,7 @@ impl Sequence {
             settings: settings.clone(),
             slot: None,
             guesser: Guesser::default(),
+            patience: settings.seed.map(|_| Patience::default()),
             cached: 0,
             guessed: 0,
             finish: None,

@@ -1,5 +1,6 @@
 //! Text to tokens, and back.
 
+mod sandbox;
 mod stream;
 mod template;
 mod tokenizer;

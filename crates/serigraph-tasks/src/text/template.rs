@@ -1,21 +1,17 @@
 //! A model's chat template. It is data: it can load nothing, and its work and its output are bounded.
 
 use std::collections::BTreeMap;
-use std::io;
 
 use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serigraph_runtime::words::printable;
 
+use super::sandbox;
 use crate::TaskError;
 use crate::folder::{Config, Folder, read_text};
 
-/// The instructions that a template may take, and those for each message.
-const FUEL: u64 = 100_000;
-const FUEL_PER_MESSAGE: u64 = 5_000;
-
-/// What it may write beside a few copies of the messages, and the most that it may be itself.
-const OWN_BYTES: usize = 1 << 20;
+const MOST_BYTES: usize = 1 << 20;
 
 const TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
 
@@ -33,7 +29,7 @@ impl Template {
             None => Self::source_in(&config)?,
         };
         let Some(mut source) = source else { return Ok(None) };
-        if source.len() > OWN_BYTES {
+        if source.len() > MOST_BYTES {
             return Err(TaskError::Template("it is larger than 1 MiB".into()));
         }
         // These only mark what is trained on.
@@ -64,15 +60,11 @@ impl Template {
 
     /// The text that asks for an answer to `messages`, each a role and its content.
     pub(crate) fn render(&self, messages: &[[String; 2]]) -> Result<String, TaskError> {
-        let mut output = Bounded(
-            Vec::new(),
-            OWN_BYTES + 4 * messages.iter().flatten().map(String::len).sum::<usize>(),
-        );
-        let mut render = || {
+        let render = || {
             let mut environment = Environment::new();
             environment
                 .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-            environment.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * messages.len() as u64));
+            environment.add_filter("tojson", to_json);
             environment
                 .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
             let refuse =
@@ -90,36 +82,40 @@ impl Template {
                 ("add_generation_prompt", Value::from(true)),
                 ("tools", Value::from(())),
             ]);
-            let template = environment.template_from_str(&self.source)?;
-            template.render_captured_to(Value::from(context), &mut output).map(drop)
+            let bytes = messages.iter().flatten().map(String::len).sum();
+            sandbox::render(environment, &self.source, context.into(), [messages.len(), bytes])
         };
         render().map_err(|error: Error| {
             TaskError::Template(match error.kind() {
-                ErrorKind::OutOfFuel | ErrorKind::WriteFailure => {
-                    "it does far more than a template needs to".into()
-                }
+                ErrorKind::OutOfFuel => "it does far more than a template needs to".into(),
                 _ => printable(&error.to_string()),
             })
-        })?;
-        Ok(String::from_utf8_lossy(&output.0).into())
+        })
     }
+}
+
+/// As in `transformers`, which escapes nothing for HTML and puts a space after each separator.
+fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
+    let text = serde_json::to_string_pretty(value);
+    let text = text.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
+    let (indent, mut all) = (options.get::<Option<u8>>("indent")?, String::new());
+    for line in text.split('\n') {
+        let own = line.trim_start_matches(' ');
+        match indent {
+            Some(each) if !all.is_empty() => {
+                all +=
+                    &format!("\n{}", " ".repeat((line.len() - own.len()) / 2 * usize::from(each)));
+            }
+            None if all.ends_with(',') => all.push(' '),
+            _ => {}
+        }
+        all += own;
+    }
+    Ok(all)
 }
 
 fn today(format: &str) -> Result<String, Error> {
     let now = jiff::Timestamp::now();
     let text = jiff::fmt::strtime::format(format, now);
     text.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
-}
-
-/// Takes no more than so many bytes.
-struct Bounded(Vec<u8>, usize);
-
-impl io::Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(&bytes[..bytes.len().min(self.1 - self.0.len())])
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

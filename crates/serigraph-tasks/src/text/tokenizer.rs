@@ -7,12 +7,12 @@ use serde::Deserialize;
 use serigraph_runtime::words::printable;
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    DecoderWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper,
-    PreTokenizerWrapper, TokenizerImpl,
+    DecoderWrapper, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType,
+    PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
 };
 
+use crate::TaskError;
 use crate::folder::read_text;
-use crate::{Loader, TaskError};
 
 /// What a loaded tokenizer holds for each token, with its merges or as a trie, and beside those.
 const MERGED_BYTES: u64 = 260;
@@ -22,13 +22,16 @@ const OTHER_BYTES: u64 = 3 << 20;
 /// What loading holds for each byte of the file.
 const LOADING_BYTES: u64 = 12;
 
+const PIECE_BYTES: usize = 8 << 10;
+
 /// Noncharacters, between which an escape has its number.
 const OPEN: char = '\u{fdd0}';
 const CLOSE: char = '\u{fdd1}';
 
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    pub(crate) held_bytes: u64,
+    /// What it holds, and what it held while it was loaded.
+    pub(crate) bytes: [u64; 2],
 }
 
 /// The spellings of special tokens that were taken out of a user's text.
@@ -57,7 +60,7 @@ fn failed(error: tokenizers::Error) -> TaskError {
 }
 
 impl Tokenizer {
-    pub(crate) fn open(path: &Path, loader: &Loader) -> Result<Self, TaskError> {
+    pub(crate) fn open(path: &Path) -> Result<Self, TaskError> {
         #[derive(Deserialize)]
         struct File {
             model: Kind,
@@ -75,10 +78,6 @@ impl Tokenizer {
         >;
 
         let size = std::fs::metadata(path).map_err(TaskError::reading(path))?.len();
-        let needed = size * LOADING_BYTES + loader.beside.unwrap_or(0);
-        if let Some(limit) = loader.limit().filter(|&limit| limit < needed) {
-            return Err(TaskError::Budget { needed, limit });
-        }
         let parse = |text: String| {
             // Read as any kind of model, it would be copied three times.
             Ok(match serde_json::from_str::<File>(&text)?.model.r#type.as_deref() {
@@ -94,7 +93,8 @@ impl Tokenizer {
             parsed.map_err(|error: serde_json::Error| TaskError::damaged(path, error))?;
         inner.with_padding(None).with_truncation(None).map_err(failed)?;
         serigraph_runtime::host::trim_heap();
-        Ok(Self { held_bytes: inner.get_vocab_size(false) as u64 * each + OTHER_BYTES, inner })
+        let held = inner.get_vocab_size(false) as u64 * each + OTHER_BYTES;
+        Ok(Self { bytes: [held, size * LOADING_BYTES], inner })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -137,7 +137,28 @@ impl Tokenizer {
         Ok(self.inner.encode_fast(text, is_framed).map_err(failed)?.get_ids().into())
     }
 
-    /// The same, for text in which none may be.
+    /// How many tokens a long `text` has, if that is clearly more than `most`. Tokenising takes a hundred
+    /// times a text's size, so this goes a piece at a time.
+    pub(crate) fn excess(
+        &self,
+        text: &str,
+        is_framed: bool,
+        most: usize,
+    ) -> Result<Option<usize>, TaskError> {
+        let (mut rest, mut tokens, mut pieces) = (text, 0, 0);
+        while !rest.is_empty() && text.len() > PIECE_BYTES {
+            let piece = &rest[..rest.floor_char_boundary(PIECE_BYTES)];
+            let word =
+                piece.rfind(' ').filter(|&at| at > PIECE_BYTES / 2 && piece.len() < rest.len());
+            let (piece, later) = rest.split_at(word.unwrap_or(piece.len()));
+            tokens += self.encode_raw(piece, is_framed && pieces == 0)?.len();
+            (rest, pieces) = (later, pieces + 1);
+        }
+        // A cut may add a few.
+        Ok((tokens > most + 4 * pieces).then_some(tokens))
+    }
+
+    /// The tokens of text that may spell no special one.
     pub(crate) fn encode_text(
         &mut self,
         text: &str,
@@ -150,7 +171,12 @@ impl Tokenizer {
         for (&token, &(start, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
             // A unigram model has the special tokens among its own.
             let spelling = self.is_special(token).then(|| self.spelling(token)).flatten();
-            match spelling.filter(|it| text.get(start..end).is_some_and(|own| own.contains(it))) {
+            let is_spelt = |spelling: &String| {
+                let mut own = NormalizedString::from(text.get(start..end).unwrap_or_default());
+                let _ = self.inner.get_normalizer().map(|it| it.normalize(&mut own));
+                own.get().contains(spelling)
+            };
+            match spelling.filter(is_spelt) {
                 None => tokens.push(token),
                 Some(spelling) => {
                     let letters =

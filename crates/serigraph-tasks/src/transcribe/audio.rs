@@ -7,14 +7,18 @@ use std::path::{Path, PathBuf};
 
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Async, FixedAsync, Indexing, Resampler, SincInterpolationParameters, WindowFunction};
-use symphonia::core::codecs::audio::AudioDecoder;
+use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
+use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error as SoundError;
 use symphonia::core::formats::{FormatReader, TrackType};
-use symphonia::core::io::MediaSourceStream;
+use symphonia::core::io::{MediaSourceStream, ReadBytes, SeekBuffered};
 
 use crate::TaskError;
 
 const RATES: RangeInclusive<u32> = 1_000..=768_000;
+
+/// Float files may overshoot 1, but not by this much.
+const LOUDEST: f32 = 1e3;
 
 /// The samples that are resampled at once.
 const PIECE: usize = 2048;
@@ -63,14 +67,26 @@ fn refusal(path: &Path, error: SoundError) -> TaskError {
     }
 }
 
+/// Passes over ID3 tags, whose pictures the library would hold in memory.
+fn skip_tags(stream: &mut MediaSourceStream<'_>) -> std::io::Result<()> {
+    loop {
+        let mut header = [0; 10];
+        stream.read_buf_exact(&mut header)?;
+        let [b'I', b'D', b'3', _, _, _, size @ ..] = header else {
+            stream.seek_buffered_rev(header.len());
+            return Ok(());
+        };
+        stream.ignore_bytes(size.iter().fold(0, |all, byte| all << 7 | u64::from(byte & 0x7f)))?;
+    }
+}
+
 impl<'a> Audio<'a> {
     /// A WAV, FLAC, MP3 or Ogg Vorbis file, whatever its name.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, TaskError> {
         let (path, refuse) = (path.as_ref(), |error| refusal(path.as_ref(), error));
-        let stream = MediaSourceStream::new(
-            Box::new(File::open(path).map_err(TaskError::reading(path))?),
-            Default::default(),
-        );
+        let file = File::open(path).map_err(TaskError::reading(path))?;
+        let mut stream = MediaSourceStream::new(Box::new(file), Default::default());
+        skip_tags(&mut stream).map_err(|error| refuse(error.into()))?;
         let format = symphonia::default::get_probe().probe(
             &Default::default(),
             stream,
@@ -89,7 +105,9 @@ impl<'a> Audio<'a> {
             frames: 0,
             interleaved: Vec::new(),
         };
-        Self::new(Source::File(file), rate)
+        let refusal =
+            |_| undecodable(path, format!("it has {rate} samples a second, not 1,000 to 768,000"));
+        Self::new(Source::File(file), rate).map_err(refusal)
     }
 
     /// One channel of `samples` from -1 to 1, with `rate` of them a second.
@@ -112,8 +130,10 @@ impl<'a> Audio<'a> {
                 samples.len() > old
             }
         };
-        let is_sound = samples[old..].iter().all(|sample| sample.is_finite());
-        is_sound.then_some(goes_on).ok_or(TaskError::Samples("has samples that are not numbers"))
+        let is_sound = samples[old..].iter().all(|sample| sample.abs() <= LOUDEST);
+        is_sound
+            .then_some(goes_on)
+            .ok_or(TaskError::Samples("has samples that are not numbers, or far outside -1 to 1"))
     }
 }
 
@@ -134,21 +154,21 @@ impl SoundFile {
         let track = track.ok_or_else(silent)?;
         let parameters =
             track.codec_params.as_ref().and_then(|it| it.audio()).ok_or_else(silent)?;
-        let decoder =
-            symphonia::default::get_codecs().make_audio_decoder(parameters, &Default::default());
+        // Otherwise it would drop all that follows the first of several joined MP3 files.
+        let options = AudioDecoderOptions::default().gapless(parameters.codec != CODEC_ID_MP3);
+        let decoder = symphonia::default::get_codecs().make_audio_decoder(parameters, &options);
         let decoder = decoder.map_err(|error| match error {
             SoundError::Unsupported(_) => {
                 undecodable(path, "its codec, such as Opus, is not one that Serigraph has")
             }
             error => refusal(path, error),
         })?;
-        // Only lossless formats count their frames exactly.
         let channels = parameters.channels.as_ref().map_or(1, |it| it.count()) as u64;
-        let is_counted = |frames: &u64| {
-            parameters.bits_per_sample.is_some_and(|bits| {
-                frames.saturating_mul(channels * u64::from(bits)) / 8 < UNKNOWN_LENGTH
-            })
-        };
+        let frame_bits = channels * u64::from(parameters.bits_per_sample.unwrap_or(0));
+        // The length of an MP3 file with no encoder's header is a guess.
+        let is_stated = parameters.codec != CODEC_ID_MP3 || track.delay.is_some();
+        let is_counted =
+            |frames: &u64| is_stated && frames.saturating_mul(frame_bits) / 8 < UNKNOWN_LENGTH;
         let promised = track.num_frames.filter(is_counted).unwrap_or(0);
         Ok((decoder, track.id, parameters.sample_rate.ok_or_else(silent)?, promised))
     }

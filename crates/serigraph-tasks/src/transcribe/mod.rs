@@ -95,7 +95,7 @@ impl Transcriber {
         })?;
         let encoded = mel.frames.div_ceil(FRAMES_PER_TIME);
         let (tokenizer, stepper) = loader.both(
-            || Tokenizer::open(&path, loader),
+            || Tokenizer::open(&path),
             || Stepper::open(loader, &models, &config, 1, Some(encoded)),
         );
         let (mut stepper, tokenizer) = (stepper?, tokenizer?);
@@ -104,7 +104,7 @@ impl Transcriber {
             .ok_or_else(|| unsuited("it lacks Whisper's special tokens; give a Whisper model"))?;
         let sound = 4 * (mel.window() + 2 * mel.bands() * mel.frames) as u64;
         let most = (stepper.longest / 2 + 4).min(stepper.longest);
-        stepper.fit(tokenizer.held_bytes + sound + OTHER_BYTES, [most, encoded])?;
+        stepper.fit(&tokenizer, sound + OTHER_BYTES, [most, encoded])?;
         stepper.reserve(stepper.cache.bytes(most, encoded));
         stepper.context = most;
         Ok(Self {
