@@ -31,3 +31,7 @@ struct Generating;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guides/transcribing.md")]
 struct Transcribing;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guides/texts.md")]
+struct Texts;

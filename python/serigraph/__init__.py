@@ -14,6 +14,7 @@ from ._native import Cancel, Executor
 from ._options import OptionInfo, SessionOptions
 from ._reports import Plan, Profile
 from ._session import Session
+from ._texts import Classification, Classifier, Embedder, Ranked, Reranker
 from ._trainer import Optimizer, Outcome, Trainer
 from ._transcriber import Segment, Transcriber, Transcript
 from .errors import (
@@ -39,9 +40,12 @@ __all__ = [
     "BudgetError",
     "Cancel",
     "CancelledError",
+    "Classification",
+    "Classifier",
     "Device",
     "DeviceError",
     "DownloadError",
+    "Embedder",
     "Error",
     "Executor",
     "FileError",
@@ -59,6 +63,8 @@ __all__ = [
     "Outcome",
     "Plan",
     "Profile",
+    "Ranked",
+    "Reranker",
     "Segment",
     "Session",
     "SessionOptions",

@@ -64,7 +64,7 @@ def _plain(prompt: Any) -> str | list[Any]:  # noqa: ANN401
     if isinstance(prompt, str):
         prompt.encode()
         return prompt
-    items = [prompt] if isinstance(prompt, bytes | bytearray) else list(prompt)
+    items: list[Any] = [prompt] if isinstance(prompt, bytes | bytearray) else list(prompt)
     if all(hasattr(it, "__index__") and 0 <= it < 1 << 32 for it in items):
         return items
     turns = [(it.get("role"), it.get("content")) for it in items if isinstance(it, Mapping)]

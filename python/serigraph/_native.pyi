@@ -20,6 +20,7 @@ __all__ = [
     "Session",
     "ShardTensorInfo",
     "ShardingPlan",
+    "TextTask",
     "Trainer",
     "Transcriber",
     "after_fork_in_child",
@@ -216,3 +217,12 @@ class Transcriber:
     def transcribe(
         self, sound: Path | tuple[Array, int], language: str | None, cancel: Cancel | None
     ) -> str: ...
+
+@final
+class TextTask:
+    def __new__(
+        cls, kind: str, folder: Path, options: Options, context: int | None
+    ) -> TextTask: ...
+    @property
+    def description(self) -> tuple[int, int, list[str]]: ...
+    def run(self, texts: list[str], other: str | None) -> tuple[Array, int]: ...

@@ -20,6 +20,7 @@ import published
 import ranks
 import runtimes
 import start
+import texts
 import training
 import transcription
 from models import DEFAULT_MODELS, MODELS, TARGETS
@@ -54,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
             "generate",
             "decoders",
             "transcribe",
+            "texts",
             "fetch",
         ],
         help="check: compare results; bench: compare speed and peak memory; "
@@ -68,6 +70,7 @@ def parse_arguments() -> argparse.Namespace:
         "generate: generate beside onnxruntime-genai; "
         "decoders: compare tokens with PyTorch's, and logits with ONNX Runtime's; "
         "transcribe: transcribe beside ONNX Runtime; "
+        "texts: embed, classify and rerank beside sentence-transformers and ONNX Runtime; "
         "fetch: get the models and print their paths (default: check, then bench)",
     )
     parser.add_argument(
@@ -161,6 +164,8 @@ def main() -> int:
             return 0 if decoders.compare(ours, peer, scratch) else 1
         if arguments.job == "transcribe":
             return 0 if transcription.compare(ours, peer, settings) else 1
+        if arguments.job == "texts":
+            return 0 if texts.compare(ours, peer, settings, scratch) else 1
         asked = arguments.model or ["all"]
         if arguments.job == "published":
             cases = [case for case in published.CASES.values() if {case.name, "all"} & {*asked}]

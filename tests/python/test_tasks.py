@@ -1,6 +1,7 @@
-"""Generating from Python, with a model that counts: after each letter comes the next."""
+"""The tasks from Python, mostly with a model that counts: after each letter comes the next."""
 
 import json
+import shutil
 import string
 from concurrent.futures import ThreadPoolExecutor
 
@@ -79,3 +80,29 @@ def test_refusals_have_their_classes(folder, tmp_path):
         serigraph.Generator(tmp_path / "missing")
     with pytest.raises(serigraph.ModelError, match="no encoder"):
         serigraph.Transcriber(folder)
+
+
+def test_texts_become_vectors_labels_and_ranks(folder, tmp_path):
+    def opened(kind, output, node):
+        graph = f"""<ir_version: 10, opset_import: ["": 17]>
+        g (int64[B, S] input_ids) => (float[] {output})
+        <float[3, 2] t = {{3, 4, 0, 1, 1, 0}}, int64[1] one = {{1}}>
+        {{ x = Gather(t, input_ids) {node} }}"""
+        own = tmp_path / kind.__name__
+        own.mkdir()
+        shutil.copy(folder / "tokenizer.json", own)
+        onnx.save(onnx.parser.parse_model(graph), own / "model.onnx")
+        return kind(own, context=4)
+
+    embedder = opened(serigraph.Embedder, "y", "y = Identity(x)")
+    with pytest.warns(UserWarning, match="200 of the texts were cut at 4"):
+        vectors = embedder.embed(iter(["a", "bbbbc"] * 200))
+    np.testing.assert_allclose(vectors, [[0.6, 0.8], [0, 1]] * 200, atol=1e-6)
+    assert embedder.embed([]).shape == (0, 2)
+    with pytest.raises(serigraph.InputError, match="one is None"):
+        embedder.embed(["a", None])
+    summed = "ReduceSum<keepdims = 0>(x, one)"
+    classifier = opened(serigraph.Classifier, "logits", f"logits = {summed}")
+    assert [it.label for it in classifier.classify(["b", "c"])] == ["LABEL_1", "LABEL_0"]
+    reranker = opened(serigraph.Reranker, "logits", f"s = {summed} logits = ReduceSum(s, one)")
+    assert [it.position for it in reranker.rerank("b", ["c", "a", "cc"])] == [1, 2, 0]

@@ -13,7 +13,9 @@ use serigraph::core::TensorId;
 use serigraph::options::{AnchorReturnType, ByteSize, DataFlowError};
 use serigraph::{DeviceType, SessionOptions};
 
-pub(crate) use self::tasks::{Format, GenerateArgs, TaskArgs, TranscribeArgs};
+pub(crate) use self::tasks::{
+    ClassifyArgs, EmbedArgs, Format, GenerateArgs, RerankArgs, TaskArgs, TextsArgs, TranscribeArgs,
+};
 pub(crate) use self::training::{Decay, LossName, OptimizerName, TrainArgs, Training};
 use crate::error::CliError;
 use crate::files::has_extension;
@@ -33,6 +35,12 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run a model, and show its plan, the time taken and a summary of the outputs
     Run(RunArgs),
+    /// Turn texts into vectors
+    Embed(EmbedArgs),
+    /// Give each text its likeliest label
+    Classify(ClassifyArgs),
+    /// Order texts by how well they answer a query
+    Rerank(RerankArgs),
     /// Generate text with a language model, or chat with it
     Generate(GenerateArgs),
     /// Write down the speech in sound files

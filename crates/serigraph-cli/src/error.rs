@@ -47,6 +47,8 @@ pub(crate) enum CliError {
     #[error(transparent)]
     Hub(#[from] HubError),
     #[error(transparent)]
+    Texts(#[from] serigraph_io::texts::TextsError),
+    #[error(transparent)]
     Task(#[from] serigraph_tasks::TaskError),
     #[error("the plan for a folder takes no inputs, axes or page; name an .onnx file within it")]
     FolderPlan,

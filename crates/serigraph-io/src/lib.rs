@@ -17,3 +17,4 @@
 
 pub mod files;
 pub mod hub;
+pub mod texts;

@@ -15,6 +15,7 @@ mod session;
 mod sharding;
 mod system;
 mod tasks;
+mod texts;
 mod trainer;
 
 use pyo3::prelude::*;
@@ -39,6 +40,8 @@ mod _native {
     use crate::system::{command, devices, download};
     #[pymodule_export]
     use crate::tasks::{Generator, Transcriber};
+    #[pymodule_export]
+    use crate::texts::TextTask;
     #[pymodule_export]
     use crate::trainer::Trainer;
 

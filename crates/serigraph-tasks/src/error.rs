@@ -42,7 +42,7 @@ pub enum TaskError {
     Template(String),
     #[error("`{name}` is {value}, and must be {range}")]
     Setting { name: &'static str, value: f32, range: &'static str },
-    #[error("the model gave logits that are not numbers; try a variant of higher precision")]
+    #[error("the model gave values that are not numbers; try a variant of higher precision")]
     NotANumber,
     #[error(
         "the model needs {needed} bytes to start, and the budget is {limit}; raise `memory` to that"
@@ -54,6 +54,8 @@ pub enum TaskError {
     Samples(&'static str),
     #[error("the model knows no language `{asked}`; give one of: {known}")]
     Language { asked: String, known: String },
+    #[error("the model has no prompt `{asked}`; it has: {known}")]
+    UnknownPrompt { asked: String, known: String },
     #[error(transparent)]
     Hub(#[from] HubError),
     #[error(transparent)]

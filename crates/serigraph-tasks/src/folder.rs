@@ -120,7 +120,7 @@ impl Folder {
             named.filter(|name| Path::new(name).file_name().is_some_and(|own| own == &**name));
         let name = match self.chosen.clone().or(named) {
             Some(name) => name,
-            None => self.choose(has_encoder)?,
+            None => self.choose(&DECODERS[has_encoder.into()..], !has_encoder)?,
         };
         let (folder, file) = name.split_at(name.rfind('/').map_or(0, |at| at + 1));
         let stems = [DECODERS[1], DECODERS[2], "decoder_model", "encoder_model"];
@@ -143,14 +143,17 @@ impl Folder {
         Ok(Models { decoder, encoder: Some([encoder, first]) })
     }
 
-    /// The best variant that it has. Models with an encoder lose too much in four bits.
-    fn choose(&self, has_encoder: bool) -> Result<String, TaskError> {
+    /// The model of a task that reads each text once.
+    pub(crate) fn text_model(&self) -> Result<PathBuf, TaskError> {
+        self.require(&self.chosen.clone().map_or_else(|| self.choose(&DECODERS[..1], false), Ok)?)
+    }
+
+    /// The best variant of these `stems` that it has. Only a decoder alone `gains` more than it loses in four bits.
+    fn choose(&self, stems: &[&str], gains: bool) -> Result<String, TaskError> {
         let mut variants = VARIANTS;
-        variants.rotate_left(has_encoder.into());
+        variants.rotate_left((!gains).into());
         for suffix in variants {
-            for (stem, folder) in
-                DECODERS[has_encoder.into()..].iter().flat_map(|stem| [(stem, "onnx/"), (stem, "")])
-            {
+            for (stem, folder) in stems.iter().flat_map(|stem| [(stem, "onnx/"), (stem, "")]) {
                 let name = format!("{folder}{stem}{suffix}.onnx");
                 if self.find(&name)?.is_some() {
                     if !suffix.is_empty() || !folder.is_empty() {

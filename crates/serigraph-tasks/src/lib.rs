@@ -1,5 +1,6 @@
 //! Whole tasks on Serigraph: a [`Generator`] writes text with a language model, and a [`Transcriber`]
-//! writes down speech. Each opens a model's folder, as Hugging Face lays it out.
+//! writes down speech. An [`Embedder`], a [`Classifier`] and a [`Reranker`] give numbers for texts. Each
+//! opens a model's folder, as Hugging Face lays it out.
 //!
 //! ```no_run
 //! use serigraph_tasks::Generator;
@@ -12,6 +13,7 @@
 //! # Ok::<(), serigraph_tasks::TaskError>(())
 //! ```
 
+mod encode;
 mod encoder;
 mod error;
 mod folder;
@@ -22,6 +24,7 @@ mod stepper;
 mod text;
 mod transcribe;
 
+pub use self::encode::{Answer, Classifier, Embedder, Reranker};
 pub use self::error::TaskError;
 pub use self::generate::{
     Finish, Generation, GenerationSettings, Generator, Message, Prompt, SequenceId, Update,

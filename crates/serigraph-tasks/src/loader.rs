@@ -11,7 +11,7 @@ use serigraph_io::hub::Hub;
 use crate::TaskError;
 use crate::folder::Folder;
 
-/// Opens a [`Generator`](crate::Generator) or a [`Transcriber`](crate::Transcriber) with other than the default options.
+/// Opens any of the tasks with other than the default options.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Loader {
@@ -28,7 +28,7 @@ impl Loader {
         Self { options, ..self }
     }
 
-    /// Allows a sequence fewer `tokens` than the model does.
+    /// Allows a sequence or a text this many `tokens`, up to the model's own limit.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
     }

@@ -1,5 +1,6 @@
-//! Generating and transcribing, with small models of every dialect.
+//! The tasks, with small models of every dialect.
 
+mod encoding;
 mod generating;
 mod models;
 mod plain_runs;

@@ -258,6 +258,37 @@ pub(crate) fn folder(dialect: Dialect) -> TempDir {
     folder
 }
 
+/// An encoder of 16 tokens at most, whose `nodes` make its output of `x`. That is a token's place in the
+/// alphabet and its place in the text. Its tokenizer has padding and truncation left in it.
+pub(crate) fn encoder(nodes: &str) -> TempDir {
+    let table = |rows: usize, value: fn(f32) -> [f32; 2]| {
+        Tensor::new([rows, 2], (0..rows).flat_map(|at| value(at as f32)).collect()).unwrap()
+    };
+    let inputs = ["input_ids", "attention_mask", "token_type_ids"].iter();
+    let model = inputs
+        .fold(ModelWriter::new(13), |model, name| model.input(name, I64, &["rows", "tokens"]));
+    let model = model
+        .weight("words", &table(VOCABULARY, |at| [at - 96.0, 0.0]))
+        .weight("places", &table(16, |at| [0.0, at]));
+    let model = model.nodes(
+        "zero = Constant value_ints=0,
+        axis = Constant value_ints=1,
+        shape = Shape input_ids
+        len = Gather shape axis
+        placed = Slice places zero len
+        embedded = Gather words input_ids
+        x = Add embedded placed",
+    );
+    let (folder, mut tokenizer) = (TempDir::new().unwrap(), tokenizer());
+    let output = if nodes.contains("logits") { "logits" } else { "last_hidden_state" };
+    fs::write(folder.path().join("model.onnx"), model.nodes(nodes).finish(&[output])).unwrap();
+    tokenizer["truncation"] =
+        json!({"direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0});
+    tokenizer["padding"] = json!({"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "x"});
+    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    folder
+}
+
 /// The log-probabilities of what follows `tokens`, where an encoder has read `source`.
 pub(crate) fn logprobs(dialect: Dialect, tokens: &[u32], source: &[u32]) -> Vec<f32> {
     let [words, places] = [("words", VOCABULARY), ("places", CONTEXT)]

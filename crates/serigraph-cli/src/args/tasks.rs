@@ -3,9 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 use super::{Settings, count};
+use crate::files::has_extension;
 
 #[derive(Args)]
 pub(crate) struct TaskArgs {
@@ -95,4 +97,59 @@ pub(crate) struct TranscribeArgs {
     /// Print JSON, with the segments and their times
     #[arg(long)]
     pub(crate) json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct TextsArgs {
+    /// A file with a text on each line, `-` for the standard input, or a .csv, .tsv or .jsonl table
+    #[arg(short, long, value_name = "TEXTS")]
+    pub(crate) input: PathBuf,
+    /// The table's column of texts [default: text]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) column: Option<String>,
+    /// The tokens at which a text is cut [default: the model's]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub(crate) context: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub(crate) task: TaskArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct EmbedArgs {
+    /// The .npy file to write, with a row for each text
+    #[arg(short, long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(npy))]
+    pub(crate) output: PathBuf,
+    /// Put this one of the model's prompts, such as `query`, before each text
+    #[arg(long, value_name = "NAME")]
+    pub(crate) prompt_name: Option<String>,
+    #[command(flatten)]
+    pub(crate) texts: TextsArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct ClassifyArgs {
+    /// Print JSON, with the score of every label
+    #[arg(long)]
+    pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) texts: TextsArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct RerankArgs {
+    /// What the texts should answer
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) query: String,
+    /// Print only so many of the best
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub(crate) top: Option<NonZeroUsize>,
+    /// Print JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) texts: TextsArgs,
+}
+
+fn npy(path: PathBuf) -> Result<PathBuf, &'static str> {
+    if has_extension(&path, "npy") { Ok(path) } else { Err("it must end in .npy") }
 }

@@ -12,6 +12,7 @@ mod plan;
 mod profiling;
 mod run;
 mod selftest;
+mod texts;
 mod train;
 mod transcribe;
 
@@ -31,6 +32,7 @@ pub(crate) use self::options::options;
 pub(crate) use self::plan::plan;
 pub(crate) use self::run::run;
 pub(crate) use self::selftest::selftest;
+pub(crate) use self::texts::{classify, embed, rerank};
 pub(crate) use self::train::train;
 pub(crate) use self::transcribe::transcribe;
 use crate::args::{ModelArgs, TaskArgs, user_cache};

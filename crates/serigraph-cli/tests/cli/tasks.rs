@@ -1,4 +1,4 @@
-//! `serigraph generate` and `serigraph transcribe`.
+//! The commands that open a model's folder.
 
 #[path = "../../../../tests/stack/tasks/models.rs"]
 #[allow(dead_code, reason = "the library's tests use the rest")]
@@ -77,4 +77,37 @@ fn sound_becomes_text_json_or_subtitles() {
     assert!(!text.is_empty() && folder.exits(0, &format!("{line} --language en")).0.trim() == text);
     folder.refuses(&format!("{line} digits.onnx"), "cannot decode `digits.onnx`");
     folder.refuses(&format!("{line} a.wav --format srt"), "one sound file");
+}
+
+#[test]
+fn texts_keep_their_order_through_several_windows() {
+    let (folder, model) = (Folder::new(), models::encoder("last_hidden_state = Identity x"));
+    let texts = Vec::from_iter((0..9000).map(|at| ["a", "", "ca"][at % 3]));
+    folder.write("texts.txt", texts.join("\r\n") + "\r\naaaaaaaaaaaaaaaaaaaa");
+    let line = format!("embed {} -o out.npy -i", model.path().display());
+    let (_, log) = folder.exits(0, &format!("{line} texts.txt"));
+    assert!(log.contains("1 text was cut at 16 tokens; the first is number 9001"), "{log}");
+    let (shape, values) = crate::array::<f32>(&folder.read("out.npy"));
+    assert_eq!((shape, &values[..4]), (vec![9001, 2], &[1.0, 0.0, 0.0, 0.0][..]));
+    assert!(values[..18_000].chunks(6).all(|three| three == &values[..6]));
+
+    let before = folder.read("out.npy");
+    folder.write("bad.csv", "text\na\nb,c\n");
+    folder.refuses(&format!("{line} bad.csv"), "at line 3");
+    assert_eq!(folder.read("out.npy"), before);
+}
+
+#[test]
+fn texts_get_labels_and_ranks() {
+    let (folder, model) =
+        (Folder::new(), models::encoder("logits = ReduceMax x axes=1, keepdims=0"));
+    folder.write("texts.csv", "id,body\n1,aaa\n2,c\n3,bb\n");
+    let line = format!("classify {} -i texts.csv --column body", model.path().display());
+    assert_eq!(folder.exits(0, &line).0, "LABEL_1\t0.7311\nLABEL_0\t0.9526\nLABEL_0\t0.7311\n");
+    assert_eq!(folder.json(&format!("{line} --json"))[1]["label"], "LABEL_0");
+    let model =
+        models::encoder("all = ReduceMax x axes=1, keepdims=0\nlogits = Slice all zero axis axis");
+    let line = format!("rerank {} -i texts.csv --column body --query a", model.path().display());
+    assert_eq!(folder.exits(0, &format!("{line} --top 2")).0, "2\t0.9526\n3\t0.8808\n");
+    assert_eq!(folder.json(&format!("{line} --json"))[2]["index"], 0);
 }

@@ -213,7 +213,7 @@ fn lay_out(
     Ok((data, pending))
 }
 
-fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> FileError {
+pub(super) fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> FileError {
     move |error| FileError::Write { path: path.into(), error }
 }
 

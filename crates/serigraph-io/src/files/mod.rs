@@ -5,6 +5,7 @@
 
 mod destination;
 mod error;
+mod matrix;
 mod npy;
 mod npz;
 mod region;
@@ -24,6 +25,7 @@ use serigraph::{Source, TensorInfo};
 
 pub use self::destination::{Destination, Output, stage, write_with};
 pub use self::error::FileError;
+pub use self::matrix::Matrix;
 use self::region::Region;
 use self::watched::Watched;
 

@@ -7,4 +7,4 @@ mod tokenizer;
 
 pub(crate) use self::stream::TextStream;
 pub(crate) use self::template::Template;
-pub(crate) use self::tokenizer::{Escapes, Tokenizer};
+pub(crate) use self::tokenizer::{Escapes, Tokenizer, Tokens};

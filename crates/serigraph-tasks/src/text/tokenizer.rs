@@ -7,15 +7,16 @@ use serde::Deserialize;
 use serigraph_runtime::words::printable;
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    DecoderWrapper, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType,
-    PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    DecoderWrapper, Encoding, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential,
+    OffsetType, PostProcessor, PostProcessorWrapper, PreTokenizerWrapper, Token, TokenizerImpl,
 };
 
 use crate::TaskError;
 use crate::folder::read_text;
 
-/// What a loaded tokenizer holds for each token, with its merges or as a trie, and beside those.
+/// What a loaded tokenizer holds for each token, with its merges, as words or as a trie, and beside those.
 const MERGED_BYTES: u64 = 260;
+const WORD_BYTES: u64 = 160;
 const TRIE_BYTES: u64 = 1100;
 const OTHER_BYTES: u64 = 3 << 20;
 
@@ -32,6 +33,13 @@ pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// What it holds, and what it held while it was loaded.
     pub(crate) bytes: [u64; 2],
+}
+
+/// What a model reads for one text, or for a pair.
+pub(crate) struct Tokens {
+    pub(crate) ids: Vec<u32>,
+    pub(crate) types: Vec<u8>,
+    pub(crate) is_cut: bool,
 }
 
 /// The spellings of special tokens that were taken out of a user's text.
@@ -82,6 +90,7 @@ impl Tokenizer {
             // Read as any kind of model, it would be copied three times.
             Ok(match serde_json::from_str::<File>(&text)?.model.r#type.as_deref() {
                 Some("BPE") => (serde_json::from_str::<Merging>(&text)?.into(), MERGED_BYTES),
+                Some("WordPiece" | "WordLevel") => (serde_json::from_str(&text)?, WORD_BYTES),
                 _ => (serde_json::from_str::<tokenizers::Tokenizer>(&text)?, TRIE_BYTES),
             })
         };
@@ -167,7 +176,12 @@ impl Tokenizer {
         self.inner.set_encode_special_tokens(true);
         let encoding = self.inner.encode(text, is_framed);
         self.inner.set_encode_special_tokens(false);
-        let (encoding, mut tokens) = (encoding.map_err(failed)?, Vec::new());
+        Ok(self.spelt_out(text, &encoding.map_err(failed)?))
+    }
+
+    /// The tokens of an `encoding` of `text`, with letters in place of each special one that it spells.
+    fn spelt_out(&self, text: &str, encoding: &Encoding) -> Vec<u32> {
+        let mut tokens = Vec::new();
         for (&token, &(start, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
             // A unigram model has the special tokens among its own.
             let spelling = self.is_special(token).then(|| self.spelling(token)).flatten();
@@ -185,7 +199,58 @@ impl Tokenizer {
                 }
             }
         }
-        Ok(tokens)
+        tokens
+    }
+
+    /// From now on, no text spells a special token.
+    pub(crate) fn spell_no_specials(&mut self) {
+        self.inner.set_encode_special_tokens(true);
+    }
+
+    /// At `most` tokens of one text or two, with the model's own around them. The longer text is cut first.
+    pub(crate) fn encode_cut(
+        &self,
+        first: &str,
+        second: Option<&str>,
+        most: usize,
+    ) -> Result<Tokens, TaskError> {
+        let encode = |text: &str| {
+            // Only as much of a long text is tokenised as is needed.
+            let mut end = PIECE_BYTES.max(8 * most);
+            loop {
+                let part = &text[..text.floor_char_boundary(end)];
+                let ids = self.spelt_out(part, &self.inner.encode(part, false).map_err(failed)?);
+                if part.len() == text.len() || ids.len() > most + most / 4 {
+                    return Ok::<_, TaskError>(ids);
+                }
+                end *= 2;
+            }
+        };
+        let (mut first, mut second) = (encode(first)?, second.map(encode).transpose()?);
+        let frame =
+            self.inner.get_post_processor().map_or(0, |it| it.added_tokens(second.is_some()));
+        let (room, lens) =
+            (most.saturating_sub(frame), [first.len(), second.as_ref().map_or(0, Vec::len)]);
+        let half = (room + usize::from(lens[0] > lens[1])) / 2;
+        first.truncate(half.max(room.saturating_sub(lens[1])));
+        second.iter_mut().for_each(|second| second.truncate(room - first.len()));
+        let encoding = |ids: Vec<u32>, kind| {
+            Encoding::from_tokens(
+                ids.into_iter().map(|id| Token::new(id, String::new(), (0, 0))).collect(),
+                kind,
+            )
+        };
+        let all = self
+            .inner
+            .post_process(encoding(first, 0), second.map(|it| encoding(it, 1)), true)
+            .map_err(failed)?;
+        let types = all.get_type_ids().iter().map(|&kind| kind as u8).collect();
+        Ok(Tokens { ids: all.get_ids().into(), types, is_cut: lens[0] + lens[1] > room })
+    }
+
+    /// How many `tokens` there are before a special one that closes them.
+    pub(crate) fn unclosed_len(&self, tokens: &Tokens) -> usize {
+        tokens.ids.len() - usize::from(tokens.ids.last().is_some_and(|&last| self.is_special(last)))
     }
 
     /// A user's `text`, with nothing left in it that spells a special token.
