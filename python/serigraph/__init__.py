@@ -17,6 +17,7 @@ from ._session import Session
 from ._texts import Classification, Classifier, Embedder, Ranked, Reranker
 from ._trainer import Optimizer, Outcome, Trainer
 from ._transcriber import Segment, Transcriber, Transcript
+from ._tuning import ClassScore, Epoch, Evaluation, Score, Tuned, evaluate, tune
 from .errors import (
     BudgetError,
     CancelledError,
@@ -40,13 +41,16 @@ __all__ = [
     "BudgetError",
     "Cancel",
     "CancelledError",
+    "ClassScore",
     "Classification",
     "Classifier",
     "Device",
     "DeviceError",
     "DownloadError",
     "Embedder",
+    "Epoch",
     "Error",
+    "Evaluation",
     "Executor",
     "FileError",
     "Generation",
@@ -65,6 +69,7 @@ __all__ = [
     "Profile",
     "Ranked",
     "Reranker",
+    "Score",
     "Segment",
     "Session",
     "SessionOptions",
@@ -74,12 +79,15 @@ __all__ = [
     "TrainingError",
     "Transcriber",
     "Transcript",
+    "Tuned",
     "UnsupportedError",
     "devices",
     "download",
     "dtypes",
     "errors",
+    "evaluate",
     "sharding",
+    "tune",
 ]
 
 _process.watch()

@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path as _Found
 from typing import Any, TypeAlias, final
 
@@ -31,9 +31,11 @@ __all__ = [
     "devices",
     "download",
     "dtype_members",
+    "evaluate",
     "panic",
     "resave",
     "set_main_thread",
+    "tune",
 ]
 
 VERSION: str
@@ -225,4 +227,7 @@ class TextTask:
     ) -> TextTask: ...
     @property
     def description(self) -> tuple[int, int, list[str]]: ...
-    def run(self, texts: list[str], other: str | None) -> tuple[Array, int]: ...
+    def run(self, texts: list[str], other: str | None, pairs: list[str]) -> tuple[Array, int]: ...
+
+def tune(source: dict[str, object], output: str, options: Options, settings: dict[str, object], on_step: Callable[[int, int, float], object]) -> str: ...
+def evaluate(source: dict[str, object], options: Options) -> str: ...

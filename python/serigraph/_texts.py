@@ -57,16 +57,17 @@ class _TextTask:
         self._native = _native.TextTask(self._kind, os.fspath(folder), own, context)
         self._width, self.context, self._labels = self._native.description
 
-    def _run(self, texts: Iterable[str], other: str | None) -> Array:
+    def _run(self, texts: Iterable[str], other: str | None, pairs: Iterable[str] = ()) -> Array:
         import numpy as np
 
         if isinstance(texts, str):
             raise InputError("give a list of texts, even for one")
-        rest, parts = iter(texts), [self._native.run([], other)]
+        rest, seconds, parts = iter(texts), iter(pairs), [self._native.run([], other, [])]
         while window := list(islice(rest, _WINDOW)):
-            if wrong := [it for it in window if not isinstance(it, str)]:
+            second = list(islice(seconds, _WINDOW))
+            if wrong := [it for it in window + second if not isinstance(it, str)]:
                 raise InputError(f"each text must be a str, and one is {wrong[0]!r:.60}")
-            parts.append(self._native.run(window, other))
+            parts.append(self._native.run(window, other, second))
         if cut := sum(cut for _, cut in parts):
             warnings.warn(f"{cut} of the texts were cut at {self.context} tokens", stacklevel=3)
         return np.concatenate([values for values, _ in parts])
@@ -97,15 +98,22 @@ class Classifier(_TextTask):
         """All that it knows."""
         return list(self._labels)
 
-    def classify(self, texts: Iterable[str]) -> list[Classification]:
-        """One for each text. Scores are chances, unless the model predicts a number."""
+    def classify(self, texts: Iterable[str], pairs: Iterable[str] | None = None) -> list[Classification]:
+        """One for each text, or for each with its second text in `pairs`.
+
+        Scores are chances, unless the model predicts a number.
+        """
+        if pairs is not None and not isinstance(texts, str):
+            texts, pairs = list(texts), [pairs] if isinstance(pairs, str) else list(pairs)
+            if len(texts) != len(pairs):
+                raise InputError(f"there are {len(texts)} texts and {len(pairs)} second ones")
         return [
             Classification(
                 self._labels[row.argmax()],
                 float(row.max()),
                 dict(zip(self._labels, row.tolist(), strict=True)),
             )
-            for row in self._run(texts, None)
+            for row in self._run(texts, None, pairs or ())
         ]
 
 

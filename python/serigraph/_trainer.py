@@ -62,7 +62,7 @@ class Trainer:
         options: SessionOptions | None = None,
         *,
         loss: Literal[
-            "cross-entropy", "binary-cross-entropy", "mse", "l1", "model"
+            "cross-entropy", "binary-cross-entropy", "mse", "l1", "model", "next-token", "in-batch-negatives"
         ] = "cross-entropy",
         output: str | None = None,
         new_head: int | None = None,
@@ -86,8 +86,8 @@ class Trainer:
         """
         if not isinstance(optimizer, Optimizer):
             raise TypeError('`optimizer` must be an Optimizer, such as Optimizer("adamw", 1e-4)')
-        settings = optimizer._asdict() | {
-            "optimizer": optimizer.name,
+        settings = {
+            "optimizer": optimizer,
             "loss": loss,
             "output": output,
             "new_head": new_head,

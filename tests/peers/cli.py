@@ -16,13 +16,16 @@ import dynamic_models
 import fusions
 import generation
 import operators
+import padding
 import published
 import ranks
 import runtimes
+import serving
 import start
 import texts
 import training
 import transcription
+import tuning
 from models import DEFAULT_MODELS, MODELS, TARGETS
 
 
@@ -56,6 +59,9 @@ def parse_arguments() -> argparse.Namespace:
             "decoders",
             "transcribe",
             "texts",
+            "padding",
+            "serve",
+            "tune",
             "fetch",
         ],
         help="check: compare results; bench: compare speed and peak memory; "
@@ -71,6 +77,9 @@ def parse_arguments() -> argparse.Namespace:
         "decoders: compare tokens with PyTorch's, and logits with ONNX Runtime's; "
         "transcribe: transcribe beside ONNX Runtime; "
         "texts: embed, classify and rerank beside sentence-transformers and ONNX Runtime; "
+        "padding: skip the padding of batches, beside ONNX Runtime; "
+        "serve: load the server; "
+        "tune: fine-tune from tables of text beside PyTorch; "
         "fetch: get the models and print their paths (default: check, then bench)",
     )
     parser.add_argument(
@@ -89,8 +98,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--part",
         action="append",
-        choices=training.PARTS,
-        help="of train; may be repeated (default: all)",
+        choices=[*training.PARTS, *tuning.PARTS],
+        help="of train or tune; may be repeated (default: all)",
     )
     parser.add_argument(
         "--operator",
@@ -124,6 +133,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("operators times its peer in this process, which --avx2 cannot cap")
     if arguments.job == "train" and not {*(arguments.model or [])} <= {*training.TASKS, "all"}:
         parser.error(f"train takes the models {' and '.join(training.TASKS)}")
+    if not {*(arguments.part or [])} <= {*(tuning if arguments.job == "tune" else training).PARTS}:
+        parser.error("that part is another job's; README.md lists each job's")
     is_dynamic = arguments.job in ("dynamic", "shapes")
     known = {*dynamic_models.MODELS, "all"} if is_dynamic else {*MODELS, "targets", "all"}
     if arguments.job == "published":
@@ -166,6 +177,15 @@ def main() -> int:
             return 0 if transcription.compare(ours, peer, settings) else 1
         if arguments.job == "texts":
             return 0 if texts.compare(ours, peer, settings, scratch) else 1
+        if arguments.job == "padding":
+            padding.compare(ours, peer, settings, scratch)
+            return 0
+        if arguments.job == "serve":
+            serving.compare(ours, settings, scratch)
+            return 0
+        if arguments.job == "tune":
+            tuning.compare(arguments.part or tuning.PARTS, ours, settings, scratch)
+            return 0
         asked = arguments.model or ["all"]
         if arguments.job == "published":
             cases = [case for case in published.CASES.values() if {case.name, "all"} & {*asked}]

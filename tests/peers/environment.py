@@ -27,6 +27,7 @@ GROUPS = {
     "openvino": ["openvino"],
     "optimum": ["huggingface_hub", "optimum", "optimum-onnx", "tokenizers", "transformers"],
     "paddle": ["packaging", "paddle2onnx", "paddlepaddle", "setuptools"],
+    "peft": [*COMPARE, "peft", "torch", "transformers"],
     "sentences": [*COMPARE, "onnxscript", "sentence-transformers"],
     "speech": [*COMPARE, "piper-tts", "scipy", "soundfile", "transformers"],
     "torch": [*COMPARE, "onnxscript", "scikit-learn", "timm", "torch", "transformers"],

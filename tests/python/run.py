@@ -15,7 +15,7 @@ FOLDER = Path(__file__).resolve().parent
 REPOSITORY, PEERS = FOLDER.parent.parent, FOLDER.parent / "peers"
 
 TOOLS = ["ml_dtypes", "mypy", "onnx", "onnx-ir", "onnxruntime", "pytest", "skl2onnx"]
-PROGRAMS = ["fastembed", "magika", "piper-tts", "rapidocr"]
+PROGRAMS = ["fastembed", "magika", "openai", "piper-tts", "rapidocr", "tritonclient[http]"]
 VARIABLES = {
     "HF_HUB_CACHE": str(PEERS / ".cache" / "hub"),
     "HF_HUB_DISABLE_TELEMETRY": "1",

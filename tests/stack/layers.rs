@@ -10,7 +10,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 /// Each crate, lowest first, and the crates of ours that it may use.
-const LAYERS: [(&str, &str); 20] = [
+const LAYERS: [(&str, &str); 21] = [
     ("serigraph-core", ""),
     ("serigraph-options", "core"),
     ("serigraph-engine-options", "core options"),
@@ -40,8 +40,9 @@ const LAYERS: [(&str, &str); 20] = [
         "core options engine-options graph sharding device onnx train cpu cuda compiler runtime cluster trainer report",
     ),
     ("serigraph-io", "serigraph"),
-    ("serigraph-tasks", "runtime serigraph io"),
-    ("serigraph-cli", "train runtime cluster serigraph io tasks"),
+    ("serigraph-tasks", "runtime cluster serigraph io"),
+    ("serigraph-server", "runtime serigraph tasks"),
+    ("serigraph-cli", "train runtime cluster serigraph io tasks server"),
     ("serigraph-python", "runtime serigraph io tasks cli"),
 ];
 

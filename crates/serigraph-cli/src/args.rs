@@ -14,9 +14,10 @@ use serigraph::options::{AnchorReturnType, ByteSize, DataFlowError};
 use serigraph::{DeviceType, SessionOptions};
 
 pub(crate) use self::tasks::{
-    ClassifyArgs, EmbedArgs, Format, GenerateArgs, RerankArgs, TaskArgs, TextsArgs, TranscribeArgs,
+    ClassifyArgs, EmbedArgs, Format, GenerateArgs, RerankArgs, ServeArgs, TaskArgs, TextsArgs,
+    TranscribeArgs,
 };
-pub(crate) use self::training::{Decay, LossName, OptimizerName, TrainArgs, Training};
+pub(crate) use self::training::{EvaluateArgs, LossName, TrainArgs, Training};
 use crate::error::CliError;
 use crate::files::has_extension;
 
@@ -45,8 +46,12 @@ pub(crate) enum Command {
     Generate(GenerateArgs),
     /// Write down the speech in sound files
     Transcribe(TranscribeArgs),
+    /// Serve models over HTTP, with the APIs of OpenAI, text-embeddings-inference and KServe
+    Serve(ServeArgs),
     /// Fine-tune a model on your own data, and write it with its new weights
     Train(TrainArgs),
+    /// Score a model on a table of text: its loss, accuracy, F1 by class or perplexity
+    Evaluate(EvaluateArgs),
     /// Show how a model would run, or with --loss how it would train, and why
     Plan(PlanArgs),
     /// Compile a model, and export it as a .serigraph file
@@ -204,7 +209,7 @@ pub(crate) struct DevicesArgs {
 
 #[derive(Args, Clone)]
 pub(crate) struct ModelArgs {
-    /// An .onnx or .serigraph file, or `hf:OWNER/REPO[@REVISION]/PATH`
+    /// An .onnx or .serigraph file, or `hf:OWNER/REPO[@REVISION]/PATH`; with --data, a model's folder
     pub(crate) model: PathBuf,
     /// NAME=FILE (.npy or ONNX .pb), or an .npz or .safetensors file of named tensors; with none, the data is synthetic
     #[arg(short, long = "input", value_name = "INPUT")]

@@ -4,7 +4,6 @@ mod training;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::PathBuf;
 
 use serigraph::DType;
 use serigraph::core::{TensorError, TensorId};
@@ -15,8 +14,6 @@ pub(crate) use self::training::TrainingError;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CliError {
-    #[error("cannot write `{}`: {error}", path.display())]
-    Write { path: PathBuf, error: io::Error },
     #[error("`{argument}` names no input; give NAME=FILE, with one of these names: {known}")]
     UnnamedInput { argument: String, known: String },
     #[error("input `{name}` holds {value}, which the model's {wanted} cannot; correct the data")]
@@ -50,6 +47,8 @@ pub(crate) enum CliError {
     Texts(#[from] serigraph_io::texts::TextsError),
     #[error(transparent)]
     Task(#[from] serigraph_tasks::TaskError),
+    #[error(transparent)]
+    Serve(#[from] serigraph_server::ServeError),
     #[error("the plan for a folder takes no inputs, axes or page; name an .onnx file within it")]
     FolderPlan,
     #[error("cannot read the standard input: {0}")]

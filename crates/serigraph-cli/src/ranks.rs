@@ -28,7 +28,8 @@ pub(crate) fn join(command: &Command) -> Result<Cluster, Box<(serigraph::Error, 
 }
 
 /// The flags that may differ, or whose files and options are compared once they have been read.
-const OWN_FLAGS: &str = "input dim target validate-target output json html profile trace verbose";
+const OWN_FLAGS: &str =
+    "data input dim target validate-target output json html profile trace verbose";
 
 /// Those of which each rank has its own file, but all or none must have one.
 const FILE_FLAGS: &str = "checkpoint resume validate";

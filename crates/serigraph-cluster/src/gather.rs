@@ -190,6 +190,7 @@ impl SharedRun<'_, '_> {
         let RunOptions { cancel, progress, profile, .. } = request;
         let destinations = sinks.iter().map(|sink| Some(Destination::Sink(sink))).collect();
         let request = RunOptions {
+            padding_mask: None,
             destinations,
             cancel,
             progress: progress.map(|it| it as _),

@@ -21,6 +21,8 @@ const HEADER_LINES: usize = 20;
 /// It follows the last line of a table, where an open quote would swallow it.
 const END: &str = "\u{fdd0}";
 
+const NO_TABLE: &str = "a table must be a .csv, .tsv or .jsonl file; save it as one";
+
 /// Why a file of texts was refused.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read `{}`{}: {cause}", path.display(), line.map(|it| format!(" at line {it}")).unwrap_or_default())]
@@ -32,20 +34,40 @@ pub struct TextsError {
 
 /// The texts of a file, in order. An empty line is an empty text, except at the end of a table.
 pub struct Texts {
+    table: Table,
+    /// The text that follows the empty lines which are due.
+    held: Option<String>,
+}
+
+/// Some columns of a table, a row at a time. It passes over empty lines.
+pub struct Table {
     path: PathBuf,
     rows: Rows,
-    column: String,
-    /// The lines that have been passed, the empty ones that are due, and the text after those.
+    columns: Vec<String>,
+    /// The lines that have been passed, and the empty ones among them that nobody has taken.
     line: u64,
     blanks: u64,
-    held: Option<String>,
+}
+
+/// A row of a [`Table`].
+pub struct Row {
+    /// The line that it ends on, from 1.
+    pub line: u64,
+    /// What it has in each column. That of a CSV or TSV file is a string.
+    pub fields: Vec<Option<Value>>,
 }
 
 enum Rows {
     Lines(Lines),
     Json(Lines),
-    /// With the column's position, the header's length, and the bytes of the row so far.
-    Table(Box<csv::Reader<Lines>>, [usize; 2], Rc<Cell<usize>>),
+    /// With the header, and the bytes of the row so far.
+    Table(Box<csv::Reader<Lines>>, Header, Rc<Cell<usize>>),
+}
+
+struct Header {
+    /// Of each column that is wanted.
+    positions: Vec<Option<usize>>,
+    len: usize,
 }
 
 /// Lines of UTF-8, whatever ends them.
@@ -123,6 +145,17 @@ impl Texts {
     /// `.csv`, `.tsv`, `.jsonl` and `.ndjson` are tables, whose texts are in `column`, or else in `text`.
     /// Any other file has a text on each line, and `-` is the standard input.
     pub fn open(path: &Path, column: Option<&str>) -> Result<Self, TextsError> {
+        let table = Table::open(path, &[column.unwrap_or("text")])?;
+        if column.is_some() && table.is_plain() {
+            return Err(TextsError { path: path.into(), line: None, cause: NO_TABLE.into() });
+        }
+        Ok(Self { table, held: None })
+    }
+}
+
+impl Table {
+    /// As [`Texts::open`], for any of these `columns`. The lines of a file that is no table are the first.
+    pub fn open(path: &Path, columns: &[&str]) -> Result<Self, TextsError> {
         let refusal = |line, cause: String| TextsError { path: path.into(), line, cause };
         let is = |extensions: &[&str]| extensions.iter().any(|it| has_extension(path, it));
         let file: Box<dyn Read> = match path.to_str() {
@@ -138,32 +171,39 @@ impl Texts {
             end: Some(END.into()),
             row_bytes,
         };
-        let (name, mut line) = (column.unwrap_or("text"), 0);
+        let mut line = 0;
         let rows = if is(&["jsonl", "ndjson"]) {
             Rows::Json(lines)
         } else if is(&["csv", "tsv"]) {
-            let found = Self::header(&mut lines, name, has_extension(path, "tsv"), &mut line);
+            let found = Self::header(&mut lines, columns, has_extension(path, "tsv"), &mut line);
             let (delimiter, place) = found.map_err(|error| refusal(None, error.to_string()))?;
             let row_bytes = lines.row_bytes.clone();
             Rows::Table(table(lines, delimiter).into(), place, row_bytes)
-        } else if column.is_some() || is(&["json", "xlsx", "xls", "parquet"]) {
-            return Err(refusal(
-                None,
-                "a table must be a .csv, .tsv or .jsonl file; save it as one".into(),
-            ));
+        } else if is(&["json", "xlsx", "xls", "parquet"]) {
+            return Err(refusal(None, NO_TABLE.into()));
         } else {
             Rows::Lines(lines)
         };
-        Ok(Self { path: path.into(), rows, column: name.into(), line, blanks: 0, held: None })
+        let columns = columns.iter().map(|&name| name.into()).collect();
+        Ok(Self { path: path.into(), rows, columns, line, blanks: 0 })
     }
 
-    /// Passes the first line that has `column`. Gives its delimiter, and the column's position among how many.
+    fn is_plain(&self) -> bool {
+        matches!(self.rows, Rows::Lines(_))
+    }
+
+    /// A refusal of the row that was read last.
+    pub fn refusal(&self, cause: impl ToString) -> TextsError {
+        TextsError { path: self.path.clone(), line: Some(self.line), cause: cause.to_string() }
+    }
+
+    /// Passes the first line that has any of `columns`, and gives it with its delimiter.
     fn header(
         lines: &mut Lines,
-        column: &str,
+        columns: &[&str],
         has_tabs: bool,
         passed: &mut u64,
-    ) -> io::Result<(u8, [usize; 2])> {
+    ) -> io::Result<(u8, Header)> {
         let (mut seen, delimiters) = (String::new(), if has_tabs { *b"\t,;|" } else { *b",;\t|" });
         while let Some(line) = lines.next()?.filter(|_| *passed < HEADER_LINES as u64) {
             *passed += 1;
@@ -173,41 +213,46 @@ impl Texts {
                     .next()
                     .transpose()?
                     .unwrap_or_default();
-                let own = |(at, name): (usize, &str)| {
-                    name.trim().eq_ignore_ascii_case(column).then_some(at)
-                };
-                match Vec::from_iter(names.iter().enumerate().filter_map(own))[..] {
-                    [] => {}
-                    [at] => return Ok((delimiter, [at, names.len()])),
-                    _ => {
-                        return Err(io::Error::other(format!(
+                let position = |column: &&str| {
+                    let mut own = (0..names.len())
+                        .filter(|&at| names[at].trim().eq_ignore_ascii_case(column));
+                    match (own.next(), own.next()) {
+                        (at, None) => Ok(at),
+                        _ => Err(io::Error::other(format!(
                             "it has two columns `{column}`; rename one"
-                        )));
+                        ))),
                     }
+                };
+                let positions = columns.iter().map(position).collect::<io::Result<Vec<_>>>()?;
+                if positions.iter().any(Option::is_some) {
+                    return Ok((delimiter, Header { positions, len: names.len() }));
                 }
             }
             if seen.is_empty() {
                 seen = line.chars().take(100).collect();
             }
         }
+        let column = columns[0];
         Err(io::Error::other(format!(
             "it has no column `{column}`, and starts with {seen:?}; name the column, or add a header"
         )))
     }
 
-    /// The next text that is no empty line of a table. It counts those.
-    fn read(&mut self) -> io::Result<Option<String>> {
+    /// The next row that is no empty line of a table. It counts those.
+    fn read(&mut self) -> io::Result<Option<Vec<Option<Value>>>> {
         self.line += 1;
         match &mut self.rows {
-            Rows::Lines(lines) => lines.next(),
+            Rows::Lines(lines) => {
+                Ok(lines.next()?.map(|line| alone(line.into(), self.columns.len())))
+            }
             Rows::Json(lines) => loop {
                 let Some(line) = lines.next()? else { return Ok(None) };
                 if !line.trim().is_empty() {
-                    return field(&line, &self.column).map(Some).map_err(io::Error::other);
+                    return fields(&line, &self.columns).map(Some);
                 }
                 (self.line, self.blanks) = (self.line + 1, self.blanks + 1);
             },
-            Rows::Table(reader, [at, count], row_bytes) => loop {
+            Rows::Table(reader, Header { positions, len: count }, row_bytes) => loop {
                 let (mut row, before) = (csv::StringRecord::new(), reader.position().line());
                 row_bytes.set(0);
                 if !reader.read_record(&mut row)? || row.as_slice() == END {
@@ -223,33 +268,59 @@ impl Texts {
                     (self.line, self.blanks) = (self.line + own, self.blanks + 1);
                     continue;
                 }
-                let Some(text) =
-                    row.get(*at).filter(|_| row.iter().skip(*count).all(str::is_empty))
-                else {
+                // A short row may lack later columns, but not all that are wanted.
+                let has_any = positions.iter().flatten().any(|&at| at < row.len());
+                if !has_any || row.iter().skip(*count).any(|it| !it.is_empty()) {
                     let fix = "put quotes around a text that has the delimiter in it";
                     return Err(io::Error::other(format!(
                         "it has {} fields, and the header has {count}; {fix}",
                         row.len()
                     )));
-                };
+                }
                 self.line += own - 1;
-                return Ok(Some(text.into()));
+                let field =
+                    |at: &Option<usize>| at.map(|at| row.get(at).unwrap_or_default().into());
+                return Ok(Some(positions.iter().map(field).collect()));
             },
         }
     }
 }
 
-/// The text of a `line` of JSON.
-fn field(line: &str, column: &str) -> Result<String, String> {
-    let row: Value = serde_json::from_str(line)
-        .map_err(|_| "it is not JSON; put one whole object on each line")?;
-    let other =
-        || row.as_object()?.iter().find(|(key, _)| key.eq_ignore_ascii_case(column)).map(|it| it.1);
-    match row.get(column).or_else(other).unwrap_or(&row) {
-        Value::String(text) => Ok(text.clone()),
-        Value::Number(number) => Ok(number.to_string()),
-        Value::Null => Ok(String::new()),
-        _ => Err(format!("it has no text under `{column}`; name the column")),
+/// A row that has only its first column.
+fn alone(value: Value, columns: usize) -> Vec<Option<Value>> {
+    std::iter::once(Some(value)).chain(std::iter::repeat_n(None, columns - 1)).collect()
+}
+
+/// The `columns` of a `line` of JSON.
+fn fields(line: &str, columns: &[String]) -> io::Result<Vec<Option<Value>>> {
+    let refusal = |_| io::Error::other("it is not JSON; put one whole object on each line");
+    let mut row = match serde_json::from_str(line).map_err(refusal)? {
+        Value::Object(row) => row,
+        other => return Ok(alone(other, columns.len())),
+    };
+    let field = |column: &String| {
+        let other = row.keys().find(|key| key.eq_ignore_ascii_case(column)).cloned();
+        row.remove(column).or_else(|| row.remove(&other?))
+    };
+    Ok(columns.iter().map(field).collect())
+}
+
+/// The text of a field that is a string, a number or null.
+pub fn text_of(field: Value) -> Option<String> {
+    match field {
+        Value::String(text) => Some(text),
+        Value::Number(number) => Some(number.to_string()),
+        Value::Null => Some(String::new()),
+        _ => None,
+    }
+}
+
+impl Iterator for Table {
+    type Item = Result<Row, TextsError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let fields = self.read().map_err(|error| self.refusal(error)).transpose()?;
+        Some(fields.map(|fields| Row { line: self.line, fields }))
     }
 }
 
@@ -258,19 +329,20 @@ impl Iterator for Texts {
 
     fn next(&mut self) -> Option<Self::Item> {
         if self.held.is_none() {
-            match self.read() {
-                Ok(text) => self.held = Some(text?),
-                Err(error) => {
-                    return Some(Err(TextsError {
-                        path: self.path.clone(),
-                        line: Some(self.line),
-                        cause: error.to_string(),
-                    }));
-                }
+            let text = self.table.next()?.and_then(|mut row| {
+                let column = &self.table.columns[0];
+                let refusal = || {
+                    self.table.refusal(format!("it has no text under `{column}`; name the column"))
+                };
+                row.fields.remove(0).and_then(text_of).ok_or_else(refusal)
+            });
+            match text {
+                Ok(text) => self.held = Some(text),
+                error => return Some(error),
             }
         }
-        if self.blanks > 0 {
-            self.blanks -= 1;
+        if self.table.blanks > 0 {
+            self.table.blanks -= 1;
             return Some(Ok(String::new()));
         }
         self.held.take().map(Ok)

@@ -31,6 +31,8 @@ pub use signature::{Dim, TensorSpec};
 /// What Serigraph's other crates need of this one. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::edit::adapters::{Adapter, Lora};
+    pub use crate::edit::head::Pooling;
     pub use crate::edit::statistics::{Normalizers, Statistic};
     pub use crate::file::decode::open_tensor;
     pub use crate::file::mapped::{LARGE_PAGE, Watch, map_open_file, map_own_file};

@@ -73,6 +73,8 @@ options! {
             = BTreeMap::new(), in AXIS; Program, OBEYED;
         /// Accept row-by-row results from a model that mixes rows: each row is a batch of its own.
         "independentRows" => value independent_rows: bool = false; Program, OBEYED;
+        /// The input whose zeros mark padding. Those positions are skipped, and their outputs are zeros.
+        "paddingMask" => lent(&str) padding_mask: String = String::new(); Program, OBEYED;
         /// Let the CPU save multiplications in 3×3 convolutions, for errors of up to 1e-5 of nearby outputs.
         "enableWinograd" => value enable_winograd: bool = true; Program, OBEYED;
 

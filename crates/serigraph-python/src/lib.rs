@@ -17,6 +17,7 @@ mod system;
 mod tasks;
 mod texts;
 mod trainer;
+mod tuning;
 
 use pyo3::prelude::*;
 
@@ -44,6 +45,8 @@ mod _native {
     use crate::texts::TextTask;
     #[pymodule_export]
     use crate::trainer::Trainer;
+    #[pymodule_export]
+    use crate::tuning::{evaluate, tune};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -54,17 +54,22 @@ impl TextTask {
         })
     }
 
-    /// A row of values for each text, and how many were cut. `other` is a prompt's name, or the query.
+    /// A row of values for each text, and how many were cut. `other` is a prompt's name, or the query. A
+    /// classifier may have `pairs`, which are the second texts.
     fn run<'py>(
         &self,
         py: Python<'py>,
         texts: Vec<String>,
         other: Option<&str>,
+        pairs: Vec<String>,
     ) -> PyResult<(Bound<'py, PyAny>, usize)> {
         let (values, cut) = call(py, || -> Result<_, Failure> {
             let answers = match &self.task {
                 Task::Embed(own) => own.embed(&texts, other)?,
-                Task::Classify(own) => own.classify(&texts)?,
+                Task::Classify(own) if pairs.is_empty() => own.classify(&texts)?,
+                Task::Classify(own) => {
+                    own.classify_pairs(&Vec::from_iter(texts.iter().zip(&pairs).map(<[_; 2]>::from)))?
+                }
                 Task::Rerank(own) => own.score(other.unwrap_or_default(), &texts)?,
             };
             let values = Vec::from_iter(answers.iter().flat_map(|it| &it.values).copied());

@@ -16,25 +16,21 @@ use crate::model::{self, Origin};
 use crate::options::Options;
 use crate::session::Executor;
 
-const LOSSES: [(&str, Loss); 5] = [
+const LOSSES: [(&str, Loss); 7] = [
     ("cross-entropy", Loss::CrossEntropy),
     ("binary-cross-entropy", Loss::BinaryCrossEntropy),
     ("mse", Loss::MeanSquaredError),
     ("l1", Loss::L1),
     ("model", Loss::Model),
+    ("next-token", Loss::NextToken),
+    ("in-batch-negatives", Loss::InBatchNegatives),
 ];
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct Settings {
     loss: String,
-    optimizer: String,
-    learning_rate: f64,
-    momentum: Option<f64>,
-    betas: Option<(f64, f64)>,
-    epsilon: Option<f64>,
-    weight_decay: Option<f64>,
-    clip_norm: Option<f64>,
+    optimizer: OptimizerSettings,
     output: Option<String>,
     new_head: Option<usize>,
     untie: bool,
@@ -46,20 +42,31 @@ struct Settings {
     dropout: bool,
 }
 
-fn unknown(what: &str, name: &str, known: &[&str]) -> Failure {
+#[derive(FromPyObject)]
+pub(crate) struct OptimizerSettings {
+    name: String,
+    learning_rate: f64,
+    momentum: Option<f64>,
+    betas: Option<(f64, f64)>,
+    epsilon: Option<f64>,
+    weight_decay: Option<f64>,
+    clip_norm: Option<f64>,
+}
+
+pub(crate) fn unknown(what: &str, name: &str, known: &[&str]) -> Failure {
     Failure::new(
         "OptionsError",
         format!("there is no {what} `{name}`; choose one of {}", known.join(", ")),
     )
 }
 
-impl Settings {
-    fn optimizer(&self) -> Result<Optimizer, Failure> {
+impl OptimizerSettings {
+    pub(crate) fn optimizer(&self) -> Result<Optimizer, Failure> {
         let all = [Optimizer::adamw, Optimizer::sgd, Optimizer::lamb]
             .into_iter()
             .zip(["adamw", "sgd", "lamb"]);
-        let Some((new, _)) = all.clone().find(|(_, name)| *name == self.optimizer) else {
-            return Err(unknown("optimizer", &self.optimizer, &Vec::from_iter(all.map(|it| it.1))));
+        let Some((new, _)) = all.clone().find(|(_, name)| *name == self.name) else {
+            return Err(unknown("optimizer", &self.name, &Vec::from_iter(all.map(|it| it.1))));
         };
         let optimizer =
             self.momentum.into_iter().fold(new(self.learning_rate), Optimizer::momentum);
@@ -69,12 +76,14 @@ impl Settings {
         let optimizer = self.weight_decay.into_iter().fold(optimizer, Optimizer::weight_decay);
         Ok(self.clip_norm.into_iter().fold(optimizer, Optimizer::clip_norm))
     }
+}
 
+impl Settings {
     fn builder(self) -> Result<TrainerBuilder, Failure> {
         let Some((_, loss)) = LOSSES.into_iter().find(|(name, _)| *name == self.loss) else {
             return Err(unknown("loss", &self.loss, &LOSSES.map(|it| it.0)));
         };
-        let builder = serigraph::Trainer::builder(loss, self.optimizer()?);
+        let builder = serigraph::Trainer::builder(loss, self.optimizer.optimizer()?);
         let builder = self.output.into_iter().fold(builder, TrainerBuilder::output);
         let builder = self.freeze.into_iter().fold(builder, TrainerBuilder::freeze);
         let builder = self.train_only.into_iter().fold(builder, TrainerBuilder::train_only);

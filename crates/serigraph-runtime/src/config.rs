@@ -184,6 +184,7 @@ impl Config {
         options.batches_per_step() == 1
             && self.engine.rank().1 == 1
             && !options.independent_rows()
+            && options.padding_mask().is_empty()
             && options.synthetic_data_mode() == SyntheticDataMode::Off
             && options.virtual_graph_mode() == VirtualGraphMode::Off
             && !options.enable_pipelining()

@@ -80,7 +80,7 @@ impl Flow<'_> {
             Ok(self.common_values(spec.name(), input, &info)?.map_or(info.into(), Input::from))
         };
         let values = inputs.iter(model).map(of_batch).collect::<Result<_, Error>>()?;
-        Ok(Some(Inputs { values, further: inputs.further.clone() }))
+        Ok(Some(Inputs { values, further: inputs.further.clone(), packed: None }))
     }
 
     /// Batches lie along an axis of their own as in PopART, or along the rows as in Paddle.

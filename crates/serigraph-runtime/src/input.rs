@@ -2,14 +2,19 @@
 
 use std::cell::LazyCell;
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use serigraph_core::{DType, Tensor, TensorId, TensorInfo, TensorView};
 use serigraph_onnx::internal::LARGEST_SHAPE_INPUT;
 use serigraph_onnx::{Given, Model, TensorSpec};
+use serigraph_sharding::internal::{BinShape, InputRole};
 
 use crate::Error;
 use crate::callback::guarded;
+
+/// A batch in bins, and the role of each of its inputs.
+pub type Packed = (BinShape, Arc<[InputRole]>);
 
 /// The data of an input that need not be in memory: dense, row-major, in the host's byte order.
 pub trait Source: Sync {
@@ -34,6 +39,8 @@ enum Kind<'a> {
 pub struct Inputs<'a> {
     pub values: Vec<Input<'a>>,
     pub further: Vec<TensorSpec>,
+    /// Set if the rows are in bins, whose tables then follow the other values.
+    pub packed: Option<Packed>,
 }
 
 impl<'a> Inputs<'a> {

@@ -9,6 +9,7 @@
 #![allow(missing_docs, reason = "most of it is public only for the crates above")]
 
 pub mod backends;
+pub mod bins;
 pub mod budget;
 pub mod callback;
 pub mod cancel;
@@ -22,6 +23,7 @@ pub mod host;
 pub mod input;
 pub mod lanes;
 pub mod outputs;
+pub mod packing;
 pub mod plan;
 pub mod plans;
 mod profile;

@@ -44,6 +44,7 @@ mod error;
 mod lift;
 mod lookup;
 mod method;
+mod packing;
 mod pieces;
 mod placing;
 mod plan;
@@ -74,6 +75,7 @@ pub use stages::{Port, Stage, Stages};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::lift::lift_rows;
+    pub use crate::packing::{BinShape, InputRole, PackError, TABLES, pack_rows};
     pub use crate::placing::{complete_placement, replace_placement};
     pub use crate::shard_graph::FIRST_ROW;
     pub use crate::stage_cut::cut_evenly;

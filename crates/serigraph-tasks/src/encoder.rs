@@ -52,7 +52,7 @@ impl Encoder {
             builder.clone().options(options.clone()).open(encoder)?,
             builder.clone().options(anchored).build(first)?,
         ];
-        sessions.iter_mut().for_each(|session| session.lend(0, 2));
+        sessions.iter_mut().for_each(|session| session.lend(0, Some(2)));
         let [session, first_step] = sessions;
         Ok(Self { session, first_step })
     }

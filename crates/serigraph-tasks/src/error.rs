@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serigraph::ErrorKind;
+use serigraph::{CompileError, Error, ErrorKind};
 use serigraph_io::hub::HubError;
 use serigraph_runtime::words::printable;
 
@@ -57,6 +57,16 @@ pub enum TaskError {
     #[error("the model has no prompt `{asked}`; it has: {known}")]
     UnknownPrompt { asked: String, known: String },
     #[error(transparent)]
+    Tuning(#[from] crate::TuningError),
+    #[error(transparent)]
+    Table(#[from] serigraph_io::texts::TextsError),
+    #[error(transparent)]
+    File(#[from] serigraph_io::files::FileError),
+    /// That of a front end's own data.
+    #[doc(hidden)]
+    #[error(transparent)]
+    Data(serigraph::CallbackError),
+    #[error(transparent)]
     Hub(#[from] HubError),
     #[error(transparent)]
     Session(#[from] serigraph::Error),
@@ -74,13 +84,24 @@ impl TaskError {
     pub fn kind(&self) -> ErrorKind {
         use TaskError::*;
         match self {
-            Read { .. } | Hub(_) | Offline(_) => ErrorKind::Io,
+            Read { .. } | Hub(_) | Offline(_) | File(_) => ErrorKind::Io,
+            Tuning(error) => error.kind(),
             Damaged { .. } | NoModel(_) | NoFile { .. } | Unsuited { .. } => ErrorKind::Model,
             Tokenizer(_) | Template(_) | NotANumber => ErrorKind::Model,
             Budget { .. } | LongPrompt { by_budget: true, .. } => ErrorKind::Memory,
             Setting { .. } => ErrorKind::Options,
             Session(error) => error.kind(),
             _ => ErrorKind::Input,
+        }
+    }
+
+    /// The budget that would do, if the one it had was too small.
+    #[doc(hidden)]
+    pub fn needed_bytes(&self) -> Option<u64> {
+        match self {
+            Self::Budget { needed, .. } => Some(*needed),
+            Self::Session(Error::Compile(CompileError::DeviceMemory(short))) => Some(short.needed),
+            _ => None,
         }
     }
 
@@ -95,6 +116,12 @@ impl TaskError {
 
 impl From<serigraph::core::TensorError> for TaskError {
     fn from(error: serigraph::core::TensorError) -> Self {
+        Self::Session(error.into())
+    }
+}
+
+impl From<serigraph::onnx::OnnxError> for TaskError {
+    fn from(error: serigraph::onnx::OnnxError) -> Self {
         Self::Session(error.into())
     }
 }

@@ -29,6 +29,8 @@ pub(crate) struct Folder {
     chosen: Option<String>,
     /// Whether a file was looked for that only the hub could have told of.
     is_unsure: Cell<bool>,
+    /// Whether it keeps to itself which variant it chooses.
+    pub(crate) is_quiet: bool,
 }
 
 /// The models of a task.
@@ -67,6 +69,7 @@ impl Folder {
             hub,
             chosen,
             is_unsure: false.into(),
+            is_quiet: false,
         })
     }
 
@@ -156,7 +159,7 @@ impl Folder {
             for (stem, folder) in stems.iter().flat_map(|stem| [(stem, "onnx/"), (stem, "")]) {
                 let name = format!("{folder}{stem}{suffix}.onnx");
                 if self.find(&name)?.is_some() {
-                    if !suffix.is_empty() || !folder.is_empty() {
+                    if !self.is_quiet && (!suffix.is_empty() || !folder.is_empty()) {
                         tracing::info!("using `{name}`; name another .onnx file to use that one");
                     }
                     return Ok(name);

@@ -140,7 +140,7 @@ impl Stepper {
             && self.cache.bytes(self.longest, encoded).saturating_add(held) < limit / 2;
         let loading = tokenizer.bytes[1] + budget.beside.unwrap_or(0);
         self.held = held;
-        self.session.lend(0, PLANS);
+        self.session.lend(0, Some(PLANS));
         let least = if is_ample { limit / 2 } else { self.least_bytes(encoded)? };
         self.room = limit.saturating_sub(least.saturating_add(held));
         let needed =
@@ -180,7 +180,7 @@ impl Stepper {
 
     fn lend(&mut self, bytes: u64) {
         self.reserved = bytes.min(self.room);
-        self.session.lend(self.held + self.reserved, PLANS);
+        self.session.lend(self.held + self.reserved, Some(PLANS));
     }
 
     /// Makes room for a cache of `bytes`, if there is that much. Weights may have to make way.

@@ -48,6 +48,27 @@ pub enum TrainError {
          in the model"
     )]
     RowsElsewhere { output: TensorId },
+    #[error(
+        "the next-token loss needs [rows, tokens, vocabulary] logits, but the output is {output}; name another"
+    )]
+    NoLogits { output: TensorInfo },
+    #[error(
+        "the next-token loss needs tokens, but the model has no `input_ids` of [rows, tokens]; give them as the target"
+    )]
+    NoTokens,
+    #[error(
+        "the target is the input `{input}` itself, so the model would only learn to copy it; choose the \
+         loss `next-token`, which scores each token on the one after it"
+    )]
+    CopiedInput { input: TensorId },
+    #[error(
+        "in-batch negatives need [rows, width] embeddings, but the output is {output}; name a pooled one"
+    )]
+    NoEmbeddings { output: TensorInfo },
+    #[error(
+        "in-batch negatives need an even number of rows, and no target; give each pair's first rows, and then its second"
+    )]
+    NoPairs,
     #[error(transparent)]
     Graph(#[from] GraphError),
 }

@@ -4,7 +4,7 @@ use serigraph_core::{DType, Scalar, TensorId, TensorInfo};
 use serigraph_graph::{BinaryOp, Builder, Graph, GraphError, Op, Origin, ReduceOp, UnaryOp, Value};
 
 use crate::classes::{Sigmoid, before_softmax, lines_up};
-use crate::{TrainError, class_axis, reached};
+use crate::{TrainError, class_axis, reached, vocabulary};
 
 /// The input that holds the targets.
 pub const TARGET: &str = "serigraph::target";
@@ -45,6 +45,14 @@ pub enum Loss {
     /// Each element of the output is a score for a label of its own, or the sigmoid of one. The
     /// target has the output's shape, and holds probabilities, or -100 where it is ignored.
     BinaryCrossEntropy,
+    /// The output has `[rows, tokens, vocabulary]` logits, and each token's are scored on the next token.
+    /// The target has the tokens where they stand, with -100 for those that are not to be learnt. With
+    /// no target, all of `input_ids` are, but for those that an `attention_mask` hides.
+    NextToken,
+    /// The output has an embedding for each row, and the first half of the rows pairs off with the second.
+    /// Each of the first is to be nearer to its own than to any other, by the cross-entropy of 20 times
+    /// their cosines. There is no target, and no dropout.
+    InBatchNegatives,
 }
 
 /// What is asked of a model.
@@ -124,12 +132,14 @@ impl Objective {
         match (loss, target) {
             (Loss::Model, None) => head.own(forward, value)?,
             (Loss::Model, Some(_)) => return Err(TrainError::NeedlessTarget),
+            (Loss::InBatchNegatives, gradient) => head.linear(value, gradient)?,
             (_, None) => return Err(TrainError::NoTarget),
             (Loss::BinaryCrossEntropy, Some(target)) => head.binary(forward, value, target)?,
             (Loss::CrossEntropy, Some(target)) if is_binary(target) => {
                 head.binary(forward, value, target)?
             }
             (Loss::CrossEntropy, Some(target)) => head.cross_entropy(forward, value, target)?,
+            (Loss::NextToken, Some(target)) => head.next_token(forward, value, target)?,
             (_, Some(target)) => head.distance(loss, unrounded(forward, value), target)?,
         }
         head.statistics(forward, statistics)?;
@@ -277,6 +287,50 @@ impl Head {
         };
         self.count = info.elements();
         Ok(self.builder.output("serigraph::term", term)?)
+    }
+
+    /// A loss that the caller computes from all the rows. Without its `gradient` by `output`, that is
+    /// given as the [`STATISTICS`]. With it, the loss has that gradient, over the count of its elements.
+    fn linear(&mut self, output: Value, gradient: Option<&TensorInfo>) -> Result<(), TrainError> {
+        let output = self.builder.widened(output)?;
+        let info = self.builder.graph().info(output).clone();
+        if info.rank() != 2 {
+            return Err(TrainError::NoEmbeddings { output: info });
+        }
+        let factors = gradient.map(|given| self.target(given, output, info.shape())).transpose()?;
+        let term = self.builder.binary(BinaryOp::Mul, output, factors.unwrap_or(output))?;
+        self.count = info.elements();
+        self.builder.output("serigraph::term", term)?;
+        Ok(gradient.map_or_else(|| self.builder.output(STATISTICS, output), |_| Ok(()))?)
+    }
+
+    /// The target has each line's own token, as the trainer has moved it.
+    fn next_token(
+        &mut self,
+        forward: &Graph,
+        output: Value,
+        given: &TensorInfo,
+    ) -> Result<(), TrainError> {
+        let info = forward.info(output);
+        let &[rows, tokens, count @ 2..=MOST_CLASSES] = info.shape() else {
+            return Err(TrainError::NoLogits { output: info.clone() });
+        };
+        if given.shape() != [rows, tokens] || given.dtype().is_float() {
+            return Err(TrainError::ClassTarget { given: given.clone(), output: info.clone() });
+        }
+        let b = &mut self.builder;
+        let (right, origin) = (
+            b.input(TARGET, given.clone())?,
+            Origin::new(LOSS, forward.producer(output).origin().placement),
+        );
+        let right =
+            b.cast(right, if info.dtype() == DType::F64 { DType::F64 } else { DType::F32 })?;
+        let right = b.reshape(right, &[rows, tokens, 1])?;
+        let [term, hits] =
+            vocabulary::cross_entropy(b, unrounded(forward, output), right, &origin)?;
+        (self.classes, self.count) = (Some(Classes::Named(count)), rows * tokens);
+        b.output("serigraph::term", term)?;
+        Ok(b.output(COUNT, hits)?)
     }
 
     fn binary(

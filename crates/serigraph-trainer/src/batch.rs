@@ -5,10 +5,12 @@ use std::ops::Range;
 use serigraph_compiler::Config;
 use serigraph_core::{Scalar, TensorId, TensorInfo, TensorView};
 use serigraph_onnx::{Given, Model};
-use serigraph_runtime::Error;
 use serigraph_runtime::input::{Values, by_position, missing};
 use serigraph_runtime::runner::{Cut, Feed};
+use serigraph_runtime::{Error, Source};
 use serigraph_train::{Classes, IGNORED, TARGET};
+
+use super::packed::Packing;
 
 /// How far from 1 the sum of probabilities may be that were written with few digits.
 const ROUNDED_CHANCES: f64 = 0.05;
@@ -20,6 +22,8 @@ pub(super) struct Column<'a> {
     pub(super) given: Given<'a>,
     /// The axis that holds the rows, unless each micro-batch gets all of it.
     pub(super) axis: Option<usize>,
+    /// Where its values are read, if they are not in memory.
+    pub(super) source: Option<&'a dyn Source>,
 }
 
 /// The model's inputs in its own order, and then any target.
@@ -27,6 +31,8 @@ pub(super) struct Batch<'a> {
     pub(super) columns: Vec<Column<'a>>,
     pub(super) inputs: usize,
     pub(super) rows: usize,
+    /// Set if its rows are bins, whose tables then follow the other columns.
+    pub(super) packing: Option<Packing<'a>>,
 }
 
 impl<'a> Batch<'a> {
@@ -40,7 +46,7 @@ impl<'a> Batch<'a> {
         for (given, spec) in by_position(model, inputs)?.into_iter().zip(model.inputs()) {
             let given = given.ok_or_else(|| missing(spec, model))?;
             let axis = config.row_axis(spec.name().as_str());
-            columns.push(Column { name: spec.name().clone(), given, axis });
+            columns.push(Column { name: spec.name().clone(), given, axis, source: None });
         }
         let shapes = columns.iter().map(|own| (own.name.as_str(), own.given.info().shape()));
         let (rows, inputs) = (serigraph_compiler::count_rows(shapes, config)?, columns.len());
@@ -54,9 +60,24 @@ impl<'a> Batch<'a> {
             if given.info().shape().first() != Some(&rows) {
                 return Err(Error::TargetRows { target: given.info().clone(), rows });
             }
-            columns.push(Column { name: TARGET.into(), given, axis: Some(0) });
+            columns.push(Column { name: TARGET.into(), given, axis: Some(0), source: None });
         }
-        Ok(Self { columns, inputs, rows })
+        Ok(Self { columns, inputs, rows, packing: None })
+    }
+
+    /// The same inputs, with another target.
+    pub(super) fn with_target<'b>(&self, given: Given<'b>) -> Batch<'b>
+    where
+        'a: 'b,
+    {
+        let mut columns: Vec<Column<'b>> = self.columns[..self.inputs].to_vec();
+        columns.push(Column { name: TARGET.into(), given, axis: Some(0), source: None });
+        Batch { columns, inputs: self.inputs, rows: self.rows, packing: None }
+    }
+
+    /// The rows that the caller gave.
+    pub(super) fn given_rows(&self) -> usize {
+        self.packing.as_ref().map_or(self.rows, |it| it.padded.rows)
     }
 
     /// The shapes of `rows` of its rows.
@@ -68,15 +89,26 @@ impl<'a> Batch<'a> {
         self.columns.iter().map(resized).collect()
     }
 
-    /// Checks the target's classes, and where it names them, counts those that are not ignored.
-    pub(super) fn count_classes(&self, classes: Classes) -> Result<Option<usize>, Error> {
-        let Some(target) = self.columns[self.inputs..].first() else { return Ok(None) };
+    /// Checks the target's classes, and where it names them, counts those that are not ignored. If
+    /// the loss goes `by_token`, those of padding are.
+    pub(super) fn count_classes(
+        &self,
+        classes: Classes,
+        by_token: bool,
+    ) -> Result<Option<usize>, Error> {
+        let padded = self.packing.as_ref().map_or(self, |it| it.padded);
+        let Some(target) = padded.columns.get(padded.inputs) else { return Ok(None) };
         let (info, bytes, mut count) = (target.given.info(), target.bytes(), 0);
-        let (read, row) = (|at| Scalar::read(info.dtype(), bytes, at), info.elements() / self.rows);
+        let (read, row) =
+            (|at| Scalar::read(info.dtype(), bytes, at), info.elements() / padded.rows);
+        let bins = self.packing.as_ref().filter(|_| by_token).map(|it| it.bins);
+        let counts = |&at: &usize| {
+            bins.is_none_or(|it| it.tokens_of(at / row)[at % row * it.shape.positions / row])
+        };
         let classes = match classes {
             Classes::Named(classes) => classes,
             Classes::Binary => {
-                let values = (0..info.elements()).map(|at| (at, read(at).to_f64()));
+                let values = (0..info.elements()).filter(counts).map(|at| (at, read(at).to_f64()));
                 for (at, value) in values.filter(|(_, value)| *value != IGNORED as f64) {
                     if !(0.0..=1.0).contains(&value) {
                         return Err(Error::NoProbability { value, row: at / row });
@@ -96,7 +128,7 @@ impl<'a> Batch<'a> {
                 return Ok(None);
             }
         };
-        for at in 0..info.elements() {
+        for at in (0..info.elements()).filter(counts) {
             match read(at).to_i128() {
                 IGNORED => {}
                 class if (0..classes as i128).contains(&class) => count += 1,
@@ -128,7 +160,9 @@ impl<'a> Column<'a> {
 
     /// Some of its rows.
     pub(super) fn rows(&self, rows: Range<usize>) -> Feed<'_> {
-        let (info, values) = (self.given.info(), Values::Memory(self.bytes()));
+        let info = self.given.info();
+        let values =
+            self.source.map_or(Values::Memory(self.bytes()), |own| Values::Source(info, own));
         let cut = self.axis.and_then(|axis| Cut::new(info, axis, rows));
         Feed::Tensor {
             name: &self.name,

@@ -15,7 +15,7 @@ use serigraph_train::{Loss, Optimizer};
 
 use super::choice::{Catalog, Patterns};
 use super::recipe::{Recipe, warn_of_batch_statistics};
-use super::{PLANS_KEPT, Trainer};
+use super::{PACKED_PLANS_KEPT, PLANS_KEPT, Trainer};
 
 /// Sets up a [`Trainer`].
 #[derive(Clone)]
@@ -154,6 +154,15 @@ impl TrainerBuilder {
             let given = model.outputs().to_vec();
             return Err(Error::UnknownOutput { name: output.to_string(), given });
         }
+        let options = &mut settings.options;
+        let packs = !options.padding_mask().is_empty();
+        // A bin is a good size, and a choice by the planner would differ in a resumed run.
+        if packs
+            && options.micro_batch_size().is_none()
+            && !options.is_set("batchSerializationSettings.factor")
+        {
+            options.set_micro_batch_size(1)?;
+        }
         let replica_factor = Ranks::asked_replicas(&settings.options);
         Ranks::of(&cluster).fill(&mut settings.options)?;
         let ranks = Ranks::of(&cluster).levelled()?;
@@ -165,7 +174,9 @@ impl TrainerBuilder {
         }
         let most = ranks.numbers(beside.unwrap_or(0))?.max();
         let beside = beside.and(most);
-        (config.budget.beside, config.budget.plans) = (beside, Some(PLANS_KEPT));
+        let plans =
+            if packs && config.budget.limit.is_none() { PACKED_PLANS_KEPT } else { PLANS_KEPT };
+        (config.budget.beside, config.budget.plans) = (beside, Some(plans));
         let options = &config.options;
         if options.accumulation_and_replication_reduction_type() == ReductionType::NoReduction {
             return Err(Error::NoReduction);
@@ -180,7 +191,12 @@ impl TrainerBuilder {
         let recipe = Recipe {
             loss,
             output,
-            dropout: if dropout { Dropout::On } else { Dropout::Off },
+            // Both passes over a batch of pairs must see the same embeddings.
+            dropout: if dropout && loss != Loss::InBatchNegatives {
+                Dropout::On
+            } else {
+                Dropout::Off
+            },
             exclusive,
             choice: catalog.choose(&model, None),
             normalizers: model.normalizers(|name| catalog.is_frozen(name))?,

@@ -6,6 +6,7 @@ mod batch;
 mod builder;
 mod choice;
 mod outcome;
+mod packed;
 mod pass;
 mod plan;
 mod planning;
@@ -17,6 +18,7 @@ mod resume;
 mod state;
 mod statistics;
 mod step;
+mod targets;
 mod tied;
 
 use std::collections::BTreeMap;
@@ -49,6 +51,9 @@ use self::state::{Basis, Checkpoint, LossScaler, Progress};
 
 /// Enough for a full and a short batch, of training and of validation.
 const PLANS_KEPT: usize = 4;
+
+/// Bins come in more sizes. A tight budget keeps no more plans for that.
+const PACKED_PLANS_KEPT: usize = 32;
 
 /// It is the same on every rank.
 fn fingerprint(options: &SessionOptions) -> String {
@@ -167,8 +172,11 @@ impl Trainer {
         inputs: impl IntoIterator<Item = (Name, Data)>,
         target: Option<&TensorInfo>,
     ) -> Result<TrainingPlan, Error> {
-        let planned = self.planned(&self.outline(&settled(inputs)?, target)?, true)?;
-        Ok(TrainingPlan::new(&planned, self))
+        let inputs = settled(inputs)?;
+        let batch = self.outline(&inputs, target, true)?;
+        self.binned(&batch, |own, batch| {
+            Ok(TrainingPlan::new(&*own.planned(batch, true)?, batch, own))
+        })
     }
 
     /// Under a limit of memory, sees that a step, or unless it `learns` an evaluation, would fit.
@@ -181,9 +189,11 @@ impl Trainer {
     ) -> Result<(), Error> {
         if self.config.context().memory_limit.is_some() {
             let inputs = settled(inputs)?;
-            let batch = self.outline(&inputs, target)?;
-            self.ask(&batch, learns, &self.executor, |query| {
-                self.plans.try_out(query, |making| self.plan_anew(&batch, learns, &making))
+            let batch = self.outline(&inputs, target, learns)?;
+            self.binned(&batch, |own, batch| {
+                own.ask(batch, learns, &own.executor, |query| {
+                    own.plans.try_out(query, |making| own.plan_anew(batch, learns, &making))
+                })
             })?;
         }
         Ok(())
@@ -194,9 +204,11 @@ impl Trainer {
         &self,
         inputs: &'a [(TensorId, Input<'_>)],
         target: Option<&TensorInfo>,
+        learns: bool,
     ) -> Result<Batch<'a>, Error> {
         let inputs = inputs.iter().map(|(name, input)| (name, input.given()));
-        Batch::new(inputs, target.cloned().map(Given::Shape), &self.model, &self.config.planner)
+        let target = target.cloned().map(Given::Shape);
+        self.outlined(Batch::new(inputs, target, &self.model, &self.config.planner)?, learns)
     }
 
     /// Makes one update from a batch of named inputs. The rows of `target` are its first axis.
@@ -209,7 +221,7 @@ impl Trainer {
         target: Option<TensorView<'a>>,
     ) -> Result<Outcome, Error> {
         let learns = !self.config.options.paddle_settings().runtime_options().enable_eval();
-        self.run(&self.batch(inputs, target)?, learns)
+        self.take(&self.batch(inputs, target)?, learns)
     }
 
     /// The loss of a batch, with no dropout and no update.
@@ -218,7 +230,7 @@ impl Trainer {
         inputs: impl IntoIterator<Item = (Name, Data)>,
         target: Option<TensorView<'a>>,
     ) -> Result<Outcome, Error> {
-        self.run(&self.batch(inputs, target)?, false)
+        self.take(&self.batch(inputs, target)?, false)
     }
 
     fn batch<'a>(
@@ -246,6 +258,21 @@ impl Trainer {
         Ok(trained)
     }
 
+    /// The weights that may train, each with its count of elements.
+    #[doc(hidden)]
+    pub fn trainable(&self) -> impl Iterator<Item = (&str, usize)> {
+        let names = self.recipe.choice.weights.iter().map(TensorId::as_str);
+        names.filter_map(|name| Some((name, self.model.weights().get(name)?.info().elements())))
+    }
+
+    /// All the weights that are no longer the model's own.
+    #[doc(hidden)]
+    pub fn changed_weights(&self) -> Result<Weights, Error> {
+        let mut trained = self.trained()?;
+        tied::add_copies(&mut trained, self.recipe.choice.ties.iter(), self.model.weights())?;
+        Ok(trained)
+    }
+
     /// A copy of a weight as it is now, in the type in which it is stored.
     pub fn weight(&self, name: &str) -> Result<Tensor, Error> {
         let mut trained = self.trained()?;
@@ -264,8 +291,7 @@ impl Trainer {
         if self.ranks.rank() > 0 {
             return Ok(());
         }
-        let (recipe, mut trained) = (&self.recipe, self.trained()?);
-        tied::add_copies(&mut trained, recipe.choice.ties.iter(), self.model.weights())?;
+        let (recipe, trained) = (&self.recipe, self.changed_weights()?);
         // Stored statistics that no step has updated do not fit the weights.
         let are_stale = self.progress.statistics.is_empty() && !recipe.statistics().is_empty();
         let model = if are_stale { &self.model } else { recipe.mode(&self.model, false) };

@@ -104,8 +104,15 @@ impl<'a> Pass<'a> {
         ran.and(self.catch_up(schedule.batch.cut.rounds(), 0))?;
         let mut sum = Tally::default();
         for (&number, (own, values)) in lock(&self.found).iter() {
-            let share = self.share[number].len() as f64 / self.step.batch.rows as f64;
-            statistics.iter_mut().zip(values).for_each(|(sum, value)| *sum += share * value);
+            let (rows, all) = (&self.share[number], self.step.batch.rows);
+            let (first, share) = match self.step.planned.collects {
+                true => (rows.start * (statistics.len() / all), 1.0),
+                false => (0, rows.len() as f64 / all as f64),
+            };
+            statistics[first..]
+                .iter_mut()
+                .zip(values)
+                .for_each(|(sum, value)| *sum += share * value);
             (sum.loss, sum.hits) = (sum.loss + own.loss, sum.hits + own.hits);
             (sum.upper, sum.watched) = (sum.upper + own.upper, sum.watched + own.watched);
         }

@@ -12,6 +12,7 @@ use serigraph_runtime::plan::{self as ranks, RankPlan};
 use serigraph_runtime::words::{self, counted};
 use serigraph_train::{Classes, Home, Loss, Variable, work_type};
 
+use super::batch::Batch;
 use super::planning::Planned;
 use super::state::State;
 use super::step::reduction;
@@ -74,6 +75,8 @@ pub struct TrainingPlan {
     pub sent_bytes: u64,
     /// Each rank's part, where there are several.
     pub ranks: Vec<RankPlan>,
+    /// Where padding is skipped, the most tokens of a bin. Micro-batches are then counted in bins.
+    pub bin_tokens: Option<usize>,
     arena_lower_bound_bytes: usize,
     optimizer: String,
     elements: usize,
@@ -90,7 +93,7 @@ pub struct TrainingPlan {
 }
 
 impl TrainingPlan {
-    pub(super) fn new(planned: &Planned, trainer: &Trainer) -> Self {
+    pub(super) fn new(planned: &Planned, batch: &Batch<'_>, trainer: &Trainer) -> Self {
         let Trainer { model, config, recipe, optimizer, .. } = trainer;
         let (schedule, options) = (&planned.schedule, &config.options);
         let (variables, replicas) =
@@ -139,7 +142,8 @@ impl TrainingPlan {
         let footprint =
             |device: usize| schedule.footprints[device % schedule.footprints.len()].total();
         Self {
-            rows: planned.rows,
+            rows: batch.given_rows(),
+            bin_tokens: batch.packing.as_ref().map(|it| it.bins.shape.tokens),
             replicas,
             micro_batch: schedule.routes[0].rows,
             micro_batches: schedule.batch.cut.rounds(),
@@ -203,6 +207,8 @@ impl TrainingPlan {
             Loss::BinaryCrossEntropy => "binary-cross-entropy",
             Loss::MeanSquaredError => "mse",
             Loss::L1 => "l1",
+            Loss::NextToken => "next-token",
+            Loss::InBatchNegatives => "in-batch-negatives",
             _ => "model",
         }
     }
@@ -210,8 +216,10 @@ impl TrainingPlan {
     /// A line for each reason why tensors are left alone, but for those that other lines count.
     fn left_alone_in_words(&self) -> Vec<String> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for LeftAlone { name, reason } in &self.left_alone {
-            if !matches!(reason, Reason::Frozen | Reason::BeforeQuantizer) {
+        // Beside adapters all is meant to stay, and so is a new head's own constant.
+        let has_adapters = self.trained.iter().any(|name| name.as_str().contains(".lora_"));
+        for LeftAlone { name, reason } in self.left_alone.iter().filter(|_| !has_adapters) {
+            if !matches!(reason, Reason::Frozen | Reason::BeforeQuantizer) && name.as_str() != "head.least_count" {
                 groups.entry(reason).or_default().push(name.as_str());
             }
         }
@@ -241,6 +249,7 @@ impl TrainingPlan {
             "replicas": self.replicas,
             "micro_batch": self.micro_batch,
             "micro_batches": self.micro_batches,
+            "bin_tokens": self.bin_tokens,
             "lanes": self.lanes,
             "recomputation": self.recomputation.name(),
             "gradient_scale": self.gradient_scale,
@@ -317,11 +326,19 @@ impl fmt::Display for TrainingPlan {
                 counted(self.rows, "row", "rows"),
                 counted(self.replicas, "replica", "replicas"),
                 counted(self.micro_batches, "micro-batch", "micro-batches"),
-                counted(self.micro_batch, "row", "rows"),
+                self.bin_tokens.map_or(counted(self.micro_batch, "row", "rows"), |tokens| {
+                    format!("{} tokens", self.micro_batch * tokens)
+                }),
                 self.lanes,
                 counted(self.threads, "thread", "threads"),
             ),
         );
+        if self.bin_tokens.is_some() {
+            line(
+                "Padding",
+                "is skipped, so a batch of shorter rows has fewer micro-batches".into(),
+            );
+        }
         if let Some(mix) = &self.mix {
             line("Rows mix", format!("{mix}, so only the options split the batch"));
         }

@@ -7,15 +7,18 @@ use serigraph_compiler::{
     CompileError, Cut, Forward, Homes, Method, StepSchedule, Task, Topology, mixes_rows,
 };
 use serigraph_core::TensorId;
+use serigraph_graph::Graph;
+use serigraph_graph::passes::{expand, without_past};
 use serigraph_onnx::{Dim, Dropout, Given, Model};
 use serigraph_runtime::config::Config;
 use serigraph_runtime::executor::Claim;
 use serigraph_runtime::plans::{PendingPlan, Remembered};
-use serigraph_runtime::{Error, drawing};
+use serigraph_runtime::{Error, bins, drawing, words};
 use serigraph_sharding::RowsMix;
 use serigraph_train::{Aim, Classes, LOSS, Loss, Objective, Optimizer, TrainError, work_type};
 
 use super::batch::Batch;
+use super::packed::Packing;
 use super::recipe::Recipe;
 use super::tied;
 
@@ -26,7 +29,10 @@ pub(super) struct Planned {
     shape_inputs: Vec<usize>,
     claim: Option<Arc<Claim>>,
     pub(super) schedule: StepSchedule,
-    pub(super) rows: usize,
+    /// Whether it is of bins, and its loss has a term for each token.
+    pub(super) by_token: bool,
+    /// Whether its statistics are a part for each row, which are put side by side and not averaged.
+    pub(super) collects: bool,
     pub(super) classes: Option<Classes>,
     /// The output's axis of classes, if a softmax stands in for its sigmoid.
     pub(super) softmax_axis: Option<i64>,
@@ -85,6 +91,10 @@ impl Planner<'_> {
     ) -> Result<Objective, Error> {
         let Self { model, config, recipe, .. } = self;
         let given = batch.resized(rows)?;
+        let given = batch
+            .packing
+            .as_ref()
+            .map_or(Ok(given.clone()), |it| bins::padded(&given, &it.roles))?;
         let (inputs, target) = given.split_at(batch.inputs);
         let dropout = if self.learns { recipe.dropout } else { Dropout::Off };
         let mut imported = recipe.mode(model, self.learns).import_with(inputs, dropout)?;
@@ -101,6 +111,7 @@ impl Planner<'_> {
         let graph = compiler.optimize(&imported.graph, model.weights())?;
         drawing::draw_forward(&imported.graph, &graph, &config.options)?;
         drop(imported.graph);
+        let graph = without_past(graph).map_err(CompileError::from)?;
         let updated = recipe.statistics().iter().filter(|_| self.learns);
         let statistics = &Vec::from_iter(updated.map(|own| own.next.clone()));
         let aim = Aim {
@@ -109,7 +120,17 @@ impl Planner<'_> {
             exclusive: recipe.exclusive,
             statistics,
         };
-        Ok(Objective::new(&graph, aim, target.first().map(Given::info))?)
+        let mut objective = Objective::new(&graph, aim, target.first().map(Given::info))?;
+        drop(graph);
+        if let Some(Packing { bins, roles, .. }) = &batch.packing {
+            objective.graph = bins::pack(&objective.graph, bins.shape, roles, true)?;
+        }
+        // Their kernels want weights that are packed ahead. A step unpacks each as it needs it.
+        if objective.graph.nodes().iter().any(|node| node.op().primitive().is_decoding()) {
+            let plain = expand(&objective.graph, &|primitive| !primitive.is_decoding());
+            objective.graph = plain.and_then(Graph::simplified).map_err(CompileError::from)?;
+        }
+        Ok(objective)
     }
 
     /// The rows that the model declares, if the batch has another number.
@@ -135,13 +156,16 @@ impl Planner<'_> {
             }
             Ok((Forward::Fixed(size, self.objective(batch, size, shaping)?), None))
         };
-        if let Some(size) = self.declared_rows(batch) {
+        if let Some(size) = self.declared_rows(batch).filter(|_| batch.packing.is_none()) {
             return fixed(size, shaping);
         }
         let whole = self.objective(batch, rows, shaping)?;
         let Some(mix) = mixes_rows(&whole, rows, &self.config.planner) else {
             return Ok((Forward::Whole(whole), None));
         };
+        if batch.packing.is_some() {
+            return Err(Error::Padding(words::printable(&mix.to_string())));
+        }
         if mix.node == LOSS && self.recipe.loss != Loss::Model {
             return Err(TrainError::RowsElsewhere { output: self.recipe.output.clone() }.into());
         }
@@ -217,7 +241,9 @@ impl Planner<'_> {
             shape_inputs: shaping.inputs.into_iter().collect(),
             claim: claim.map(Arc::new),
             schedule,
-            rows: batch.rows,
+            by_token: batch.packing.is_some()
+                && objective.graph.shape(objective.terms()[0])[1] == 1,
+            collects: recipe.loss == Loss::InBatchNegatives && !learns,
             classes: objective.classes,
             softmax_axis: objective.softmax_axis,
             divides: objective.divides,

@@ -109,7 +109,9 @@ impl Replica {
         let share = &schedule.batch.cut.shares[self.link.replica()];
         let statistics =
             schedule.batch.results[0].statistics.map(|at| &schedule.routes[0].split.results[at]);
-        self.statistics = vec![0.0; statistics.map_or(0, TensorInfo::elements)];
+        let len = statistics.map_or(0, TensorInfo::elements);
+        let all = || len / schedule.routes[0].rows * step.batch.rows;
+        self.statistics = vec![0.0; if step.planned.collects { all() } else { len }];
         // The programs are dropped before the update, which must have the weights to itself.
         let load = |route: &Route| match share.iter().any(|rows| rows.len() == route.rows) {
             true => self.load(route, others, config),

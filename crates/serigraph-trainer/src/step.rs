@@ -8,6 +8,7 @@ use serigraph_runtime::cancel::Cancel;
 use serigraph_runtime::executor::Member;
 use serigraph_runtime::plans::{Admitted, PendingPlan, Query};
 use serigraph_runtime::{Error, host};
+use serigraph_train::Loss;
 
 use super::batch::Batch;
 use super::pass::{StepInputs, Tally, mix};
@@ -125,7 +126,12 @@ impl Trainer {
         Ok(admitted)
     }
 
-    pub(super) fn run(&mut self, batch: &Batch<'_>, learns: bool) -> Result<Outcome, Error> {
+    /// With the outcome come the embeddings of the rows, where the plan collects those.
+    pub(super) fn run(
+        &mut self,
+        batch: &Batch<'_>,
+        learns: bool,
+    ) -> Result<(Outcome, Vec<f64>), Error> {
         self.confirm_step(batch, learns)?;
         let executor = &*self.executor.clone();
         let ready = self.ready(batch, learns, executor);
@@ -135,15 +141,20 @@ impl Trainer {
         let Self { model, config, recipe, optimizer, progress, local, .. } = self;
         let Replicas { replicas, others, .. } = local.as_mut().expect("the replicas are ready");
         progress.statistics.insert_into(others, model.weights())?;
-        let counted =
-            planned.classes.map(|classes| batch.count_classes(classes)).transpose()?.flatten();
+        let counted = planned
+            .classes
+            .map(|classes| batch.count_classes(classes, planned.by_token))
+            .transpose()?
+            .flatten();
+        let excess = batch.packing.as_ref().map(|it| it.excess(planned.by_token));
+        let packed_scale = excess.map(|it| it * planned.schedule.batch.results[0].scale);
         let (loss_scale, (each, last)) =
             (progress.scaler.scale(), reduction(planned.factor, &config.options));
         let step = StepInputs {
             planned,
             batch,
             source: model.source(),
-            scale: counted.map(|count| 1.0 / count.max(1) as f64),
+            scale: counted.map(|count| 1.0 / count.max(1) as f64).or(packed_scale),
             seed_gain: loss_scale * planned.factor as f64,
             sum_gain: each,
             draws: mix(progress.seed, progress.steps),
@@ -169,11 +180,16 @@ impl Trainer {
             Ok((tally, Some(updated.inspect_err(|_| replica.link.abandon())?.gradient_norm)))
         })?;
 
-        let (loss, count) = (tally.loss / divisor(&tally), counted.unwrap_or(planned.count));
+        let uncounted = match recipe.loss {
+            Loss::Model => batch.given_rows(),
+            _ => (planned.count as f64 / excess.unwrap_or(1.0)).round() as usize,
+        };
+        let (loss, count) = (tally.loss / divisor(&tally), counted.unwrap_or(uncounted));
         let accuracy = (planned.classes.is_some() && count > 0).then(|| tally.hits / count as f64);
         let outcome = Outcome { loss, accuracy, count, gradient_norm, loss_scale };
         if !learns {
-            return Ok(outcome);
+            let collected = std::mem::take(&mut replicas[0].statistics);
+            return Ok((outcome, by_row(collected, batch)));
         }
         if !loss.is_finite() || outcome.skipped() && !progress.scaler.can_fall(&config.options) {
             return Err(Error::Diverged { step: progress.steps + 1, loss });
@@ -188,6 +204,17 @@ impl Trainer {
             (progress.rows, progress.micro_batch, progress.recomputation) =
                 (batch.rows, micro_batch, recomputation);
         }
-        Ok(outcome)
+        Ok((outcome, Vec::new()))
     }
+}
+
+/// What was `collected` for each row of `batch`, in the caller's order.
+fn by_row(collected: Vec<f64>, batch: &Batch<'_>) -> Vec<f64> {
+    let Some(bins) = batch.packing.as_ref().map(|it| it.bins) else { return collected };
+    let width = collected.len() / bins.shape.rows();
+    let mut rows = vec![0.0; batch.given_rows() * width];
+    for (slot, row) in (0..bins.shape.rows()).filter_map(|slot| Some((slot, bins.row(slot)?))) {
+        rows[row * width..][..width].copy_from_slice(&collected[slot * width..][..width]);
+    }
+    rows
 }

@@ -1,6 +1,7 @@
 //! The flags of the commands that open a model's folder.
 
-use std::num::NonZeroUsize;
+use std::net::IpAddr;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use clap::builder::{NonEmptyStringValueParser, PathBufValueParser, TypedValueParser};
@@ -152,4 +153,42 @@ pub(crate) struct RerankArgs {
 
 fn npy(path: PathBuf) -> Result<PathBuf, &'static str> {
     if has_extension(&path, "npy") { Ok(path) } else { Err("it must end in .npy") }
+}
+
+#[derive(Args)]
+pub(crate) struct ServeArgs {
+    /// A model's folder, an .onnx file or `hf:OWNER/REPO[@REVISION][/PATH]`, with the name that requests give it
+    #[arg(value_name = "[NAME=]MODEL", required = true)]
+    pub(crate) models: Vec<PathBuf>,
+    /// The port to listen on; 0 takes any that is free
+    #[arg(long, value_name = "N", default_value = "8000")]
+    pub(crate) port: u16,
+    /// The address to listen on; any but loopback needs an API key, or --no-api-key
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = address)]
+    pub(crate) host: IpAddr,
+    /// The bearer token that requests must bring [default: SERIGRAPH_API_KEY, which other users cannot see]
+    #[arg(long, value_name = "KEY")]
+    pub(crate) api_key: Option<String>,
+    /// Serve anyone who can reach the address
+    #[arg(long, conflicts_with = "api_key")]
+    pub(crate) no_api_key: bool,
+    /// A host that requests on loopback may name, as those of a proxy do
+    #[arg(long, value_name = "NAME")]
+    pub(crate) allow_host: Vec<String>,
+    /// The most tokens of a text, or of a prompt and its answer [default: each model's]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub(crate) context: Option<NonZeroUsize>,
+    /// A model gives up its memory after so long without a request
+    #[arg(long, value_name = "SECONDS", default_value = "300")]
+    pub(crate) idle: NonZeroU32,
+    /// A client that stalls for so long is dropped
+    #[arg(long, value_name = "SECONDS", default_value = "30")]
+    pub(crate) client_timeout: NonZeroU32,
+    #[command(flatten)]
+    pub(crate) settings: Settings,
+}
+
+fn address(text: &str) -> Result<IpAddr, &'static str> {
+    let text = if text == "localhost" { "127.0.0.1" } else { text };
+    text.parse().map_err(|_| "it must be an IP address, such as 0.0.0.0 or ::1")
 }

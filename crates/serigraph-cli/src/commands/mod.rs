@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod compile;
 mod devices;
+mod evaluate;
 mod exported;
 mod generate;
 mod inspect;
@@ -12,6 +13,7 @@ mod plan;
 mod profiling;
 mod run;
 mod selftest;
+mod serve;
 mod texts;
 mod train;
 mod transcribe;
@@ -26,16 +28,18 @@ pub(crate) use self::bench::bench;
 pub(crate) use self::cache::cache;
 pub(crate) use self::compile::compile;
 pub(crate) use self::devices::devices;
+pub(crate) use self::evaluate::evaluate;
 pub(crate) use self::generate::generate;
 pub(crate) use self::inspect::inspect;
 pub(crate) use self::options::options;
 pub(crate) use self::plan::plan;
 pub(crate) use self::run::run;
 pub(crate) use self::selftest::selftest;
+pub(crate) use self::serve::serve;
 pub(crate) use self::texts::{classify, embed, rerank};
 pub(crate) use self::train::train;
 pub(crate) use self::transcribe::transcribe;
-use crate::args::{ModelArgs, TaskArgs, user_cache};
+use crate::args::{ModelArgs, Settings, TaskArgs, user_cache};
 use crate::error::CliError;
 use crate::inputs::Supplied;
 use crate::{hub, inputs, process, progress};
@@ -59,12 +63,16 @@ fn timed<T>(work: impl FnOnce() -> Result<T, serigraph::Error>) -> Result<(T, f6
 
 /// What opens the folder of a task, within the process's budget.
 fn loader(args: &TaskArgs) -> Result<Loader, CliError> {
+    loader_of(std::slice::from_ref(&args.folder), &args.settings)
+}
+
+fn loader_of(folders: &[PathBuf], settings: &Settings) -> Result<Loader, CliError> {
     process::count(process::TASK_BYTES);
-    if hub::reference(&args.folder).is_some() {
+    if folders.iter().any(|folder| hub::reference(folder).is_some()) {
         process::count(process::HUB_BYTES);
     }
     let (loader, bar) =
-        (Loader::default().options(args.settings.resolve()?), progress::bar("downloading"));
+        (Loader::default().options(settings.resolve()?), progress::bar("downloading"));
     let loader = loader.download_progress(move |done, total| bar(done as usize, total as usize));
     Ok(loader.for_process(process::baseline_bytes(), user_cache()))
 }

@@ -8,6 +8,8 @@ use serigraph::{TensorInfo, TensorSpec};
 pub(crate) enum TrainingError {
     #[error("training needs data; give it with -i, or only write the model with --epochs 0")]
     NoData,
+    #[error("`{}` is a folder, which learns from a table; give one with --data, or name an .onnx file", .0.display())]
+    Folder(PathBuf),
     #[error("this loss needs a target; give it with {0}")]
     NoTarget(&'static str),
     #[error("{flag} has no use {when}; leave it out")]
@@ -51,48 +53,9 @@ pub(crate) enum TrainingError {
          a fraction between 0 and 1, or a file"
     )]
     Fraction { fraction: f64, rows: usize },
-    #[error("`{}` is both the model to write and a checkpoint; give each its own path", .0.display())]
-    SamePath(PathBuf),
-    #[error(
-        "the checkpoint `{}` is of a run in which {what} was {then}, but now it is {now}; resume \
-         with the same, {}or start anew with another --checkpoint",
-        path.display(),
-        if *can_go_on { "go on regardless with --resume-anyway, " } else { "" }
-    )]
-    Changed { path: PathBuf, what: &'static str, then: String, now: String, can_go_on: bool },
-    #[error(
-        "the checkpoint `{}` is of a run on other data: {what} in `{}` differs; give the same data, \
-         go on with this by --resume-anyway, or start anew with another --checkpoint",
-        path.display(), file.display()
-    )]
-    OtherData { path: PathBuf, what: String, file: PathBuf },
-    #[error(
-        "the checkpoint `{}` has already taken {taken} steps and this run has {wanted}, so the model \
-         would be the old one{}; raise --epochs to go on, write it as it is with --epochs 0, or start \
-         anew with another --checkpoint",
-        path.display(),
-        doubt.as_ref().map_or(String::new(), |doubt| format!(", although {doubt}"))
-    )]
-    Finished { path: PathBuf, taken: u64, wanted: u64, doubt: Option<String> },
-    #[error(
-        "`{}` exists, and this run's checkpoint would replace it; go on from it with --resume {}, \
-         choose another --checkpoint, or replace it with --overwrite-checkpoint",
-        .0.display(), .0.display()
-    )]
-    CheckpointExists(PathBuf),
-    #[error(
-        "`{}` exists, and this run's checkpoints would pass through it; rename it, choose another \
-         --checkpoint, or replace it with --overwrite-checkpoint",
-        .0.display()
-    )]
-    WaitingExists(PathBuf),
     #[error(
         "--validate {fraction} holds out the last rows, but the target is sorted by class, so class \
          {class} would never be trained on; shuffle the files' rows, or give the held-out rows as files"
     )]
     SortedClasses { fraction: f64, class: i64 },
-    #[error("{cause}. No model was written{}", kept.as_ref().map_or(String::new(), |(path, steps)| {
-        format!(", and `{}` has the checkpoint after step {steps}", path.display())
-    }))]
-    Stopped { cause: String, kept: Option<(PathBuf, u64)> },
 }

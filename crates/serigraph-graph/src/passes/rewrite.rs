@@ -211,3 +211,19 @@ pub fn subgraph(graph: &Graph, value: Value) -> Result<Graph, GraphError> {
     part.outputs = vec![Output { name, value, updates: None, sensitivity: Sensitivity::Shown }];
     Ok(part)
 }
+
+/// Whether two graphs compute their outputs in the same way, whatever the order and names of their nodes.
+pub fn same_results(a: &Graph, b: &Graph) -> bool {
+    let mut numbers = foldhash::HashMap::default();
+    let [a, b] = [a, b].map(|graph| {
+        let mut values = Vec::new();
+        for node in &graph.nodes {
+            let operands = Vec::from_iter(node.inputs.iter().map(|x| values[x.0]));
+            let next = numbers.len();
+            let number = *numbers.entry((&node.op, operands)).or_insert(next);
+            values.extend((0..node.results.len()).map(|result| (number, result)));
+        }
+        Vec::from_iter(graph.outputs.iter().map(|output| values[output.value.0]))
+    });
+    a == b
+}

@@ -1,8 +1,9 @@
 //! Edits a model's main graph. The edited model is a small file in memory, whose tensors are
 //! external data that lies in the old file, so no weight is copied.
 
+pub(crate) mod adapters;
 mod chunks;
-mod head;
+pub(crate) mod head;
 mod relocate;
 mod save;
 pub(crate) mod statistics;

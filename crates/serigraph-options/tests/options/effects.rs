@@ -14,7 +14,8 @@ fn these_options_are_obeyed() {
         let obeyed = listing.into_iter().filter(|info| info.effect == Effect::Obeyed);
         obeyed.map(|info| info.key).collect::<Vec<_>>().join(" ")
     };
-    let rows = "threads microBatchSize batchesPerStep anchors rowAxes independentRows enableWinograd \
+    let rows = "threads microBatchSize batchesPerStep anchors rowAxes independentRows paddingMask \
+                enableWinograd \
                 enableReplicatedGraphs replicatedGraphCount enableDistributedReplicatedGraphs \
                 globalReplicationFactor globalReplicaOffset \
                 virtualGraphMode nodeDevices nodePipelineStages nodeExecutionPhases \

@@ -69,6 +69,7 @@ impl Error {
             | UnknownWeight(_)
             | UnknownStream { .. }
             | NoSingleRow(_)
+            | Padding(_)
             | ConstantWeight { .. }
             | LossScale(_)
             | NoReduction

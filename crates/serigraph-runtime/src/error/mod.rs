@@ -120,6 +120,8 @@ pub enum Error {
     Scratch { folder: PathBuf, error: io::Error },
     #[error("`independentRows` needs a model that takes one row, but {0}")]
     NoSingleRow(Box<OnnxError>),
+    #[error("padding cannot be skipped, since {0}; correct `paddingMask`, or unset it")]
+    Padding(String),
     #[error("the model is no decoder: {0}; export it for generating text, with its past")]
     NoDecoder(String),
     #[error("the model has no weight `{name}`; `serigraph inspect` lists them")]

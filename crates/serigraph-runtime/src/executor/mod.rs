@@ -37,7 +37,7 @@ struct Shared {
     limits: SharedLimits,
     /// The budget, or else what the process's container had left.
     limit: Option<u64>,
-    pool: Mutex<Arc<Pool>>,
+    pool: Arc<Mutex<Arc<Pool>>>,
     idle: Arc<Idle>,
     admission: Option<Admission>,
 }
@@ -50,10 +50,20 @@ impl Executor {
         Self::within(limits, memory.or_else(host::container_room))
     }
 
+    /// An executor with the same threads, and a budget of its own.
+    #[doc(hidden)]
+    pub fn with_memory(&self, memory: Option<u64>) -> Self {
+        Self::on(self.0.pool.clone(), SharedLimits { memory, ..self.0.limits }, memory)
+    }
+
     fn within(limits: SharedLimits, limit: Option<u64>) -> Self {
-        let (pool, idle) = (Arc::new(Pool::new(limits.threads - 1)), Arc::<Idle>::default());
+        Self::on(Mutex::new(Pool::new(limits.threads - 1).into()).into(), limits, limit)
+    }
+
+    fn on(pool: Arc<Mutex<Arc<Pool>>>, limits: SharedLimits, limit: Option<u64>) -> Self {
+        let idle = Arc::<Idle>::default();
         let admission = limit.map(|limit| Admission::new(limit, idle.clone()));
-        Self(Arc::new(Shared { limits, limit, pool: Mutex::new(pool), idle, admission }))
+        Self(Arc::new(Shared { limits, limit, pool, idle, admission }))
     }
 }
 

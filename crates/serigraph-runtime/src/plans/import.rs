@@ -2,15 +2,16 @@
 
 use serigraph_compiler::{CompileError, count_rows, mixed_rows};
 use serigraph_core::TensorInfo;
-use serigraph_graph::passes::expand;
+use serigraph_graph::passes::{expand, without_past};
 use serigraph_graph::{Graph, Primitive, overhead};
 use serigraph_onnx::internal::{Position, Segment};
 use serigraph_onnx::{Given, Imported, Model, TensorSpec};
 use serigraph_sharding::internal::lift_rows;
 
 use crate::Error;
+use crate::bins;
 use crate::config::Config;
-use crate::input::Inputs;
+use crate::input::{Inputs, Packed};
 use crate::stepping::Step;
 
 /// What a plan is for, beside the types in its slots.
@@ -23,12 +24,14 @@ pub struct Variant {
     pub is_unrolled: bool,
     /// Set for a step of a decoder, which has no slots.
     pub step: Option<Step>,
+    pub packed: Option<Packed>,
 }
 
 impl Variant {
     /// The start of the model.
     pub(crate) fn first(inputs: &Inputs<'_>, is_unrolled: bool) -> Self {
-        Self { further: inputs.further.clone(), is_unrolled, ..Self::default() }
+        let (further, packed) = (inputs.further.clone(), inputs.packed.clone());
+        Self { further, is_unrolled, packed, ..Self::default() }
     }
 }
 
@@ -60,7 +63,14 @@ impl SegmentQuery<'_> {
     }
 
     pub fn import(&self, model: &Model, config: &Config) -> Result<Segment, Error> {
-        let Variant { position, further, is_unrolled, step } = self.variant;
+        let Variant { position, further, is_unrolled, step, packed } = self.variant;
+        if let Some((shape, roles)) = packed {
+            let mut imported = whole(model, config, bins::padded(self.slots, roles)?, further)?;
+            let graph = config.compiler(0, 0).optimize(&imported.graph, model.weights())?;
+            let graph = without_past(graph).map_err(CompileError::from)?;
+            imported.graph = bins::pack(&graph, *shape, roles, false)?;
+            return Ok(Segment { imported, reads: (0..self.slots.len()).collect(), rest: None });
+        }
         if let Some(step) = step {
             let imported = Imported::from(step.graph(model, config)?);
             return Ok(Segment { imported, reads: Vec::new(), rest: None });

@@ -35,6 +35,8 @@ pub struct RunOptions<'a> {
     pub profile: Option<&'a mut Profile>,
     /// Is told the types of the outputs before any is written.
     pub announce: Option<Announce<'a>>,
+    /// It takes the place of `paddingMask`.
+    pub padding_mask: Option<&'a str>,
 }
 
 pub type Announce<'a> = Box<dyn FnOnce(&[TensorInfo]) -> Result<(), CallbackError> + Send + 'a>;

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::Answer;
-use super::model::{FILES, TextModel};
+use super::model::{Answer, FILES, Reading, TextModel};
 use super::pooling::Pooling;
 use crate::{Loader, TaskError};
 
@@ -76,6 +75,13 @@ impl Embedder {
         texts: &[impl AsRef<str>],
         prompt: Option<&str>,
     ) -> Result<Vec<Answer>, TaskError> {
+        self.prompt(prompt)?;
+        let texts = texts.iter().map(|text| self.read(text.as_ref(), prompt));
+        self.answer(&texts.collect::<Result<Vec<_>, _>>()?)
+    }
+
+    /// The text of the prompt of this name, or of the usual one.
+    fn prompt(&self, prompt: Option<&str>) -> Result<&str, TaskError> {
         let unknown = |asked: &str| {
             let known = Vec::from_iter(self.prompts.keys().map(String::as_str)).join(", ");
             TaskError::UnknownPrompt {
@@ -84,9 +90,15 @@ impl Embedder {
             }
         };
         let prompt = prompt.or(self.usual_prompt.as_deref());
-        let prompt = prompt.map_or(Ok(""), |name| {
+        prompt.map_or(Ok(""), |name| {
             self.prompts.get(name).map(|it| &**it).ok_or_else(|| unknown(name))
-        })?;
+        })
+    }
+
+    /// Tokenises one text.
+    #[doc(hidden)]
+    pub fn read(&self, text: &str, prompt: Option<&str>) -> Result<Reading, TaskError> {
+        let prompt = self.prompt(prompt)?;
         let tokens = |text: &str| {
             let text = [prompt, text].concat();
             let text = if self.is_lowercase { text.to_lowercase() } else { text };
@@ -96,11 +108,18 @@ impl Embedder {
             true => 0,
             false => self.model.tokenizer.unclosed_len(&tokens("")?),
         };
-        let texts =
-            texts.iter().map(|text| tokens(text.as_ref())).collect::<Result<Vec<_>, _>>()?;
-        self.model.run(&texts, |output| match self.model.shape[..] {
-            [_, _, width] => self.pooling.apply(&output, width, skipped),
-            _ => self.pooling.finish(output),
+        Ok(Reading { tokens: tokens(text)?, skipped, is_raw: false })
+    }
+
+    /// Embeds what it has [read](Self::read).
+    #[doc(hidden)]
+    pub fn answer(&self, texts: &[Reading]) -> Result<Vec<Answer>, TaskError> {
+        self.model.run(texts, |text, output| {
+            let embedding = match self.model.shape[..] {
+                [_, _, width] => self.pooling.apply(&output, width, text.skipped),
+                _ => output,
+            };
+            if text.is_raw { embedding } else { self.pooling.finish(embedding) }
         })
     }
 }

@@ -1,10 +1,12 @@
 //! Tasks that read each text once: embedding, classifying and reranking.
 
 mod embedder;
-mod model;
-mod pooling;
+pub(crate) mod model;
+pub(crate) mod padded;
+pub(crate) mod pooling;
 mod scores;
 
 pub use self::embedder::Embedder;
-pub use self::model::Answer;
+pub use self::model::{Answer, Reading};
+pub(crate) use self::scores::labels;
 pub use self::scores::{Classifier, Reranker};

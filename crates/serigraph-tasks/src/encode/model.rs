@@ -1,34 +1,37 @@
-//! A model with its tokenizer. It runs each text at its own length, so no padding is computed, and no
-//! text's result depends on another.
+//! A model with its tokenizer. Short texts are packed end to end, and any other runs at its own length,
+//! so no padding is computed, and no text's result depends on another.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use serigraph::core::Scalar;
 use serigraph::options::AnchorReturnType;
-use serigraph::{Dim, Error, ErrorKind, Model, Session, Tensor, TensorInfo, TensorSpec};
+use serigraph::{DType, Error, ErrorKind, Input, Model, Session, TensorInfo};
 
+use super::padded::{self, Collector, Column, MASK};
 use crate::folder::{Config, Folder};
 use crate::text::{Tokenizer, Tokens};
 use crate::{Loader, TaskError};
 
 /// Those that may say how texts are read.
-pub(super) const FILES: [&str; 4] = [
+pub(crate) const FILES: [&str; 4] = [
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "tokenizer_config.json",
     "config.json",
 ];
 
-/// Short texts of one length share a run, up to this many tokens.
-const BATCH_TOKENS: usize = 128;
+/// A longer text keeps the threads busy by itself.
+const PACKED_TOKENS: usize = 256;
+
+/// What tokenising holds for each token of the context.
+const TOKENISING_BYTES: u64 = 1 << 10;
 
 /// Where neither a file nor the graph has a limit, and the most that is looked for in a graph.
 const USUAL_TOKENS: usize = 512;
 const MOST_TOKENS: usize = 1 << 20;
-
-/// The output of a batch that is large enough to be split.
-const PROBE_VALUES: usize = 1 << 19;
 
 /// The plans that a tight budget keeps room for. Texts go in order of length.
 const PLANS: usize = 2;
@@ -52,6 +55,27 @@ impl Answer {
     }
 }
 
+/// A text as a model will read it, and what is to be made of its output.
+pub struct Reading {
+    pub(super) tokens: Tokens,
+    /// The first tokens, which pooling leaves out.
+    pub(super) skipped: usize,
+    /// Whether an embedding keeps its length, and a score is its logit.
+    pub is_raw: bool,
+}
+
+impl Reading {
+    /// The number of its tokens.
+    pub fn tokens(&self) -> usize {
+        self.tokens.ids.len()
+    }
+
+    /// Whether the text lost its end.
+    pub fn is_cut(&self) -> bool {
+        self.tokens.is_cut
+    }
+}
+
 pub(super) struct TextModel {
     session: Session,
     pub(super) tokenizer: Tokenizer,
@@ -60,19 +84,21 @@ pub(super) struct TextModel {
     pub(super) output: String,
     /// The output's shape for one text of two tokens.
     pub(super) shape: Vec<usize>,
-    takes_rows: bool,
+    dtype: DType,
+    /// The token that a row is filled up with.
+    padding: u32,
+    /// Until the model or the budget turns out not to allow it.
+    packs: AtomicBool,
 }
 
-/// The type of an input for `[rows, tokens]`. A decoder's past is empty.
-fn info(spec: &TensorSpec, [rows, tokens]: [usize; 2]) -> Result<TensorInfo, Error> {
-    let fixed = |axis| {
-        if let Some(&Dim::Fixed(len)) = spec.dims().and_then(|it| it.get(axis)) { len } else { 1 }
-    };
-    let is_past = spec.name().as_str().starts_with("past");
-    Ok(TensorInfo::new(
-        spec.dtype(),
-        if is_past { vec![rows, fixed(1), 0, fixed(3)] } else { vec![rows, tokens] },
-    )?)
+/// The most tokens that a model takes, if its files say.
+pub(crate) fn stated_limit(config: &Config) -> Result<Option<usize>, TaskError> {
+    // A tokenizer with no limit states a huge one.
+    let stated = config.get::<f64>(&["/model_max_length"])?.map(|it| it as usize);
+    let places: Option<usize> = config.get(&["/max_position_embeddings", "/n_positions"])?;
+    // RoBERTa's kind keeps two positions for itself.
+    let places = places.map(|it| if it % 8 == 2 { it - 2 } else { it }.min(MOST_TOKENS));
+    Ok(stated.into_iter().filter(|&it| it <= MOST_TOKENS).chain(places).min())
 }
 
 impl TextModel {
@@ -103,15 +129,21 @@ impl TextModel {
         let (tokenizer, session) = loader.both(|| Tokenizer::open(&tokenizer), open);
         let (mut session, mut tokenizer) = (session?, tokenizer?);
         tokenizer.spell_no_specials();
-        let known = ["input_ids", "attention_mask", "token_type_ids", "position_ids"];
         let mut names = session.inputs().iter().map(|spec| spec.name().as_str());
-        if let Some(name) = names.find(|name| !known.contains(name) && !name.starts_with("past")) {
+        if let Some(name) = names.find(|name| !padded::is_known(name)) {
             return Err(
                 folder.unsuited(task, format!("its input `{name}` is not one of a model of text"))
             );
         }
         loader.beside.into_iter().for_each(|bytes| session.count_beside(bytes));
-        session.lend(tokenizer.bytes[0], PLANS);
+        let loading = tokenizer.bytes[1] + loader.beside.unwrap_or(0);
+        if let Some(limit) = loader.limit().filter(|&limit| limit < loading) {
+            return Err(TaskError::Budget { needed: loading, limit });
+        }
+        // Requests come in no order of length.
+        let plans = loader.neighbours.is_none().then_some(PLANS);
+        session.lend(tokenizer.bytes[0], plans);
+        let has_mask = session.inputs().iter().any(|spec| spec.name().as_str() == MASK);
         let output = session.outputs().first().map(ToString::to_string).unwrap_or_default();
         let mut own = Self {
             session,
@@ -120,7 +152,9 @@ impl TextModel {
             most_tokens: 0,
             output,
             shape: Vec::new(),
-            takes_rows: false,
+            dtype: DType::F32,
+            padding: config.get(&["/pad_token_id"]).ok().flatten().unwrap_or(0),
+            packs: has_mask.into(),
         };
         let model_limit = own.limit(config)?;
         let trained: Option<usize> = config.get(&["/max_seq_length"])?;
@@ -137,15 +171,12 @@ impl TextModel {
             });
         }
         if loader.limit().is_some() {
+            let tokenising = own.most_tokens as u64 * TOKENISING_BYTES;
+            own.session.lend(own.tokenizer.bytes[0] + tokenising, plans);
             own.session.explain(own.shapes([1, own.most_tokens])?)?;
         }
-        own.shape = own.output_shape([1, 2])?;
-        // Dynamic quantisation takes its scale from all the rows. Only rows that the planner would run
-        // apart are known not to mix.
-        let rows = PROBE_VALUES / own.shape.iter().product::<usize>().max(8);
-        let plan = own.shapes([rows.max(2), 2]).and_then(|shapes| own.session.prepare(shapes));
-        own.takes_rows =
-            plan.is_ok_and(|it| it.micro_batches > 1 && it.joins.is_empty() && !it.serialized);
+        let info = own.output_info([1, 2])?;
+        (own.dtype, own.shape) = (info.dtype(), info.shape().into());
         Ok(own)
     }
 
@@ -153,30 +184,22 @@ impl TextModel {
         self.session
             .inputs()
             .iter()
-            .map(|spec| Ok((spec.name().as_str(), info(spec, sizes)?)))
+            .map(|spec| Ok((spec.name().as_str(), padded::info(spec, sizes)?)))
             .collect()
     }
 
-    fn output_shape(&self, sizes: [usize; 2]) -> Result<Vec<usize>, Error> {
+    fn output_info(&self, sizes: [usize; 2]) -> Result<TensorInfo, Error> {
         let infos = self.session.output_infos(self.shapes(sizes)?)?;
-        Ok(infos.first().map(|info| info.shape().to_vec()).unwrap_or_default())
+        Ok(infos.into_iter().next().unwrap_or(TensorInfo::scalar(DType::F32)))
     }
 
     /// The most tokens that the model takes, as its files or else its graph have it.
     fn limit(&self, config: &Config) -> Result<usize, TaskError> {
-        // A tokenizer with no limit states a huge one.
-        let stated = config
-            .get::<f64>(&["/model_max_length"])?
-            .map(|it| it as usize)
-            .filter(|&it| it <= MOST_TOKENS);
-        let places: Option<usize> = config.get(&["/max_position_embeddings", "/n_positions"])?;
-        // RoBERTa's kind keeps two positions for itself.
-        let places = places.map(|it| if it % 8 == 2 { it - 2 } else { it }.min(MOST_TOKENS));
-        if let Some(limit) = stated.into_iter().chain(places).min() {
+        if let Some(limit) = stated_limit(config)? {
             return Ok(limit);
         }
         let takes = |tokens| {
-            self.output_shape([1, tokens]).err().is_none_or(|it| it.kind() == ErrorKind::Memory)
+            self.output_info([1, tokens]).err().is_none_or(|it| it.kind() == ErrorKind::Memory)
         };
         let limits = (3..14).map(|power| 1 << power);
         Ok(limits
@@ -194,55 +217,61 @@ impl TextModel {
     /// Runs each of `texts`. `reduce` makes an answer's values of its part of the output.
     pub(super) fn run(
         &self,
-        texts: &[Tokens],
-        reduce: impl Fn(Vec<f32>) -> Vec<f32>,
+        texts: &[Reading],
+        reduce: impl Fn(&Reading, Vec<f32>) -> Vec<f32> + Sync,
     ) -> Result<Vec<Answer>, TaskError> {
-        let blank =
-            |it: &Tokens| Answer { values: Vec::new(), tokens: it.ids.len(), is_cut: it.is_cut };
-        let (mut answers, mut order) =
-            (Vec::from_iter(texts.iter().map(blank)), Vec::from_iter(0..texts.len()));
-        order.sort_by_key(|&at| texts[at].ids.len());
-        for mut group in order.chunk_by(|&a, &b| texts[a].ids.len() == texts[b].ids.len()) {
-            let tokens = texts[group[0]].ids.len();
-            let most = if self.takes_rows { BATCH_TOKENS / tokens.max(1) } else { 1 };
-            // Whole batches or single rows, so that a length needs two programs at most.
-            while let Some(rows) = group
-                .split_off(..if group.len() >= most { most.max(1) } else { 1 })
-                .filter(|_| tokens > 0)
-            {
-                let output = self.run_rows(&Vec::from_iter(rows.iter().map(|&at| &texts[at])))?;
-                let each = (output.len() / rows.len()).max(1);
-                for (&at, own) in rows.iter().zip(output.chunks(each)) {
-                    answers[at].values = reduce(own.to_vec());
+        let found = Vec::from_iter(texts.iter().map(|_| OnceLock::new()));
+        let run = |rows: &[usize], len: usize| {
+            let take =
+                |row: usize, output| _ = found[rows[row]].set(reduce(&texts[rows[row]], output));
+            self.run_rows(&Vec::from_iter(rows.iter().map(|&at| &texts[at].tokens)), len, &take)
+        };
+        let len = self.most_tokens.min(PACKED_TOKENS);
+        let mut order = Vec::from_iter((0..texts.len()).filter(|&at| texts[at].tokens() > 0));
+        let short = Vec::from_iter(order.iter().copied().filter(|&at| texts[at].tokens() <= len));
+        if short.len() > 1 && self.packs.load(Relaxed) {
+            // Dynamic quantisation is refused, since it takes its scale from all the rows.
+            match run(&short, len) {
+                Err(error)
+                    if matches!(error, Error::Padding(_)) || error.kind() == ErrorKind::Memory =>
+                {
+                    tracing::debug!(%error, "running each text by itself");
+                    self.packs.store(false, Relaxed);
                 }
+                outcome => outcome?,
             }
         }
-        // A text with no token at all has an answer of zeros.
-        let nothing = || reduce(vec![0.0; self.shape.last().copied().unwrap_or(0)]);
-        answers.iter_mut().filter(|it| it.tokens == 0).for_each(|it| it.values = nothing());
-        match answers.iter().all(|it| it.values.iter().all(|value| value.is_finite())) {
-            true => Ok(answers),
-            false => Err(TaskError::NotANumber),
-        }
+        order.retain(|&at| found[at].get().is_none());
+        order.sort_by_key(|&at| texts[at].tokens());
+        order.into_iter().try_for_each(|at| run(&[at], texts[at].tokens()))?;
+        let answer = |(text, values): (&Reading, OnceLock<Vec<f32>>)| {
+            // A text with no token at all has an answer of zeros.
+            let nothing = || reduce(text, vec![0.0; self.shape.last().copied().unwrap_or(0)]);
+            let values = values.into_inner().unwrap_or_else(nothing);
+            let is_sound = values.iter().all(|value| value.is_finite());
+            let answer = Answer { values, tokens: text.tokens(), is_cut: text.is_cut() };
+            is_sound.then_some(answer).ok_or(TaskError::NotANumber)
+        };
+        texts.iter().zip(found).map(answer).collect()
     }
 
-    fn run_rows(&self, rows: &[&Tokens]) -> Result<Vec<f32>, Error> {
-        let tokens = rows[0].ids.len();
-        let input = |(name, info)| {
-            let number = |at: usize| match name {
-                "input_ids" => rows[at / tokens].ids[at % tokens].into(),
-                "token_type_ids" => rows[at / tokens].types[at % tokens].into(),
-                "position_ids" => (at % tokens) as i128,
-                _ => 1,
-            };
-            Ok((name, Tensor::from_fn(info, |at| Scalar::Int(number(at)))?))
-        };
-        let inputs = self.shapes([rows.len(), tokens])?.into_iter().map(input);
-        let outputs = self.session.run(inputs.collect::<Result<Vec<_>, Error>>()?)?;
-        let output = outputs.get(&self.output)?;
-        Ok(output.as_slice().map_or_else(
-            |_| output.scalars().map(|it| it.to_f64() as f32).collect(),
-            <[f32]>::to_vec,
-        ))
+    /// Runs `rows`, padded to `len`, and gives each one's own output to `take`.
+    fn run_rows(
+        &self,
+        rows: &[&Tokens],
+        len: usize,
+        take: &(dyn Fn(usize, Vec<f32>) + Sync),
+    ) -> Result<(), Error> {
+        let column = |spec| Column { spec, rows, len, padding: self.padding };
+        let columns = Vec::from_iter(self.session.inputs().iter().map(column));
+        let inputs =
+            columns.iter().map(|it| Ok((it.spec.name(), Input::from_source(it.info()?, it))));
+        let request = self.session.request(inputs.collect::<Result<Vec<_>, Error>>()?);
+        let width = self.shape.last().copied().unwrap_or(1);
+        let elements = |tokens: usize| if self.shape.len() > 2 { tokens * width } else { width };
+        let lens = rows.iter().map(|row| elements(row.ids.len())).collect();
+        let collector = Collector::new(self.dtype, elements(len), lens, take);
+        let request = request.padding_mask(if rows.len() > 1 { MASK } else { "" });
+        request.output_sink(&self.output, &collector).run().map(drop)
     }
 }

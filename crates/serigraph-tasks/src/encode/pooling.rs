@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 use serigraph::core::Scalar;
+use serigraph::onnx::internal::Pooling as InGraph;
 use serigraph::{Source, Tensor};
 use serigraph_io::files::read_named;
 
@@ -40,7 +41,7 @@ enum Layer {
     Normalize,
 }
 
-pub(super) struct Pooling {
+pub(crate) struct Pooling {
     modes: Vec<Mode>,
     pub(super) includes_prompt: bool,
     layers: Vec<Layer>,
@@ -48,7 +49,7 @@ pub(super) struct Pooling {
 
 impl Pooling {
     /// That of the folder's `modules.json`, or else the normalised mean.
-    pub(super) fn of(folder: &Folder) -> Result<Self, TaskError> {
+    pub(crate) fn of(folder: &Folder) -> Result<Self, TaskError> {
         #[derive(Deserialize)]
         struct Module {
             path: String,
@@ -81,6 +82,19 @@ impl Pooling {
             }
         }
         Ok(own)
+    }
+
+    /// The same pooling within a graph, if it is one that can train.
+    pub(crate) fn in_graph(&self) -> Option<InGraph> {
+        let is_plain = self.layers.iter().all(|layer| matches!(layer, Layer::Normalize));
+        match self.modes[..] {
+            _ if !is_plain => None,
+            // Cosines do not depend on the length.
+            [Mode::Mean | Mode::MeanSqrtLenTokens] => Some(InGraph::Mean),
+            [Mode::Cls] => Some(InGraph::First),
+            [Mode::Lasttoken] => Some(InGraph::Last),
+            _ => None,
+        }
     }
 
     fn read_modes(&mut self, folder: &Folder, name: &str) -> Result<(), TaskError> {
@@ -133,7 +147,8 @@ impl Pooling {
         Ok(width)
     }
 
-    /// The embedding of `vectors` of this `width`, of which the first `skipped` are the prompt's.
+    /// The embedding of `vectors` of this `width`, of which the first `skipped` are the prompt's. It is
+    /// yet to be [finished](Self::finish).
     pub(super) fn apply(&self, vectors: &[f32], width: usize, skipped: usize) -> Vec<f32> {
         let (count, mut all) = (vectors.len() / width, Vec::new());
         let first = skipped.min(count - 1);
@@ -157,10 +172,11 @@ impl Pooling {
             }
             all.extend(own);
         }
-        self.layers.iter().fold(all, |x, layer| layer.apply(x))
+        let last = usize::from(matches!(self.layers.last(), Some(Layer::Normalize)));
+        self.layers[..self.layers.len() - last].iter().fold(all, |x, layer| layer.apply(x))
     }
 
-    /// Finishes an embedding that the model has pooled itself.
+    /// Normalises an embedding, if that is the last thing done to it.
     pub(super) fn finish(&self, embedding: Vec<f32>) -> Vec<f32> {
         let last = self.layers.last().filter(|it| matches!(it, Layer::Normalize));
         last.into_iter().fold(embedding, |x, layer| layer.apply(x))

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use super::Answer;
-use super::model::{FILES, TextModel};
+use super::model::{Answer, FILES, Reading, TextModel};
 use crate::folder::{Config, Folder};
 use crate::logits::log_sum_exp;
 use crate::{Loader, TaskError};
@@ -64,13 +63,18 @@ impl Scorer {
         query: Option<&str>,
         texts: &[impl AsRef<str>],
     ) -> Result<Vec<Answer>, TaskError> {
-        let TextModel { tokenizer, most_tokens, .. } = &self.model;
-        let tokens = |text: &str| {
-            tokenizer.encode_cut(query.unwrap_or(text), query.map(|_| text), *most_tokens)
-        };
-        let texts =
-            texts.iter().map(|text| tokens(text.as_ref())).collect::<Result<Vec<_>, _>>()?;
-        self.model.run(&texts, self.activation)
+        let read = |text: &str| self.read(query.unwrap_or(text), query.map(|_| text));
+        self.answer(&texts.iter().map(|text| read(text.as_ref())).collect::<Result<Vec<_>, _>>()?)
+    }
+
+    fn read(&self, first: &str, second: Option<&str>) -> Result<Reading, TaskError> {
+        let tokens = self.model.tokenizer.encode_cut(first, second, self.model.most_tokens)?;
+        Ok(Reading { tokens, skipped: 0, is_raw: false })
+    }
+
+    fn answer(&self, texts: &[Reading]) -> Result<Vec<Answer>, TaskError> {
+        self.model
+            .run(texts, |text, logits| if text.is_raw { logits } else { (self.activation)(logits) })
     }
 }
 
@@ -91,15 +95,21 @@ pub struct Classifier {
 #[derive(Debug)]
 pub struct Reranker(Scorer);
 
+/// The names of a classifier's `count` labels.
+pub(crate) fn labels(config: &Config, count: usize) -> Result<Vec<String>, TaskError> {
+    let mut names: BTreeMap<String, String> = config.get(&["/id2label"])?.unwrap_or_default();
+    Ok((0..count)
+        .map(|at| names.remove(&at.to_string()).unwrap_or(format!("LABEL_{at}")))
+        .collect())
+}
+
 impl Loader {
     /// The same as [`Classifier::open`].
     pub fn classifier(&self, folder: impl AsRef<Path>) -> Result<Classifier, TaskError> {
         let folder = self.folder(folder.as_ref())?;
         let config = folder.config(&FILES)?;
         let scorer = Scorer::open(self, &folder, &config, "classify")?;
-        let mut names: BTreeMap<String, String> = config.get(&["/id2label"])?.unwrap_or_default();
-        let label = |at: usize| names.remove(&at.to_string()).unwrap_or(format!("LABEL_{at}"));
-        Ok(Classifier { labels: (0..scorer.model.shape[1]).map(label).collect(), scorer })
+        Ok(Classifier { labels: labels(&config, scorer.model.shape[1])?, scorer })
     }
 
     /// The same as [`Reranker::open`].
@@ -135,6 +145,25 @@ impl Classifier {
     /// The scores of each of `texts`. They are chances, unless the model predicts a number.
     pub fn classify(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Answer>, TaskError> {
         self.scorer.run(None, texts)
+    }
+
+    /// The same, for a model of pairs of texts.
+    pub fn classify_pairs(&self, pairs: &[[impl AsRef<str>; 2]]) -> Result<Vec<Answer>, TaskError> {
+        let pairs =
+            pairs.iter().map(|[first, second]| self.read(first.as_ref(), Some(second.as_ref())));
+        self.answer(&pairs.collect::<Result<Vec<_>, _>>()?)
+    }
+
+    /// Tokenises one text, or a pair.
+    #[doc(hidden)]
+    pub fn read(&self, first: &str, second: Option<&str>) -> Result<Reading, TaskError> {
+        self.scorer.read(first, second)
+    }
+
+    /// Scores what it has [read](Self::read).
+    #[doc(hidden)]
+    pub fn answer(&self, texts: &[Reading]) -> Result<Vec<Answer>, TaskError> {
+        self.scorer.answer(texts)
     }
 }
 

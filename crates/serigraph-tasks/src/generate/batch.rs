@@ -9,6 +9,9 @@ use crate::TaskError;
 use crate::encoder::Source;
 use crate::stepper::{CHUNKS, SLOTS, Stepper};
 
+/// The tokens that a sequence generates before it makes way for one that waits.
+const TURN: usize = 64;
+
 /// What a slot holds, which outlasts its sequence.
 #[derive(Clone, Default)]
 struct Held {
@@ -21,7 +24,7 @@ struct Held {
 
 pub(super) struct Batch {
     pub(super) stepper: Stepper,
-    /// The oldest first. Those that have a slot come before those that wait for one.
+    /// Those that have a slot come before those that wait for one.
     pub(super) sequences: Vec<Sequence>,
     slots: [Held; SLOTS],
     patience: Patience,
@@ -117,9 +120,25 @@ impl Batch {
         Ok(())
     }
 
+    /// If a sequence waits, sends one that has had its turn to the back. Its tokens will be read again,
+    /// so a long one has a longer turn.
+    fn make_way(&mut self) -> bool {
+        let is_due = |it: &Sequence| it.slot.is_some() && it.turn >= TURN.max(it.tokens.len() / 4);
+        let is_awaited = self.sequences.last().is_some_and(|it| it.slot.is_none());
+        let Some(at) = self.sequences.iter().position(is_due).filter(|_| is_awaited) else {
+            return false;
+        };
+        (self.sequences[at].slot, self.sequences[at].turn) = (None, 0);
+        self.sequences[at..].rotate_left(1);
+        true
+    }
+
     /// Reads a part of one prompt, and adds at least a token to each sequence that has none left to read.
     pub(super) fn step(&mut self, rules: &Rules<'_>) -> Result<(), TaskError> {
         self.admit()?;
+        if self.make_way() {
+            self.admit()?;
+        }
         // The youngest waits, and is read again later.
         while !self.reserve(0) {
             let youngest = self.sequences.iter_mut().skip(1).filter(|it| it.slot.is_some()).last();

@@ -144,7 +144,7 @@ impl Generator {
     pub fn tokenize(&mut self, prompt: impl Into<Prompt>) -> Result<Vec<u32>, TaskError> {
         let prompt = prompt.into();
         let bytes = match &prompt {
-            Prompt::Text(text) | Prompt::Raw(text) => text.len(),
+            Prompt::Text(text) | Prompt::Plain(text) | Prompt::Raw(text) => text.len(),
             Prompt::Chat(messages) => messages.iter().map(|it| it.content.len()).sum(),
             Prompt::Tokens(tokens) => tokens.len(),
         };
@@ -159,11 +159,11 @@ impl Generator {
                 self.check_length(self.tokenizer.excess(&text, true, most)?)?;
                 return self.tokenizer.encode_raw(&text, true);
             }
-            Prompt::Text(text) if !self.can_chat() => {
+            Prompt::Text(text) if self.can_chat() => vec![Message::new("user", text)],
+            Prompt::Text(text) | Prompt::Plain(text) => {
                 self.check_length(self.tokenizer.excess(&text, true, most)?)?;
                 return self.tokenizer.encode_text(&text, true);
             }
-            Prompt::Text(text) => vec![Message::new("user", text)],
             Prompt::Chat(messages) => messages,
         };
         let mut escapes = Escapes::default();
@@ -171,9 +171,14 @@ impl Generator {
             [&it.role, &it.content].map(|text| self.tokenizer.escape(text, &mut escapes))
         };
         let messages = Vec::from_iter(messages.iter().map(escape));
-        let text = self.template.as_ref().ok_or(TaskError::NoTemplate)?.render(&messages)?;
+        let text = self.template.as_ref().ok_or(TaskError::NoTemplate)?.render(&messages, true)?;
         self.check_length(self.tokenizer.excess(&text, false, most)?)?;
         self.tokenizer.encode_escaped(&text, &escapes)
+    }
+
+    /// The text of `tokens`, without the special ones.
+    pub fn text_of(&self, tokens: &[u32]) -> Result<String, TaskError> {
+        self.tokenizer.decode(tokens)
     }
 
     /// The most tokens of a prompt.
@@ -208,7 +213,7 @@ impl Generator {
         }
     }
 
-    /// Adds a sequence to those that [`step`](Self::step) takes further. Eight advance at once, and the rest wait.
+    /// Adds a sequence to those that [`step`](Self::step) takes further. Eight advance at once, and any more take turns.
     pub fn start(
         &mut self,
         prompt: impl Into<Prompt>,

@@ -29,6 +29,8 @@ pub enum Prompt {
     Text(String),
     /// A conversation, for the chat template.
     Chat(Vec<Message>),
+    /// Text to continue, without the template.
+    Plain(String),
     /// Text to continue, without the template. Only here can text spell a special token.
     Raw(String),
     /// Tokens, as they are.

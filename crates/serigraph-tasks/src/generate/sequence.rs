@@ -20,6 +20,8 @@ pub(super) struct Sequence {
     pub(super) source: Vec<u32>,
     pub(super) settings: GenerationSettings,
     pub(super) slot: Option<usize>,
+    /// The tokens that it has generated since it last made way.
+    pub(super) turn: usize,
     pub(super) guesser: Guesser,
     /// Its own, if it has a seed and so must not depend on what came before.
     pub(super) patience: Option<Patience>,
@@ -56,6 +58,7 @@ impl Sequence {
             source,
             settings: settings.clone(),
             slot: None,
+            turn: 0,
             guesser: Guesser::default(),
             patience: settings.seed.map(|_| Patience::default()),
             cached: 0,
@@ -88,6 +91,7 @@ impl Sequence {
             self.first_token = self.start.elapsed();
         }
         self.tokens.push(token);
+        self.turn += 1;
         let is_end = !settings.ignore_eos && rules.ends.contains(&token);
         if !is_end {
             self.stream.push(token, rules.tokenizer)?;

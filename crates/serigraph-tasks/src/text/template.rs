@@ -58,8 +58,8 @@ impl Template {
         })
     }
 
-    /// The text that asks for an answer to `messages`, each a role and its content.
-    pub(crate) fn render(&self, messages: &[[String; 2]]) -> Result<String, TaskError> {
+    /// The text of `messages`, each a role and its content. If it `asks`, it goes on to open an answer.
+    pub(crate) fn render(&self, messages: &[[String; 2]], asks: bool) -> Result<String, TaskError> {
         let render = || {
             let mut environment = Environment::new();
             environment
@@ -79,7 +79,7 @@ impl Template {
             );
             context.extend([
                 ("messages", Value::from(Vec::from_iter(messages.iter().map(message)))),
-                ("add_generation_prompt", Value::from(true)),
+                ("add_generation_prompt", Value::from(asks)),
                 ("tools", Value::from(())),
             ]);
             let bytes = messages.iter().flatten().map(String::len).sum();

@@ -1,5 +1,6 @@
 //! A folder's tokenizer, which tells a user's text from the special tokens around it.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::path::Path;
 
@@ -214,13 +215,18 @@ impl Tokenizer {
         second: Option<&str>,
         most: usize,
     ) -> Result<Tokens, TaskError> {
+        let lacks_end = Cell::new(false);
         let encode = |text: &str| {
             // Only as much of a long text is tokenised as is needed.
             let mut end = PIECE_BYTES.max(8 * most);
             loop {
                 let part = &text[..text.floor_char_boundary(end)];
                 let ids = self.spelt_out(part, &self.inner.encode(part, false).map_err(failed)?);
-                if part.len() == text.len() || ids.len() > most + most / 4 {
+                if part.len() == text.len()
+                    || ids.len() > most + most / 4
+                    || end >= 32 * most.max(1024)
+                {
+                    lacks_end.set(lacks_end.get() || part.len() < text.len());
                     return Ok::<_, TaskError>(ids);
                 }
                 end *= 2;
@@ -245,7 +251,11 @@ impl Tokenizer {
             .post_process(encoding(first, 0), second.map(|it| encoding(it, 1)), true)
             .map_err(failed)?;
         let types = all.get_type_ids().iter().map(|&kind| kind as u8).collect();
-        Ok(Tokens { ids: all.get_ids().into(), types, is_cut: lens[0] + lens[1] > room })
+        Ok(Tokens {
+            ids: all.get_ids().into(),
+            types,
+            is_cut: lacks_end.get() || lens[0] + lens[1] > room,
+        })
     }
 
     /// How many `tokens` there are before a special one that closes them.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
+use std::io::Cursor;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +12,7 @@ use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
 use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error as SoundError;
 use symphonia::core::formats::{FormatReader, TrackType};
-use symphonia::core::io::{MediaSourceStream, ReadBytes, SeekBuffered};
+use symphonia::core::io::{MediaSource, MediaSourceStream, ReadBytes, SeekBuffered};
 
 use crate::TaskError;
 
@@ -83,9 +84,18 @@ fn skip_tags(stream: &mut MediaSourceStream<'_>) -> std::io::Result<()> {
 impl<'a> Audio<'a> {
     /// A WAV, FLAC, MP3 or Ogg Vorbis file, whatever its name.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, TaskError> {
-        let (path, refuse) = (path.as_ref(), |error| refusal(path.as_ref(), error));
-        let file = File::open(path).map_err(TaskError::reading(path))?;
-        let mut stream = MediaSourceStream::new(Box::new(file), Default::default());
+        let path = path.as_ref();
+        Self::decode(path, Box::new(File::open(path).map_err(TaskError::reading(path))?))
+    }
+
+    /// The `bytes` of such a file.
+    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self, TaskError> {
+        Self::decode(Path::new("the sound"), Box::new(Cursor::new(bytes)))
+    }
+
+    fn decode(path: &Path, source: Box<dyn MediaSource>) -> Result<Self, TaskError> {
+        let refuse = |error| refusal(path, error);
+        let mut stream = MediaSourceStream::new(source, Default::default());
         skip_tags(&mut stream).map_err(|error| refuse(error.into()))?;
         let format = symphonia::default::get_probe().probe(
             &Default::default(),

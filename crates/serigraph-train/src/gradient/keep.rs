@@ -8,6 +8,7 @@ use serigraph_options::RecomputationType;
 
 use super::flow::activations;
 use super::sweep::Swept;
+use crate::vocabulary::LOGITS;
 
 /// How the backward pass gets a forward value of its own stage.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +19,7 @@ pub(super) enum Retention {
     Held,
     /// It computes it in each phase that reads it.
     Recomputed,
-    /// The same, also from another stage, since it is a view or the batch does not feed it.
+    /// The same, also from another stage, since it is a view, a part of the logits, or not fed by the batch.
     Rebuilt,
 }
 
@@ -38,6 +39,7 @@ pub(super) fn choose(swept: &Swept, recomputation: RecomputationType) -> Keeping
     let is_activation = activations(&swept.graph);
     let retention = |node: &Node| match node.op() {
         Op::Input { .. } => Retention::Kept,
+        _ if &*node.origin().name == LOGITS => Retention::Rebuilt,
         op if op.is_view() || !is_activation[node.result().index()] => Retention::Rebuilt,
         _ => Retention::Kept,
     };

@@ -22,6 +22,7 @@ use serigraph_runtime::executor::Member;
 use serigraph_runtime::flow::Flow;
 use serigraph_runtime::input::{Inputs, ReadInput, arrange, missing};
 use serigraph_runtime::outputs::Spares;
+use serigraph_runtime::packing::Padded;
 use serigraph_runtime::plans::{Binding, Compilations};
 use serigraph_runtime::run::{Run, RunInputs, RunOptions};
 use serigraph_runtime::segments::{self, Started};
@@ -106,11 +107,12 @@ impl Session {
         Decoder { binding: self.binding(), compilations, spares, findings }
     }
 
-    /// Gives its owner `bytes` of the budget, and keeps no more than so many `plans` in a tight one.
+    /// Gives its owner `bytes` of the budget, and keeps no more than any stated number of `plans` in a
+    /// tight one.
     #[doc(hidden)]
-    pub fn lend(&mut self, bytes: u64, plans: usize) {
+    pub fn lend(&mut self, bytes: u64, plans: Option<usize>) {
         let budget = &mut self.config.budget;
-        (budget.lent, budget.plans) = (bytes, budget.is_tight().then_some(plans));
+        (budget.lent, budget.plans) = (bytes, plans.filter(|_| budget.is_tight()));
         self.compilations.forget_plans(self.binding());
     }
 
@@ -237,7 +239,7 @@ impl Session {
         let mut of_batch = flow.one_batch(&self.model, given)?;
         let (batches, offsets) = (flow.batches(), self.random.take(flow.batches()));
         let values = given.values.iter().map(Input::borrowed).collect();
-        let mut inputs = Inputs { values, further: given.further.clone() };
+        let mut inputs = Inputs { values, further: given.further.clone(), packed: None };
         for offsets in &offsets {
             match &mut of_batch {
                 None => offsets.add_to_batch(&mut inputs, batches)?,
@@ -248,6 +250,10 @@ impl Session {
             }
         }
         let of_batch = of_batch.as_ref().unwrap_or(&inputs);
+        let mask = request.padding_mask.unwrap_or(self.options().padding_mask());
+        if let Some(padded) = Padded::new(mask, of_batch, self.binding())? {
+            return padded.run(&self.compilations, &self.spares, request);
+        }
         if let Some(outputs) = self.decoder().try_run(of_batch, &request)? {
             return Ok(outputs);
         }

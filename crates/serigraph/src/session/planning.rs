@@ -4,15 +4,20 @@ use std::io::Write;
 use std::path::Path;
 
 use serigraph_core::TensorInfo;
+use serigraph_graph::Graph;
+use serigraph_graph::passes::same_results;
+use serigraph_onnx::Given;
 use serigraph_report::Report;
 use serigraph_runtime::cancel::Cancel;
 use serigraph_runtime::flow::Flow;
 use serigraph_runtime::input::Inputs;
+use serigraph_runtime::packing::Padded;
 use serigraph_runtime::plans::{Planned, Reserved, SegmentQuery};
 use serigraph_runtime::run::RunOptions;
 use serigraph_runtime::segments::{Assuming, Outline, Started, Survey, start, survey};
 use serigraph_runtime::store::executable::Export;
 use serigraph_runtime::{Error, Input, Plan};
+use serigraph_sharding::BatchSplit;
 
 use super::{Session, largest};
 
@@ -33,11 +38,30 @@ impl Session {
         self.declare_bounds(
             largest.into_iter().filter(|(name, _)| !axes.contains(name)).collect(),
         )?;
-        let inputs = self.with_random(Inputs { values, further: Vec::new() })?;
+        let inputs = self.with_random(Inputs { values, ..Inputs::default() })?;
         self.plan_each(&inputs, |graph, beside, _| {
             Planned::new(graph, self.model.weights(), &self.config, beside, &()).map(drop)
         })
         .map(drop)
+    }
+
+    fn padded<'a>(&'a self, inputs: &'a Inputs<'a>) -> Result<Option<Padded<'a>>, Error> {
+        Padded::new(self.options().padding_mask(), inputs, self.binding())
+    }
+
+    /// As the runtime's [`survey`], but of the first window's bins where padding is skipped.
+    fn survey(
+        &self,
+        inputs: &Inputs<'_>,
+        assuming: Assuming<'_>,
+        visit: &mut dyn FnMut(&SegmentQuery<'_>) -> Result<Outline, Error>,
+    ) -> Result<Survey, Error> {
+        let Some(padded) = self.padded(inputs)? else {
+            return survey(self.binding(), inputs, assuming, visit);
+        };
+        let found = survey(self.binding(), &padded.outline()?, assuming, visit)?;
+        let output_infos = found.output_infos.map(|it| padded.output_infos(&it)).transpose()?;
+        Ok(Survey { output_infos, ..found })
     }
 
     /// Imports each segment, with the sizes that are declared or assumed, and hands it to `plan`, with
@@ -45,9 +69,9 @@ impl Session {
     fn plan_each(
         &self,
         inputs: &Inputs<'_>,
-        mut plan: impl FnMut(&serigraph_graph::Graph, Reserved, bool) -> Result<(), Error>,
+        mut plan: impl FnMut(&Graph, Reserved, bool) -> Result<(), Error>,
     ) -> Result<Survey, Error> {
-        survey(self.binding(), inputs, Assuming::Bounds(&self.bounds), &mut |wanted| {
+        self.survey(inputs, Assuming::Bounds(&self.bounds), &mut |wanted| {
             let segment = wanted.import(&self.model, &self.config)?;
             let (graph, beside) =
                 (&segment.imported.graph, Reserved::new(self.executor.others(), wanted, &segment));
@@ -66,7 +90,7 @@ impl Session {
     ) -> Result<(Plan, Option<Vec<TensorInfo>>), Error> {
         let mut largest: Option<Plan> = None;
         let Survey { output_infos, segments } =
-            survey(self.binding(), inputs, assuming, &mut |wanted: &SegmentQuery<'_>| {
+            self.survey(inputs, assuming, &mut |wanted: &SegmentQuery<'_>| {
                 let compiled =
                     self.compilations.get(wanted, self.binding(), None, &Cancel::default())?;
                 let is_smaller = |plan: &Plan| plan.peak_bytes < compiled.plan.peak_bytes;
@@ -114,6 +138,30 @@ impl Session {
             Started::Admitted(admitted) => admitted.plan.output_infos.clone(),
             Started::Ended(outputs) => outputs.iter().map(|(_, it)| it.info().clone()).collect(),
         })
+    }
+
+    /// Whether a run of the inputs `joined` gives each part of its rows what a run of that `part` would.
+    #[doc(hidden)]
+    pub fn can_join(&self, part: &[TensorInfo], joined: &[TensorInfo]) -> bool {
+        let graph = |infos: &[TensorInfo]| {
+            let given = Vec::from_iter(infos.iter().cloned().map(Given::Shape));
+            let graph = self.model.import(&given).ok()?.graph.simplified().ok()?;
+            Some((graph, *infos.first()?.shape().first()?))
+        };
+        let is_same = || {
+            let ((small, rows), (large, all)) = (graph(part)?, graph(joined)?);
+            let proof = BatchSplit::prove(&large, all, |_| Some(0)).ok()?;
+            let shard = proof.shard_graph(rows).ok()?.simplified().ok()?;
+            let has_rows = |graph: &Graph, rows: usize| {
+                graph.outputs().iter().all(|it| graph.shape(it.value).first() == Some(&rows))
+            };
+            Some(has_rows(&large, all) && has_rows(&small, rows) && same_results(&shard, &small))
+        };
+        let options = self.options();
+        options.row_axes().is_empty()
+            && options.batches_per_step() == 1
+            && self.model.random_inputs().is_empty()
+            && is_same() == Some(true)
     }
 
     /// Tells in detail how `inputs` would run, and why. It packs no weight and loads no program. A

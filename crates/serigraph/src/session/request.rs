@@ -74,6 +74,13 @@ impl<'a> Request<'a> {
         self
     }
 
+    /// As `paddingMask`, for this run alone.
+    #[doc(hidden)]
+    pub fn padding_mask(mut self, name: &'a str) -> Self {
+        self.options.padding_mask = Some(name);
+        self
+    }
+
     /// Times each step, and adds the run to `profile`.
     pub fn profile(mut self, profile: &'a mut Profile) -> Self {
         self.options.profile = Some(profile);

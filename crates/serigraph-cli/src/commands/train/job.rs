@@ -3,32 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use serigraph::{
-    Cluster, CompileError, DeviceType, Dim, Error, Executable, Loss, Model, Optimizer,
-    SessionOptions, Trainer, TrainingPlan,
+    Cluster, CompileError, DeviceType, Dim, Error, Executable, Loss, Model, SessionOptions, Trainer,
 };
+use serigraph_tasks::Outline;
+use serigraph_tasks::internal::{Adapted, Schedule};
 
 use super::data::{Data, Subset};
 use super::report::BYTES_PER_STEP;
-use super::schedule::Schedule;
 use super::target::{Scored, class_only_held_out};
-use crate::args::{LossName, ModelArgs, OptimizerName, Training};
+use crate::args::{LossName, ModelArgs, Training};
 use crate::error::{CliError, TrainingError};
 use crate::{hub, inputs, process};
 
 const DEFAULT_BATCH: usize = 32;
-
-pub(super) fn optimizer(flags: &Training) -> Optimizer {
-    let own = match flags.optimizer {
-        OptimizerName::Sgd => Optimizer::sgd(flags.lr),
-        OptimizerName::Adamw => Optimizer::adamw(flags.lr),
-        OptimizerName::Lamb => Optimizer::lamb(flags.lr),
-    };
-    let own = flags.momentum.map_or(own, |momentum| own.momentum(momentum));
-    let own = flags.betas.map_or(own, |(first, second)| own.betas(first, second));
-    let own = flags.epsilon.map_or(own, |epsilon| own.epsilon(epsilon));
-    let own = flags.weight_decay.map_or(own, |decay| own.weight_decay(decay));
-    flags.clip_norm.map_or(own, |norm| own.clip_norm(norm))
-}
 
 fn loss(name: LossName) -> Loss {
     match name {
@@ -37,6 +24,7 @@ fn loss(name: LossName) -> Loss {
         LossName::Mse => Loss::MeanSquaredError,
         LossName::L1 => Loss::L1,
         LossName::Model => Loss::Model,
+        LossName::NextToken => Loss::NextToken,
     }
 }
 
@@ -56,6 +44,9 @@ pub(super) struct Opened<'a> {
 
 impl<'a> Opened<'a> {
     pub(super) fn new(args: &'a ModelArgs, flags: &'a Training) -> Result<Self, CliError> {
+        if args.model.is_dir() {
+            return Err(TrainingError::Folder(args.model.clone()).into());
+        }
         let (baseline, path) = (process::baseline_bytes(), hub::resolve(&args.model)?);
         Self::at(args, flags, path, baseline).map_err(Into::into)
     }
@@ -66,7 +57,7 @@ impl<'a> Opened<'a> {
         path: PathBuf,
         baseline: u64,
     ) -> Result<Self, Error> {
-        optimizer(flags).check()?;
+        let _ = flags.tuning().whole_optimizer()?;
         let (mut model, mut options) = match Executable::is_at(&path) {
             true => Executable::open(&path)
                 .and_then(|file| Ok((file.model()?, file.options().clone())))?,
@@ -75,7 +66,7 @@ impl<'a> Opened<'a> {
         args.settings.apply(&mut options)?;
         let data = model.source().data.keys().map(|file| path.with_file_name(file));
         let files = data.chain([path.clone()]).chain(args.settings.options.clone()).collect();
-        let seed = flags.seed.or(options.paddle_settings().random_seed()).unwrap_or(0);
+        let seed = flags.tuning().seed_in(&options);
         let mut output = flags.output_name.as_deref();
         if let Some(classes) = flags.new_head {
             model = model.with_new_head(output.take(), classes.get(), seed)?;
@@ -107,20 +98,26 @@ impl<'a> Opened<'a> {
     /// A trainer for any `course`, whose process also holds that and, if `json`, its report.
     pub(super) fn into_trainer(
         self,
-        course: Option<&Course<'_>>,
+        course: Option<&Course>,
         json: bool,
         cluster: &Cluster,
-    ) -> Result<Trainer, CliError> {
+    ) -> Result<(Trainer, Option<Adapted>), CliError> {
         let held = course.map_or(Ok(0), |course| course.held_bytes(json))?;
         let exclusive = course.is_some_and(|own| own.parts().all(|part| part.data.exclusive));
         let Self { flags, model, options, output, seed, baseline, .. } = self;
-        let builder = Trainer::builder(loss(flags.loss), optimizer(flags)).options(options);
-        let builder = builder.output(model.outputs()[output].as_str()).seed(seed).cluster(cluster);
-        let builder = builder.dropout(!flags.no_dropout).beside(baseline.saturating_add(held));
-        let builder = flags.freeze.iter().fold(builder, |builder, pattern| builder.freeze(pattern));
-        let builder = flags.train_only.iter().fold(builder, |builder, own| builder.train_only(own));
-        let builder = flags.also_train.iter().fold(builder, |builder, own| builder.also_train(own));
-        Ok(builder.exclusive_classes(exclusive).build(model)?)
+        let (tuning, output) = (flags.tuning(), model.outputs()[output].clone());
+        let (adapted, model) = match flags.lora {
+            Some(_) => Adapted::new(model, &tuning, seed).map(|(own, model)| (Some(own), model))?,
+            None => (None, model),
+        };
+        let builder =
+            tuning.builder(loss(flags.loss), options, flags.new_head.is_some())?.output(output);
+        let builder = builder.cluster(cluster).beside(
+            baseline
+                .saturating_add(held)
+                .saturating_add(adapted.as_ref().map_or(0, Adapted::held_bytes)),
+        );
+        Ok((builder.exclusive_classes(exclusive).build(model)?, adapted))
     }
 
     fn data(
@@ -137,9 +134,12 @@ impl<'a> Opened<'a> {
         let mut data = Data::new(given, specs, &self.options)?;
         let (loss, batch) =
             (self.flags.loss, if arguments.is_empty() { data.rows } else { batch.min(data.rows) });
-        if loss != LossName::Model {
+        if loss != LossName::Model && (loss != LossName::NextToken || target.is_some()) {
             let scored = Scored::new(&self.model, self.output, &data, batch)?;
             let target = match target {
+                Some(path) if loss == LossName::NextToken => {
+                    scored.read(path, LossName::CrossEntropy, data.rows)?
+                }
                 Some(path) => scored.read(path, loss, data.rows)?,
                 None => scored.synthetic(loss, batch)?,
             };
@@ -189,12 +189,9 @@ impl<'a> Opened<'a> {
     }
 
     /// Opens and checks the data. What the flags leave out is made up, if it is only `for_plan`.
-    pub(super) fn course(&self, for_plan: bool) -> Result<Course<'a>, CliError> {
+    pub(super) fn course(&self, for_plan: bool) -> Result<Course, CliError> {
         let (flags, arguments) = (self.flags, &self.args.inputs);
-        let fraction = match &flags.validate[..] {
-            [only] if !Path::new(only).exists() => only.parse::<f64>().ok(),
-            _ => None,
-        };
+        let fraction = super::fraction(flags);
         let has_files = !flags.validate.is_empty() && fraction.is_none();
         let targets = [
             ("--target", &flags.target, true),
@@ -212,7 +209,8 @@ impl<'a> Opened<'a> {
                 (Some(_), _) if !has_inputs => {
                     return needless("where a fraction of the rows is held out");
                 }
-                (None, loss) if loss != LossName::Model && has_inputs && !for_plan => {
+                (None, LossName::Model | LossName::NextToken) => {}
+                (None, _) if has_inputs && !for_plan => {
                     return Err(TrainingError::NoTarget(flag).into());
                 }
                 _ => {}
@@ -243,7 +241,12 @@ impl<'a> Opened<'a> {
         let other =
             has_files.then(|| self.data(&flags.validate, flags.validate_target.as_deref(), batch));
         let course = Course {
-            schedule: Schedule { flags, rows, batch, seed: self.seed },
+            schedule: Schedule::new(
+                [rows, batch],
+                flags.epochs.unwrap_or(1),
+                self.seed,
+                flags.shuffle,
+            ),
             data,
             other: other.transpose()?,
             output: self.model.outputs()[self.output].to_string(),
@@ -254,8 +257,8 @@ impl<'a> Opened<'a> {
 }
 
 /// The data of a run, and the way through it.
-pub(super) struct Course<'a> {
-    pub(super) schedule: Schedule<'a>,
+pub(super) struct Course {
+    pub(super) schedule: Schedule,
     pub(super) data: Data,
     /// Held-out data from files of its own.
     pub(super) other: Option<Data>,
@@ -263,7 +266,7 @@ pub(super) struct Course<'a> {
     pub(super) output: String,
 }
 
-impl Course<'_> {
+impl Course {
     pub(super) fn held_out(&self) -> Option<Subset<'_>> {
         let part = match &self.other {
             Some(data) => Subset { data, rows: 0..data.rows },
@@ -310,7 +313,7 @@ impl Course<'_> {
 
     /// The plan for a full batch. If any batch of the run would not fit the memory, the refusal is
     /// for the one that needs the most.
-    pub(super) fn plan(&self, trainer: &mut Trainer) -> Result<TrainingPlan, CliError> {
+    pub(super) fn outline(&self, trainer: &mut Trainer) -> Result<Outline, CliError> {
         let target = |data: &Data, rows| data.target.as_ref().map(|own| own.info(rows)).transpose();
         let full = self.schedule.batch.min(self.schedule.rows);
         let mut plan = trainer.plan(self.data.to_plan(full)?, target(&self.data, full)?.as_ref());
@@ -335,6 +338,7 @@ impl Course<'_> {
                 plan = Err(error);
             }
         }
-        Ok(plan?)
+        let held_out = self.held_out().map_or(0, |it| it.rows.len());
+        Ok(Outline::new(plan?, self.schedule, held_out, trainer.steps()))
     }
 }

@@ -2,14 +2,14 @@
 
 use std::fmt::Arguments;
 use std::io::{self, IsTerminal, Write};
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
-use serigraph::{Outcome, TrainingPlan};
+use serigraph_tasks::{Epoch, Outline, Progress, Score, Step, Tuned};
 
-use super::schedule::Schedule;
 use crate::ranks::Peaks;
 
 /// The time between lines of progress, where there is no terminal for a bar.
@@ -18,36 +18,9 @@ const PAUSE: Duration = Duration::from_secs(10);
 /// What `--json` keeps of each step: two numbers in a list that grows by doubling.
 pub(super) const BYTES_PER_STEP: u64 = 48;
 
-/// The mean over batches, each by the targets that it has.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Mean {
-    loss: f64,
-    hits: Option<f64>,
-    count: f64,
-}
-
-impl Mean {
-    pub(super) fn add(&mut self, outcome: &Outcome) {
-        let count = outcome.count() as f64;
-        if count > 0.0 {
-            self.loss += outcome.loss() * count;
-            self.hits = outcome.accuracy().map(|share| self.hits.unwrap_or(0.0) + share * count);
-            self.count += count;
-        }
-    }
-
-    fn loss(self) -> f64 {
-        self.loss / self.count
-    }
-
-    fn accuracy(self) -> Option<f64> {
-        self.hits.map(|hits| hits / self.count)
-    }
-
-    fn text(self) -> String {
-        let accuracy = self.accuracy().map(|share| format!(", accuracy {:.2}%", 100.0 * share));
-        format!("loss {}{}", digits(self.loss()), accuracy.unwrap_or_default())
-    }
+fn in_words(score: Score) -> String {
+    let accuracy = score.accuracy.map(|share| format!(", accuracy {:.2}%", 100.0 * share));
+    format!("loss {}{}", digits(score.loss), accuracy.unwrap_or_default())
 }
 
 fn digits(loss: f64) -> String {
@@ -66,8 +39,10 @@ pub(super) struct Report<W> {
     plan: Value,
     bar: Option<ProgressBar>,
     last_line: Option<Instant>,
-    epoch: Mean,
-    first_step: u64,
+    /// The steps and the epochs that are planned.
+    planned: [u64; 2],
+    pub(super) first_step: u64,
+    pub(super) tuned: Option<Tuned>,
     total_ms: f64,
     steps: u64,
     /// The steps that automatic loss scaling left out, and its latest scale.
@@ -79,7 +54,7 @@ pub(super) struct Report<W> {
 }
 
 impl<W: Write> Report<W> {
-    pub(super) fn new(out: W, json: bool, first_step: u64) -> Self {
+    pub(super) fn new(out: W, json: bool) -> Self {
         Self {
             out,
             shown: Ok(()),
@@ -87,8 +62,9 @@ impl<W: Write> Report<W> {
             plan: Value::Null,
             bar: None,
             last_line: None,
-            epoch: Mean::default(),
-            first_step,
+            planned: [0; 2],
+            first_step: 0,
+            tuned: None,
             total_ms: 0.0,
             steps: 0,
             skipped: 0,
@@ -106,13 +82,23 @@ impl<W: Write> Report<W> {
         }
     }
 
-    pub(super) fn start(&mut self, plan: &TrainingPlan, schedule: Schedule<'_>) {
-        self.line(format_args!("{}", plan.to_string().trim_end()));
-        if self.json {
-            self.plan = serde_json::from_str(&plan.to_json()).unwrap_or_default();
+    pub(super) fn show(&mut self, progress: Progress<'_>) -> ControlFlow<()> {
+        match progress {
+            Progress::Planned(outline) => self.start(outline),
+            Progress::Step(step) => self.step(step),
+            Progress::Epoch(epoch) => self.epoch(epoch),
+            _ => {}
         }
-        let (rows, each, all) = (schedule.rows, schedule.steps_per_epoch(), schedule.steps());
-        self.line(format_args!("data     {rows} rows, {each} steps in each epoch, {all} in all"));
+        ControlFlow::Continue(())
+    }
+
+    fn start(&mut self, outline: &Outline) {
+        self.line(format_args!("{outline}"));
+        if self.json {
+            self.plan = serde_json::from_str(&outline.to_json()).unwrap_or_default();
+        }
+        let all = outline.steps();
+        (self.planned, self.first_step) = ([all, outline.epochs().into()], outline.first_step);
         if let first @ 1.. = self.first_step {
             self.line(format_args!("resumed  after step {first}"));
         }
@@ -124,8 +110,7 @@ impl<W: Write> Report<W> {
         }
     }
 
-    pub(super) fn step(&mut self, schedule: Schedule<'_>, step: u64, outcome: &Outcome, ms: f64) {
-        self.epoch.add(outcome);
+    fn step(&mut self, Step { number, epoch, outcome, milliseconds: ms, .. }: Step) {
         self.skipped += u64::from(outcome.skipped());
         self.loss_scale = outcome.loss_scale();
         (self.steps, self.total_ms) = (self.steps + 1, self.total_ms + ms);
@@ -133,26 +118,23 @@ impl<W: Write> Report<W> {
             self.losses.push(outcome.loss());
             self.step_ms.push(ms);
         }
-        let (epoch, loss) = (schedule.epoch(step) + 1, digits(outcome.loss()));
+        let loss = digits(outcome.loss());
         if let Some(bar) = &self.bar {
             bar.set_message(format!("epoch {epoch}, loss {loss}"));
             bar.inc(1);
         } else if self.last_line.is_none_or(|last| last.elapsed() >= PAUSE) {
-            tracing::info!("step {} of {}, epoch {epoch}: loss {loss}", step + 1, schedule.steps());
+            tracing::info!("step {number} of {}, epoch {epoch}: loss {loss}", self.planned[0]);
             self.last_line = Some(Instant::now());
         }
     }
 
-    /// Ends the epoch whose last step is `step`.
-    pub(super) fn epoch(&mut self, schedule: Schedule<'_>, step: u64, held_out: Option<Mean>) {
-        let (epoch, own) = (schedule.epoch(step) + 1, std::mem::take(&mut self.epoch).text());
-        let other = held_out.map(|mean| format!("; held out: {}", mean.text())).unwrap_or_default();
-        self.line(format_args!("epoch    {epoch} of {}: {own}{other}", schedule.flags.epochs));
-        if let Some(mean) = held_out.filter(|_| self.json) {
-            let (loss, accuracy) = (mean.loss(), mean.accuracy());
-            self.validation.push(
-                json!({"epoch": epoch, "step": step + 1, "loss": loss, "accuracy": accuracy}),
-            );
+    fn epoch(&mut self, Epoch { number, step, training, held_out, .. }: Epoch) {
+        let other = held_out.map(|it| format!("; held out: {}", in_words(it))).unwrap_or_default();
+        let all = self.planned[1];
+        self.line(format_args!("epoch    {number} of {all}: {}{other}", in_words(training)));
+        if let Some(Score { loss, accuracy, .. }) = held_out.filter(|_| self.json) {
+            self.validation
+                .push(json!({"epoch": number, "step": step, "loss": loss, "accuracy": accuracy}));
         }
     }
 
@@ -172,6 +154,13 @@ impl<W: Write> Report<W> {
         for line in peaks.lines("").filter(|_| budgeted) {
             self.line(format_args!("{line}"));
         }
+        if let Some(Tuned { epochs, saved_epoch, held_out: Some(score), .. }) = self.tuned {
+            let early = if epochs < self.planned[1] { ", and training stopped early" } else { "" };
+            self.line(format_args!(
+                "kept     epoch {saved_epoch}, with a held-out {}{early}",
+                in_words(score)
+            ));
+        }
         self.line(format_args!("saved    {}", saved.display()));
         if !self.json {
             return self.shown;
@@ -189,6 +178,7 @@ impl<W: Write> Report<W> {
             "skipped_steps": self.skipped,
             "loss_scale": self.loss_scale,
             "validation": self.validation,
+            "saved_epoch": self.tuned.map(|it| it.saved_epoch),
             "measured_peak_bytes": peaks.most(),
             "plan": self.plan,
         });

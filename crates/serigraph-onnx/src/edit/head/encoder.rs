@@ -13,6 +13,17 @@ const MASK: &str = "attention_mask";
 /// Added to the count of a row's tokens, which it changes only if that is zero.
 const LEAST_COUNT: f64 = 1e-9;
 
+/// Which of a row's tokens make its vector.
+#[derive(Clone, Copy, Debug)]
+pub enum Pooling {
+    /// All of them, averaged.
+    Mean,
+    /// The first.
+    First,
+    /// The last.
+    Last,
+}
+
 /// Appends nodes beside the one that makes the features.
 struct Tail<'e, 'm> {
     edit: &'e mut Edit<'m>,
@@ -56,8 +67,19 @@ impl Tail<'_, '_> {
         Ok(self.node(operator, &[x, &axes], dropping))
     }
 
-    fn masked_mean(&mut self, x: &str) -> Result<String, Refusal> {
-        let mask = self.cast(MASK);
+    /// The mean of the tokens of `x` that `pooling` takes. Rows are padded at their ends.
+    fn masked_mean(&mut self, x: &str, pooling: Pooling) -> Result<String, Refusal> {
+        let mut mask = self.cast(MASK);
+        if let Pooling::First | Pooling::Last = pooling {
+            let axis = self.edit.add_weight("head.axis", &Tensor::new([], vec![1i64])?);
+            let is_last = i64::from(matches!(pooling, Pooling::Last));
+            let passed = self.node("CumSum", &[&mask, &axis], |it| {
+                it.with_int("exclusive", 1).with_int("reverse", is_last)
+            });
+            let has_passed = self.node("Sign", &[&passed], |step| step);
+            let others = self.node("Mul", &[&mask, &has_passed], |step| step);
+            mask = self.node("Sub", &[&mask, &others], |step| step);
+        }
         let mask = self.along("Unsqueeze", 13, &mask, &[2])?;
         let kept = self.node("Mul", &[x, &mask], |step| step);
         let total = self.along("ReduceSum", 13, &kept, &[1])?;
@@ -109,7 +131,7 @@ pub(super) fn append(mut edit: Edit<'_>, position: usize, head: Head) -> Result<
     let features = if info.dtype() == dtype { name.into() } else { tail.cast(name) };
     let pooled = match info.rank() {
         2 => features,
-        3 if mask.is_some() => tail.masked_mean(&features)?,
+        3 if mask.is_some() => tail.masked_mean(&features, Pooling::Mean)?,
         3 => tail.along("ReduceMean", 18, &features, &[1])?,
         _ => tail.along("ReduceMean", 18, &features, &[2, 3])?,
     };
@@ -130,4 +152,15 @@ pub(super) fn append(mut edit: Edit<'_>, position: usize, head: Head) -> Result<
         return Err(unfit());
     }
     Ok(edited)
+}
+
+/// Makes the first output one vector for each row of the tokens' output `name`.
+pub(super) fn pool(mut edit: Edit<'_>, name: &str, pooling: Pooling) -> Result<Model, Refusal> {
+    let last = edit.maker(name).cloned().unwrap_or_default();
+    let mut tail = Tail { edit: &mut edit, last, dtype: DType::F32 };
+    let features = tail.cast(name);
+    let pooled = tail.masked_mean(&features, pooling)?;
+    let declared = declaration(&pooled, DType::F32, [Vec::new(), Vec::new()].into_iter());
+    edit.outputs.insert(0, (pooled, declared));
+    Ok(edit.finish()?)
 }

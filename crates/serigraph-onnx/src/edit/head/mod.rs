@@ -8,6 +8,7 @@ use serigraph_core::{DType, Scalar, Tensor, TensorInfo};
 use serigraph_graph::reference::{GOLDEN, mix};
 
 use self::classifier::Classifier;
+pub use self::encoder::Pooling;
 use crate::edit::Edit;
 use crate::error::Refusal;
 use crate::limits::LARGEST_SETTING;
@@ -53,7 +54,7 @@ impl Head {
 }
 
 /// SplitMix64's number at `index`, as a fraction of one.
-fn fraction(seed: u64, index: usize) -> f64 {
+pub(super) fn fraction(seed: u64, index: usize) -> f64 {
     let state = seed.wrapping_add((index as u64 + 1).wrapping_mul(GOLDEN));
     (mix(state) >> 11) as f64 / (1u64 << 53) as f64
 }
@@ -94,6 +95,13 @@ impl Model {
         }
     }
 
+    /// The same model, whose first output has one vector for each row of the tokens' `output`.
+    #[doc(hidden)]
+    pub fn with_pooling(&self, output: &str, pooling: Pooling) -> Result<Self, OnnxError> {
+        let refused = |Refusal(reason)| OnnxError::Head { output: output.into(), reason };
+        encoder::pool(Edit::new(self)?, output, pooling).map_err(refused)
+    }
+
     /// The outputs' types for two rows, where other open axes have `size`.
     fn trial(&self, size: usize) -> Result<Vec<TensorInfo>, Refusal> {
         let given = |spec: &TensorSpec| {
@@ -101,6 +109,7 @@ impl Model {
             let len = |(axis, dim): (usize, &Dim)| match (axis, dim) {
                 (_, Dim::Fixed(len)) => *len,
                 (0, _) => 2,
+                (2, _) if spec.name().as_str().starts_with("past") => 0,
                 (1, _) if dims.len() == 4 => 3,
                 _ => size,
             };

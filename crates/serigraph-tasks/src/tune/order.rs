@@ -10,7 +10,7 @@ const ROUNDS: u64 = 8;
 const LEAST_HALF_BITS: u32 = 3;
 
 /// SplitMix64's step.
-pub(super) fn mix(x: u64) -> u64 {
+pub fn mix(x: u64) -> u64 {
     reference::mix(x.wrapping_add(GOLDEN))
 }
 

@@ -3,14 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use clap::ValueEnum;
+use super::{Schedule, Tuning, TuningError};
+use crate::TaskError;
 
-use super::data::Column;
-use super::job::{Course, optimizer};
-use super::order::mix;
-use crate::error::{CliError, TrainingError};
-
-type Found = BTreeMap<String, String>;
+pub(super) type Found = BTreeMap<String, String>;
 
 /// What it means if a note differs.
 enum Kind {
@@ -18,66 +14,60 @@ enum Kind {
     Fixed(&'static str),
     /// The run is another, though it could go on.
     Course(&'static str),
-    /// So it is, by the values of a tensor in a file.
+    /// So it is, by the values in a file.
     Data { what: String, file: PathBuf },
     /// It only matters to the steps that are left.
     Setting(&'static str),
 }
 
-struct Note {
+/// One thing that it says.
+pub struct Note {
     key: String,
     value: String,
     kind: Kind,
 }
 
+/// All that it says.
 #[derive(Default)]
-pub(super) struct Notes(Vec<Note>);
+pub struct Notes(Vec<Note>);
 
-/// A hash of its shape and values, whatever file holds them. Checkpoints rely on it, so it must
-/// never change.
-fn hash(column: &Column) -> Result<String, CliError> {
-    let mut hash = column.data.info().shape().iter().fold(0, |hash, &len| mix(hash ^ len as u64));
-    column.scan(|bytes| {
-        let (words, rest) = bytes.as_chunks();
-        let words = words.iter().map(|word| u64::from_le_bytes(*word));
-        hash =
-            words.chain(rest.iter().map(|&byte| byte.into())).fold(hash, |hash, x| mix(hash ^ x));
-    })?;
-    Ok(format!("{hash:016x}"))
-}
+impl Note {
+    /// That the run is another if `what` is not `value`.
+    pub fn of_course(key: &str, what: &'static str, value: String) -> Self {
+        Self { key: key.into(), value, kind: Kind::Course(what) }
+    }
 
-fn spelling(value: impl ValueEnum) -> String {
-    value.to_possible_value().map_or(String::new(), |own| own.get_name().into())
+    /// The same, where `what` is in `file`, and has a `hash`.
+    pub fn of_data(key: &str, what: String, file: &Path, hash: u64) -> Self {
+        Self {
+            key: key.into(),
+            value: format!("{hash:016x}"),
+            kind: Kind::Data { what, file: file.into() },
+        }
+    }
 }
 
 impl Notes {
-    /// It reads all the data that is trained on.
-    pub(super) fn new(course: &Course<'_>) -> Result<Self, CliError> {
-        let (schedule, flags) = (course.schedule, course.schedule.flags);
+    /// Those of a run with this `schedule`. The first two of its data's `own` are of its loss.
+    pub fn new(schedule: Schedule, tuning: &Tuning, own: Vec<Note>) -> Result<Self, TaskError> {
         let note = |key: &str, kind, value| Note { key: key.into(), value, kind };
-        let shuffle = flags.shuffle.map_or("not given".into(), |seed| seed.to_string());
+        let shuffle = schedule.shuffle.map_or("not given".into(), |seed| seed.to_string());
+        let (mut optimizer, mut own) = (tuning.whole_optimizer()?, own.into_iter());
+        optimizer.set_learning_rate(schedule.rate).map_err(serigraph::Error::from)?;
         let mut notes = vec![
             note("rows", Kind::Course("the number of rows to train on"), schedule.rows.to_string()),
             note("batch", Kind::Course("--batch"), schedule.batch.to_string()),
             note("shuffle", Kind::Course("--shuffle"), shuffle),
             note("seed", Kind::Fixed("--seed"), schedule.seed.to_string()),
-            note("loss", Kind::Course("--loss"), spelling(flags.loss)),
-            note("output", Kind::Course("the output of the loss"), course.output.clone()),
-            note("optimizer", Kind::Setting("the optimizer"), optimizer(flags).to_string()),
-            note("warmup", Kind::Setting("--warmup"), flags.warmup.to_string()),
-            note("lr_schedule", Kind::Setting("--lr-schedule"), spelling(flags.lr_schedule)),
-            note("no_dropout", Kind::Setting("--no-dropout"), flags.no_dropout.to_string()),
         ];
-        let mut add = |key: &str, what, column: &Column| {
-            let kind = Kind::Data { what, file: column.path().into() };
-            hash(column).map(|hash| notes.push(note(key, kind, hash)))
-        };
-        for input in &course.data.inputs {
-            let name = &input.data.name;
-            add(&format!("input/{name}"), format!("input `{name}`"), input)?;
-        }
-        course.data.target.iter().try_for_each(|own| add("target", "the target".into(), own))?;
-        Ok(Self(notes))
+        notes.extend(own.by_ref().take(2));
+        notes.extend([
+            note("optimizer", Kind::Setting("the optimizer"), optimizer.to_string()),
+            note("warmup", Kind::Setting("--warmup"), schedule.warmup.to_string()),
+            note("lr_schedule", Kind::Setting("--lr-schedule"), schedule.decay.name().into()),
+            note("no_dropout", Kind::Setting("--no-dropout"), (!tuning.dropout).to_string()),
+        ]);
+        Ok(Self(notes.into_iter().chain(own).collect()))
     }
 
     pub(super) fn to_map(&self) -> Found {
@@ -91,7 +81,7 @@ impl Notes {
         found: &Found,
         path: &Path,
         anyway: bool,
-    ) -> Result<(), TrainingError> {
+    ) -> Result<(), TuningError> {
         for Note { key, value, kind } in &self.0 {
             let Some(then) = found.get(key).filter(|then| *then != value).cloned() else {
                 continue;
@@ -99,15 +89,15 @@ impl Notes {
             let (path, now) = (path.into(), value.clone());
             return Err(match kind {
                 Kind::Fixed(what) => {
-                    TrainingError::Changed { path, what, then, now, can_go_on: false }
+                    TuningError::Changed { path, what, then, now, can_go_on: false }
                 }
                 Kind::Setting(_) => continue,
                 _ if anyway => continue,
                 Kind::Course(what) => {
-                    TrainingError::Changed { path, what, then, now, can_go_on: true }
+                    TuningError::Changed { path, what, then, now, can_go_on: true }
                 }
                 Kind::Data { what, file } => {
-                    TrainingError::OtherData { path, what: what.clone(), file: file.clone() }
+                    TuningError::OtherData { path, what: what.clone(), file: file.clone() }
                 }
             });
         }
