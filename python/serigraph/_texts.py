@@ -98,7 +98,9 @@ class Classifier(_TextTask):
         """All that it knows."""
         return list(self._labels)
 
-    def classify(self, texts: Iterable[str], pairs: Iterable[str] | None = None) -> list[Classification]:
+    def classify(
+        self, texts: Iterable[str], pairs: Iterable[str] | None = None
+    ) -> list[Classification]:
         """One for each text, or for each with its second text in `pairs`.
 
         Scores are chances, unless the model predicts a number.

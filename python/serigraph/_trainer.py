@@ -62,7 +62,13 @@ class Trainer:
         options: SessionOptions | None = None,
         *,
         loss: Literal[
-            "cross-entropy", "binary-cross-entropy", "mse", "l1", "model", "next-token", "in-batch-negatives"
+            "cross-entropy",
+            "binary-cross-entropy",
+            "mse",
+            "l1",
+            "model",
+            "next-token",
+            "in-batch-negatives",
         ] = "cross-entropy",
         output: str | None = None,
         new_head: int | None = None,

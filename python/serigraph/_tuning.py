@@ -65,7 +65,9 @@ class Evaluation(NamedTuple):
     classes: list[ClassScore]
 
 
-def _source(folder: Path, data: Path, columns: list[str | None], context: int | None) -> dict[str, object]:
+def _source(
+    folder: Path, data: Path, columns: list[str | None], context: int | None
+) -> dict[str, object]:
     named = dict(zip(["column", "pair_column", "label_column"], columns, strict=True))
     return {"folder": os.fspath(folder), "data": os.fspath(data), "context": context, **named}
 
@@ -131,7 +133,9 @@ def tune(
         "resume": resume,
     }
     source = _source(folder, data, [column, pair_column, label_column], context)
-    found = _native.tune(source, os.fspath(output), merged(options, device, keywords), settings, on_step)
+    found = _native.tune(
+        source, os.fspath(output), merged(options, device, keywords), settings, on_step
+    )
     saved, score, passes, plan = parse(found)
     each = [Epoch(number, Score(*own), held and Score(*held)) for number, own, held in passes]
     return Tuned(saved, score and Score(*score), each, plan)

@@ -20,7 +20,12 @@ def labelled() -> list[tuple[str, str]]:
         files = sorted((Path(sysconfig.get_path("stdlib")) / package).rglob("*.py"))
         trees = [ast.parse(it.read_bytes()) for it in files if not TESTS & {*it.parts[-4:]}]
         kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-        found = (ast.get_docstring(it) for tree in trees for it in ast.walk(tree) if isinstance(it, kinds))
+        found = (
+            ast.get_docstring(it)
+            for tree in trees
+            for it in ast.walk(tree)
+            if isinstance(it, kinds)
+        )
         texts = sorted({" ".join(it.split()) for it in found if it and len(it.split()) > 4})
         rows += [(text, package) for text in draws.sample(texts, min(len(texts), MOST_EACH))]
     draws.shuffle(rows)

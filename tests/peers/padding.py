@@ -42,10 +42,22 @@ def compare(ours: Runtime, peer: Runtime, settings: Settings, scratch: Path) -> 
         error = check.verify(ours.run(model, warm, OPTION), expected)
         times: dict[str, list[float]] = {ours.name: [], peer.name: []}
         for runtime, flags in [(ours, OPTION), (peer, [])] * settings.rounds:
-            report = runtime.call(["bench", model, "-i", warm, "--json", *threads, *flags, "--each", *files])
+            report = runtime.call(
+                ["bench", model, "-i", warm, "--json", *threads, *flags, "--each", *files]
+            )
             times[runtime.name].append(json.loads(report)["mean_ms"])
         own_ms, their_ms = (median(each) for each in times.values())
         masks = [it["attention_mask"] for it in batches[1:]]
         padding = 1 - sum(it.sum() for it in masks) / sum(it.size for it in masks)
         ratio = their_ms / own_ms
-        print_row([name, f"{padding:.0%}", f"{own_ms:.0f}", f"{their_ms:.0f}", f"{ratio:.2f}", against(ratio, target), f"{error:.0e}"])
+        print_row(
+            [
+                name,
+                f"{padding:.0%}",
+                f"{own_ms:.0f}",
+                f"{their_ms:.0f}",
+                f"{ratio:.2f}",
+                against(ratio, target),
+                f"{error:.0e}",
+            ]
+        )

@@ -42,7 +42,9 @@ def served(ours: Runtime, arguments: Arguments) -> Iterator[Server]:
             address = next((it for it in child.stdout or [] if it.startswith("serving")), None)
             if address is None:
                 raise RunError("the server did not start")
-            yield Server(int(address.split(":")[-1]), child.pid, 1e3 * (time.perf_counter() - start))
+            yield Server(
+                int(address.split(":")[-1]), child.pid, 1e3 * (time.perf_counter() - start)
+            )
         finally:
             child.terminate()
 

@@ -20,10 +20,18 @@ def classify(source: str, train: str, test: str, rate: str, threads: str) -> obj
     rows, held = ([*csv.reader(Path(it).read_text().splitlines())][1:] for it in (train, test))
     labels = sorted({label for _, label in rows})
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(source, num_labels=len(labels))
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        source, num_labels=len(labels)
+    )
 
     def batch(own: list[list[str]]) -> dict[str, torch.Tensor]:
-        given = tokenizer([it[0] for it in own], padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")
+        given = tokenizer(
+            [it[0] for it in own],
+            padding=True,
+            truncation=True,
+            max_length=MOST_TOKENS,
+            return_tensors="pt",
+        )
         return {**given, "labels": torch.tensor([labels.index(it[1]) for it in own])}
 
     steps = EPOCHS * -(-len(rows) // BATCH)
@@ -47,17 +55,26 @@ def classify(source: str, train: str, test: str, rate: str, threads: str) -> obj
     return hits / len(held), speed
 
 
-def lora(source: str, table: str, adapter: str, tokens: str, steps: str, rate: str, threads: str) -> object:
+def lora(
+    source: str, table: str, adapter: str, tokens: str, steps: str, rate: str, threads: str
+) -> object:
     """Goes on from Serigraph's first `adapter`. Gives each step's loss, and its seconds."""
     torch.set_num_threads(int(threads))
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     base = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
     chats = [json.loads(line)["messages"] for line in Path(table).read_text().splitlines()]
-    ids = torch.tensor([tokenizer.apply_chat_template(it)["input_ids"][: int(tokens)] for it in chats])
+    ids = torch.tensor(
+        [tokenizer.apply_chat_template(it)["input_ids"][: int(tokens)] for it in chats]
+    )
     labels = ids.clone()
-    labels[:, : len(tokenizer.apply_chat_template(chats[0][:1], add_generation_prompt=True)["input_ids"])] = -100
-    optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], float(rate))
+    labels[
+        :,
+        : len(tokenizer.apply_chat_template(chats[0][:1], add_generation_prompt=True)["input_ids"]),
+    ] = -100
+    optimizer = torch.optim.AdamW(
+        [it for it in model.parameters() if it.requires_grad], float(rate)
+    )
     losses, times = [], []
     for _ in range(int(steps)):
         start = time.perf_counter()

@@ -24,6 +24,7 @@ mod layers;
 mod manual;
 mod numerics;
 mod options;
+mod padding;
 mod phases;
 mod profiles;
 mod quantized;

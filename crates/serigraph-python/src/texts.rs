@@ -67,9 +67,9 @@ impl TextTask {
             let answers = match &self.task {
                 Task::Embed(own) => own.embed(&texts, other)?,
                 Task::Classify(own) if pairs.is_empty() => own.classify(&texts)?,
-                Task::Classify(own) => {
-                    own.classify_pairs(&Vec::from_iter(texts.iter().zip(&pairs).map(<[_; 2]>::from)))?
-                }
+                Task::Classify(own) => own.classify_pairs(&Vec::from_iter(
+                    texts.iter().zip(&pairs).map(<[_; 2]>::from),
+                ))?,
                 Task::Rerank(own) => own.score(other.unwrap_or_default(), &texts)?,
             };
             let values = Vec::from_iter(answers.iter().flat_map(|it| &it.values).copied());

@@ -39,7 +39,8 @@ impl Source {
 
     fn columns(&self) -> Columns {
         let mut own = Columns::default();
-        (own.text, own.pair, own.label) = (self.column.clone(), self.pair_column.clone(), self.label_column.clone());
+        (own.text, own.pair, own.label) =
+            (self.column.clone(), self.pair_column.clone(), self.label_column.clone());
         own
     }
 }
@@ -82,11 +83,13 @@ impl Settings {
             Validate::Share(share) => HeldOut::Share(share),
             Validate::Table(path) => HeldOut::Table(path),
         });
-        (own.columns, own.epochs, own.batch, own.seed) = (columns, self.epochs, self.batch, self.seed);
+        (own.columns, own.epochs, own.batch, own.seed) =
+            (columns, self.epochs, self.batch, self.seed);
         (own.optimizer, own.learning_rate) = (self.optimizer.optimizer()?, self.learning_rate);
         (own.warmup, own.lora, own.lora_alpha) = (self.warmup, self.lora, self.lora_alpha);
         (own.freeze, own.train_only, own.patience) = (self.freeze, self.train_only, self.patience);
-        (own.checkpoint, own.checkpoint_every, own.resume) = (self.checkpoint, self.checkpoint_every, self.resume);
+        (own.checkpoint, own.checkpoint_every, own.resume) =
+            (self.checkpoint, self.checkpoint_every, self.resume);
         Ok(own)
     }
 }
@@ -106,7 +109,9 @@ pub(crate) fn tune(
     let report = |progress: Progress<'_>| {
         match progress {
             Progress::Planned(outline) => (plan, steps) = (outline.to_string(), outline.steps()),
-            Progress::Epoch(own) => epochs.push(json!([own.number, figures(own.training), own.held_out.map(figures)])),
+            Progress::Epoch(own) => {
+                epochs.push(json!([own.number, figures(own.training), own.held_out.map(figures)]))
+            }
             Progress::Step(own) => {
                 let tell = |py: Python<'_>| {
                     logs::forward(py).and_then(|()| py.check_signals())?;
@@ -128,5 +133,10 @@ pub(crate) fn tune(
 
 #[pyfunction]
 pub(crate) fn evaluate(py: Python<'_>, source: Source, options: &Options) -> PyResult<String> {
-    call(py, || Ok(source.loader(options).evaluate(&source.folder, &source.data, &source.columns())?.to_json()))
+    call(py, || {
+        Ok(source
+            .loader(options)
+            .evaluate(&source.folder, &source.data, &source.columns())?
+            .to_json())
+    })
 }

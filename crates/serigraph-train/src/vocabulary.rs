@@ -32,7 +32,7 @@ fn part(b: &mut Builder, x: Value, axis: usize, range: SliceAxis, depth: usize) 
             (Op::Reshape(shape), vec![Some(own[0].len() - 1)])
         }
         Op::MatMul if is_last => (op, vec![None, Some(own[1].len() - 1)]),
-        Op::BlockMatMul(how) if is_last && !how.by_depth => {
+        Op::BlockMatMul(how) if is_last && !how.by_depth && !how.is_transposed => {
             (op, vec![None, Some(0), Some(0), Some(0)])
         }
         _ => return b.slice_axis(x, axis, range),

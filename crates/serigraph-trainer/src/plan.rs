@@ -219,7 +219,9 @@ impl TrainingPlan {
         // Beside adapters all is meant to stay, and so is a new head's own constant.
         let has_adapters = self.trained.iter().any(|name| name.as_str().contains(".lora_"));
         for LeftAlone { name, reason } in self.left_alone.iter().filter(|_| !has_adapters) {
-            if !matches!(reason, Reason::Frozen | Reason::BeforeQuantizer) && name.as_str() != "head.least_count" {
+            if !matches!(reason, Reason::Frozen | Reason::BeforeQuantizer)
+                && name.as_str() != "head.least_count"
+            {
                 groups.entry(reason).or_default().push(name.as_str());
             }
         }

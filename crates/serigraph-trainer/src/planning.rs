@@ -7,8 +7,7 @@ use serigraph_compiler::{
     CompileError, Cut, Forward, Homes, Method, StepSchedule, Task, Topology, mixes_rows,
 };
 use serigraph_core::TensorId;
-use serigraph_graph::Graph;
-use serigraph_graph::passes::{expand, without_past};
+use serigraph_graph::passes::without_past;
 use serigraph_onnx::{Dim, Dropout, Given, Model};
 use serigraph_runtime::config::Config;
 use serigraph_runtime::executor::Claim;
@@ -124,11 +123,6 @@ impl Planner<'_> {
         drop(graph);
         if let Some(Packing { bins, roles, .. }) = &batch.packing {
             objective.graph = bins::pack(&objective.graph, bins.shape, roles, true)?;
-        }
-        // Their kernels want weights that are packed ahead. A step unpacks each as it needs it.
-        if objective.graph.nodes().iter().any(|node| node.op().primitive().is_decoding()) {
-            let plain = expand(&objective.graph, &|primitive| !primitive.is_decoding());
-            objective.graph = plain.and_then(Graph::simplified).map_err(CompileError::from)?;
         }
         Ok(objective)
     }

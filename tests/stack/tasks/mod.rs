@@ -2,7 +2,8 @@
 
 mod encoding;
 mod generating;
-mod models;
+pub(crate) mod models;
 mod plain_runs;
 mod prompts;
 mod transcribing;
+mod tuning;

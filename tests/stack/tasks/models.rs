@@ -289,6 +289,35 @@ pub(crate) fn encoder(nodes: &str) -> TempDir {
     folder
 }
 
+/// An encoder whose tokens attend to each other under a mask. Its `tail` makes the `outputs` of `states`.
+pub(crate) fn attending(tail: &str, outputs: &[&str]) -> Vec<u8> {
+    let inputs = ["input_ids", "attention_mask"].iter();
+    let mut nodes = "shape = Shape input_ids
+        len = Gather shape axis1
+        placed = Slice places axis0 len
+        embedded = Gather words input_ids
+        x = Add embedded placed
+        q = MatMul x wq
+        k = MatMul x wk
+        v = MatMul x wv
+        flags = Cast attention_mask to=9
+        flags_4 = Unsqueeze flags axes12
+        mask = Where flags_4 nothing hidden\n"
+        .to_owned();
+    nodes.extend(["q", "k", "v"].map(|name| by_head(&format!("{name}h"), name)));
+    nodes += &attention("y", ["kh", "vh"], Some("mask"));
+    let model = inputs.fold(base(18), |model, name| model.input(name, I64, &["rows", "tokens"]));
+    model.nodes(&nodes).nodes(&format!("states = Add x y\n{tail}")).finish(outputs)
+}
+
+/// The folder of an embedder that is [`attending`].
+pub(crate) fn embedder() -> TempDir {
+    let folder = folder(Dialect::Grouped);
+    let model = attending("last_hidden_state = Tanh states", &["last_hidden_state"]);
+    fs::write(folder.path().join("model.onnx"), model).unwrap();
+    folder
+}
+
 /// The log-probabilities of what follows `tokens`, where an encoder has read `source`.
 pub(crate) fn logprobs(dialect: Dialect, tokens: &[u32], source: &[u32]) -> Vec<f32> {
     let [words, places] = [("words", VOCABULARY), ("places", CONTEXT)]

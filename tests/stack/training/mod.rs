@@ -11,6 +11,7 @@ mod precision;
 mod real_sets;
 mod splits;
 mod statistics;
+mod texts;
 mod tied;
 mod versions;
 mod weights;

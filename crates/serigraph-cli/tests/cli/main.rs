@@ -11,11 +11,16 @@ mod executables;
 mod hub;
 mod inputs;
 mod inspect;
+#[path = "../../../../tests/stack/tasks/models.rs"]
+#[allow(dead_code, reason = "the library's tests use the rest")]
+mod models;
 mod outputs;
 mod plans;
 mod privacy;
 #[cfg(feature = "mpi")]
 mod ranks;
+#[cfg(unix)]
+mod serving;
 mod streaming;
 mod tasks;
 mod training;
@@ -31,7 +36,7 @@ use tempfile::TempDir;
 const DIGITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/digits");
 
 /// How the variables that steer the program begin. A test gets none but its own.
-const VARIABLES: [&str; 13] = [
+const VARIABLES: [&str; 14] = [
     "CUDA_VISIBLE_DEVICES",
     "HF_",
     "HUGGING",
@@ -41,6 +46,7 @@ const VARIABLES: [&str; 13] = [
     "PMI",
     "SLURM_",
     "SERIGRAPH_ALONE",
+    "SERIGRAPH_API_KEY",
     "POPLAR_",
     "IPU_COMPILE_ONLY",
     "POPART_CACHE_DIR",

@@ -1,15 +1,11 @@
 //! The commands that open a model's folder.
 
-#[path = "../../../../tests/stack/tasks/models.rs"]
-#[allow(dead_code, reason = "the library's tests use the rest")]
-mod models;
-
 use std::fs;
 
 use serde_json::Value;
 
-use self::models::Dialect;
 use crate::Folder;
+use crate::models::{self, Dialect};
 
 #[test]
 fn an_answer_is_the_same_streamed_as_json_and_among_others() {
@@ -110,4 +106,28 @@ fn texts_get_labels_and_ranks() {
     let line = format!("rerank {} -i texts.csv --column body --query a", model.path().display());
     assert_eq!(folder.exits(0, &format!("{line} --top 2")).0, "2\t0.9526\n3\t0.8808\n");
     assert_eq!(folder.json(&format!("{line} --json"))[2]["index"], 0);
+}
+
+#[test]
+fn a_table_trains_a_classifier_with_defaults_that_the_plan_states() {
+    let (folder, model) = (Folder::new(), models::embedder());
+    let rows = (0..40).map(|at| ["aab;low", "zzzy;high"][at / 20]);
+    folder
+        .write("data.csv", format!("\u{feff}Body;Label\r\n{}", Vec::from_iter(rows).join("\r\n")));
+    let line = format!("{} --data data.csv --column body", model.path().display());
+    let plan = folder.json(&format!("plan {line} --json"));
+    assert_eq!((&plan["task"], &plan["labels"][0]), (&"classify".into(), &"high".into()));
+    let schedule =
+        ["decay", "epochs", "held_out_rows"].map(|key| plan["schedule"][key].to_string());
+    assert_eq!(schedule, ["\"linear\"", "3", "4"]);
+    let given = folder.json(&format!("plan {line} --json --lr 0.5"))["schedule"].clone();
+    assert_eq!((&given["decay"], &given["warmup"]), (&"constant".into(), &0.into()));
+
+    let (_, log) = folder.exits(0, &format!("train {line} -o out --warmup 99 --epochs 1"));
+    assert!(log.contains("the warm-up has 99 steps and the run only 3"), "{log}");
+    let run = folder.json(&format!("train {line} -o out --lr 0.02 --json"));
+    assert_eq!(run["validation"][2]["accuracy"], 1.0);
+    let scores = folder.json("evaluate out --data data.csv --column body --json");
+    assert_eq!((&scores["accuracy"], &scores["classes"][1]["f1"]), (&1.0.into(), &1.0.into()));
+    assert!(folder.exits(0, "classify out -i data.csv --column body").0.starts_with("low\t"));
 }

@@ -43,7 +43,8 @@ pub(crate) use self::elementwise::typed::{Iota, TypedMap, TypedStep};
 pub(crate) use self::fourier::Fourier;
 pub(crate) use self::matmul::blocks::{BlockGemm, Prepare, Runs, has_runs};
 pub(crate) use self::matmul::codes::{self, Codes};
-pub(crate) use self::matmul::gemm::{Gemm, Left};
+pub(crate) use self::matmul::expanding::Expanding;
+pub(crate) use self::matmul::gemm::{Gemm, Left, Unpacked};
 pub(crate) use self::matmul::int8::{Coding, IntegerGemm, IntegerRows};
 pub(crate) use self::matmul::panels::{PanelRange, Panels};
 pub(crate) use self::matmul::typed::TypedProduct;
@@ -166,8 +167,9 @@ impl FastKernel {
     pub(crate) fn can_overwrite(&self, slot: usize) -> bool {
         match self {
             Self::Conv(kernel) => kernel.can_overwrite(slot),
-            Self::Gemm(Gemm { left, right, chain, .. }) => {
-                slot != left.slot && slot != *right && chain.can_overwrite(slot)
+            Self::Gemm(Gemm { left, right, unpacked, chain, .. }) => {
+                let is_setting = matches!(unpacked, Some(Unpacked::Codes(own)) if own.reads(slot));
+                slot != left.slot && slot != *right && !is_setting && chain.can_overwrite(slot)
             }
             Self::Lines(Lines { op: LineOp::Reduce(_), .. }) => false,
             Self::Lines(Lines { source, chain, .. }) => {

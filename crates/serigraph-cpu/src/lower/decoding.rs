@@ -8,8 +8,8 @@ use serigraph_graph::{Attending, Blocks, Node, Value};
 use super::products::row_stride;
 use super::{Group, Lowering, Reads, Result, encode};
 use crate::kernels::{
-    BlockGemm, CachedAttention, Codes, FastKernel, Heads, Layout, MergeParts, Panels, Prepare,
-    Runs, codes,
+    BlockGemm, CachedAttention, Codes, Expanding, FastKernel, Gemm, Heads, Layout, Left,
+    MergeParts, Panels, Prepare, Runs, Unpacked, codes,
 };
 
 impl Lowering<'_> {
@@ -70,6 +70,36 @@ impl Lowering<'_> {
             (info.elements() / columns, self.chain(group, &mut reads, &order, order.len() - 1)?);
         let gemm = BlockGemm { rows, runs, codes, right, scales, zeros, chain };
         self.finish(group, FastKernel::BlockGemm(gemm.into()), reads, &order)
+    }
+
+    /// A product of floats, whose tasks expand the codes that they need.
+    pub(super) fn expanding_matmul(
+        &mut self,
+        group: Group<'_>,
+        node: &Node,
+        blocks: Blocks,
+    ) -> Result<()> {
+        let (graph, x) = (self.graph, node.inputs());
+        let order = row_major(graph.info(x[0]).rank());
+        let (rows, last) = (&order[..order.len() - 1], order.len() - 1);
+        let a = self.arranged(x[0], &order, |view| row_stride(view, rows, last).is_some())?;
+        let (stride, mut reads) =
+            (row_stride(&a, rows, last).expect("it was arranged so"), Reads::default());
+        let left =
+            Left { slot: reads.slot(a.buffer), start: a.start, stride, rows: a.walk(rows).len() };
+        let mut slot = |value: Value| Result::Ok(reads.slot(self.whole_buffer(value)?));
+        let (right, scales) = (slot(x[1])?, slot(x[2])?);
+        let zeros =
+            x.get(3).map(|&it| Result::Ok((slot(it)?, graph.info(it).dtype() == DType::U8)));
+        let codes =
+            Expanding { blocks, count: graph.shape(x[2])[1], scales, zeros: zeros.transpose()? };
+        let [depth, columns] =
+            [x[0], node.result()].map(|it| Dim { len: graph.shape(it)[last], stride: 1 });
+        let shape = Panels::new(self.simd, 0, &[], &[depth], columns).shape;
+        let (chain, unpacked) =
+            (self.chain(group, &mut reads, &order, last)?, Some(Unpacked::Codes(codes)));
+        let gemm = Gemm { left, right, unpacked, halves: None, batches: 1, shape, chain };
+        self.finish(group, FastKernel::Gemm(gemm), reads, &order)
     }
 
     pub(super) fn cached_attention(&mut self, node: &Node, how: Attending) -> Result<()> {

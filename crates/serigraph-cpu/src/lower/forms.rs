@@ -20,6 +20,12 @@ const MOST_POOLING_TAPS: usize = 1 << f32::MANTISSA_DIGITS;
 /// Up to here a Fourier transform is quickest as a product with its matrix.
 const LONGEST_MATRIX: usize = 32;
 
+/// Whether `node` is a product in blocks whose weights are packed ahead.
+pub(super) fn packs_blocks(node: &Node, is_stored: &dyn Fn(Value) -> bool) -> bool {
+    matches!(node.op(), Op::BlockMatMul(blocks) if !blocks.is_transposed)
+        && node.inputs()[1..].iter().all(|&x| is_stored(x))
+}
+
 fn lacks_kernel(graph: &Graph, node: &Node, is_stored: &dyn Fn(Value) -> bool) -> bool {
     let operand = |at: usize| graph.shape(node.inputs()[at]);
     match node.op() {
@@ -42,7 +48,7 @@ fn lacks_kernel(graph: &Graph, node: &Node, is_stored: &dyn Fn(Value) -> bool) -
         Op::BlockMatMul(blocks) => {
             !is_fast(graph, node)
                 || !has_runs(*blocks)
-                || !node.inputs()[1..].iter().all(|&x| is_stored(x))
+                || blocks.by_depth && !packs_blocks(node, is_stored)
         }
         Op::CachedAttention(_) => {
             let (info, cache) = (graph.info(node.result()), graph.info(node.inputs()[1]));

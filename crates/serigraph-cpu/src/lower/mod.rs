@@ -30,6 +30,7 @@ use serigraph_device::lowering::{
     Dim, Source, View, computed_from, row_major, sources, weights_are_constant,
 };
 use serigraph_device::{BackendError, BufferId, Kernel, Lowered, Packing, Place, Step, WeightSpec};
+use serigraph_graph::passes::from_inputs;
 use serigraph_graph::passes::{Fusion, fusion_groups, integer_products};
 use serigraph_graph::reference::identity;
 use serigraph_graph::{Graph, Node, Op, Origin, Value};
@@ -59,8 +60,10 @@ pub(crate) fn lower(
     let sources = sources(graph, constant_weights);
     let ranges = Ranges::new(graph);
     let masks = Masks { graph, ranges: &ranges, sources: &sources };
+    let is_stored =
+        Vec::from_iter(from_inputs(graph).iter().map(|varies| constant_weights && !varies));
     let reads = |node: &Node| {
-        if let Op::BlockMatMul(_) = node.op() {
+        if forms::packs_blocks(node, &|x| is_stored[x.index()]) {
             return Some(node.inputs()[..1].to_vec());
         }
         let weighted = || Some(Weighted::of(graph, &sources, node)?.reads());
@@ -78,6 +81,7 @@ pub(crate) fn lower(
         graph,
         simd,
         constant_weights,
+        is_stored,
         sources,
         ranges,
         sole_readers,
@@ -183,6 +187,8 @@ struct Lowering<'g> {
     graph: &'g Graph,
     simd: Simd,
     constant_weights: bool,
+    /// For each value, whether it can be made when the weights are packed.
+    is_stored: Vec<bool>,
     sources: Vec<Source>,
     ranges: Ranges<'g>,
     sole_readers: Vec<Option<&'g Node>>,
@@ -374,7 +380,12 @@ impl Lowering<'_> {
             Op::QuantizedMatMul(_) => self.quantized_matmul(group, anchor),
             Op::QuantizedConv { windows, .. } => self.quantized_conv(group, anchor, windows),
             Op::MatMul => self.matmul(group, anchor),
-            Op::BlockMatMul(blocks) => self.block_matmul(group, anchor, *blocks),
+            Op::BlockMatMul(blocks)
+                if forms::packs_blocks(anchor, &|x| self.is_stored[x.index()]) =>
+            {
+                self.block_matmul(group, anchor, *blocks)
+            }
+            Op::BlockMatMul(blocks) => self.expanding_matmul(group, anchor, *blocks),
             Op::Conv { windows, groups } => self.conv(group, anchor, windows, *groups),
             _ => self.lines(group, anchor),
         }

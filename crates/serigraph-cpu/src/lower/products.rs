@@ -8,6 +8,7 @@ use serigraph_graph::{Node, Op, Value, Window};
 use super::{Group, Lowering, Reads, Result, encode};
 use crate::kernels::{
     Attention, FastKernel, Gemm, InnerProducts, Layout, Left, Panels, Sliding, SlidingAxis,
+    Unpacked,
 };
 
 /// The distance between rows, if they are evenly spaced and go forwards, with adjacent columns.
@@ -93,7 +94,7 @@ impl Lowering<'_> {
         let (batches, shape) = (panels.batches(), panels.shape);
         let left = Left { slot: reads.slot(a.buffer), start: a.start, stride, rows: len / batches };
         let chain = self.chain(group, &mut reads, &order, last)?;
-        let unpacked = (!is_packed).then_some(panels);
+        let unpacked = (!is_packed).then_some(Unpacked::Floats(panels));
         let gemm = Gemm { left, right: reads.slot(right), unpacked, halves, batches, shape, chain };
         self.finish(group, FastKernel::Gemm(gemm), reads, &order)
     }

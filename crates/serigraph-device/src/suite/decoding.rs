@@ -8,14 +8,20 @@ use super::fixed::Cases;
 
 pub(super) fn decoding(cases: &mut Cases) -> Result<(), GraphError> {
     // Rows, depth, columns and the size of a block.
-    let sizes = [[1, 96, 68, 32], [3, 40, 4, 16], [9, 256, 20, 128], [21, 64, 36, 32]];
+    let sizes = [
+        [1, 96, 68, 32],
+        [3, 40, 4, 16],
+        [9, 256, 20, 128],
+        [21, 64, 36, 32],
+        [2, 1600, 8, 32],
+        [2, 32, 1600, 16],
+    ];
     for (at, [rows, depth, columns, size]) in sizes.into_iter().enumerate() {
-        for (bits, may_round) in
-            [2, 4, 8].into_iter().flat_map(|bits| [(bits, false), (bits, true)])
+        for (bits, kind) in [2, 4, 8].into_iter().flat_map(|bits| [(bits, 0), (bits, 1), (bits, 2)])
         {
-            let turn = at + bits / 4 + usize::from(may_round);
-            let how =
-                Blocks { bits, size, by_depth: turn % 4 == 1, is_signed: turn % 4 == 2, may_round };
+            let (turn, may_round, is_transposed) = (at + bits / 4 + kind, kind == 1, kind == 2);
+            let (by_depth, is_signed) = (turn % 4 == 1, turn % 4 == 2);
+            let how = Blocks { bits, size, by_depth, is_signed, may_round, is_transposed };
             let zeros = [None, Some(DType::U8), Some(DType::F32)][turn % 3];
             cases.add(
                 format!("{rows}×{depth} by {columns} columns in {how:?}, zeros {zeros:?}"),
@@ -47,9 +53,10 @@ fn product(
     zeros: Option<DType>,
 ) -> Built {
     // Each block reaches 127 steps, so that rounding it changes nothing.
+    let len = if how.is_transposed { columns } else { depth };
     let step =
-        |at: usize| if (at % depth).is_multiple_of(how.size) { 127 } else { d.rng.i8(-127..=127) };
-    let a = Vec::from_iter((0..rows * depth).map(step).map(|step| f32::from(step) / 64.0));
+        |at: usize| if (at % len).is_multiple_of(how.size) { 127 } else { d.rng.i8(-127..=127) };
+    let a = Vec::from_iter((0..rows * len).map(step).map(|step| f32::from(step) / 64.0));
     let (blocks, each) = (depth.div_ceil(how.size), 8 / how.bits);
     let bytes = |d: &mut CaseBuilder, shape: [usize; 2]| {
         let bytes = Vec::from_iter((0..shape[0] * shape[1]).map(|_| d.rng.u8(..)));
@@ -59,7 +66,7 @@ fn product(
         |d: &mut CaseBuilder| d.data(DType::F32, &[columns, blocks]).and_then(|it| d.stored(it));
     let codes =
         if how.by_depth { [depth, columns / each] } else { [columns, blocks * how.size / each] };
-    let mut operands = vec![d.given(Tensor::new([rows, depth], a)?)?, bytes(d, codes)?, floats(d)?];
+    let mut operands = vec![d.given(Tensor::new([rows, len], a)?)?, bytes(d, codes)?, floats(d)?];
     match zeros {
         Some(DType::U8) => operands.push(bytes(d, [columns, blocks.div_ceil(each)])?),
         Some(_) => operands.push(floats(d)?),

@@ -29,8 +29,12 @@ pub fn unpacked(b: &mut Builder, bytes: Value, bits: usize, is_signed: bool, len
 
 pub(super) fn product(b: &mut Builder, x: &[Value], how: Blocks) -> Built {
     let (a, scales) = (b.widened(x[0])?, b.widened(x[2])?);
-    let depth = b.graph().shape(a)[b.info(a)?.rank() - 1];
     let [columns, blocks] = [0, 1].map(|axis| b.graph().shape(scales)[axis]);
+    let depth = match (how.is_transposed, how.by_depth) {
+        (false, _) => b.graph().shape(a)[b.info(a)?.rank() - 1],
+        (true, false) => blocks * how.size,
+        (true, true) => b.graph().shape(x[1])[0],
+    };
     let each = |b: &mut Builder, setting: Value| {
         let setting = b.reshape(setting, &[columns, blocks, 1])?;
         let spread = b.broadcast(setting, &[columns, blocks, how.size])?;
@@ -56,7 +60,7 @@ pub(super) fn product(b: &mut Builder, x: &[Value], how: Blocks) -> Built {
     };
     let scales = each(b, scales)?;
     let weights = b.binary(BinaryOp::Mul, centered, scales)?;
-    let weights = b.transpose_matrices(weights)?;
+    let weights = if how.is_transposed { weights } else { b.transpose_matrices(weights)? };
     let product = b.push(Op::MatMul, &[a, weights])?;
     b.converted(product, b.info(x[0])?.dtype())
 }

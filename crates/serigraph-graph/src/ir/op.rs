@@ -298,6 +298,9 @@ pub struct Blocks {
     pub is_signed: bool,
     /// Whether a backend may round each block of a row of `a` to 255 levels.
     pub may_round: bool,
+    /// Whether the product is with the matrix transposed, as a backward pass has it. It then takes
+    /// `a: […, n]`, and gives as many columns as the codes are deep, with any padding.
+    pub is_transposed: bool,
 }
 
 /// What an [`Op::CachedAttention`] does with its scores.

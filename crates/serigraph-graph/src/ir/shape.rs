@@ -428,25 +428,30 @@ fn attention(q: &[usize], k: &[usize], v: &[usize], mask: Option<&TensorInfo>) -
 }
 
 fn block_matmul(
-    Blocks { bits, size, by_depth, .. }: Blocks,
+    Blocks { bits, size, by_depth, is_transposed, .. }: Blocks,
     [a, codes, scales]: [&TensorInfo; 3],
     zeros: Option<&TensorInfo>,
 ) -> Rule<Shape> {
     like_floats(&[a, scales])?;
     require(matches!(bits, 2 | 4 | 8) && size > 0, "it takes blocks of 2, 4 or 8 bits")?;
-    let ([batch @ .., _, depth], &[columns, blocks]) = (a.shape(), scales.shape()) else {
+    let (&[ref batch @ .., _, given], &[columns, blocks], &[rows, _]) =
+        (a.shape(), scales.shape(), codes.shape())
+    else {
         return Err("it takes matrices");
     };
-    require(blocks == depth.div_ceil(size), "it takes a scale for each block")?;
     let padded = blocks.checked_mul(size).ok_or(OVERFLOW)?;
-    let [lines, len] = if by_depth { [*depth, columns] } else { [columns, padded] };
+    let stored = if by_depth { rows } else { padded };
+    let [depth, width] = if is_transposed { [stored, stored] } else { [given, columns] };
+    require(!is_transposed || given == columns, "its matrices do not fit each other")?;
+    require(blocks == depth.div_ceil(size), "it takes a scale for each block")?;
+    let [lines, len] = if by_depth { [depth, columns] } else { [columns, padded] };
     let fits = len.is_multiple_of(8 / bits) && codes.shape() == [lines, len / (8 / bits)];
     require(fits && codes.dtype() == DType::U8, "its codes do not fit its scales")?;
     let is_packed = |zeros: &TensorInfo| {
         zeros.dtype() == DType::U8 && zeros.shape() == [columns, blocks.div_ceil(8 / bits)]
     };
     require(zeros.is_none_or(|it| it == scales || is_packed(it)), "its zero points do not fit")?;
-    Ok(joined(&[&a.shape()[..=batch.len()], &[columns]]))
+    Ok(joined(&[&a.shape()[..=batch.len()], &[width]]))
 }
 
 fn counted_loop(body: &Graph, operands: &[&TensorInfo]) -> Rule<Vec<TensorInfo>> {

@@ -74,7 +74,7 @@ pub(super) fn of_dequantized(
         operands.push(if by_depth { n.transpose_matrices(setting)? } else { setting });
     }
     Ok(Some(Blocked {
-        blocks: Blocks { bits, size, by_depth, is_signed, may_round: false },
+        blocks: Blocks { bits, size, by_depth, is_signed, may_round: false, is_transposed: false },
         operands,
     }))
 }
@@ -124,7 +124,8 @@ pub(super) fn matmul_bits(n: &mut Node<'_, '_>) -> Built {
         });
     }
     let may_round = n.int("accuracy_level", 0) == 4;
-    let blocks = Blocks { bits, size, by_depth: false, is_signed: false, may_round };
+    let blocks =
+        Blocks { bits, size, by_depth: false, is_signed: false, may_round, is_transposed: false };
     let product = n.push(Op::BlockMatMul(blocks), &operands)?;
     shape.push(columns);
     Ok(n.reshape(product, &shape)?)

@@ -170,10 +170,16 @@ pub(super) async fn rerank(call: Call<'_>) -> Result<Response, Refusal> {
         if returns_text { texts.clone() } else { Vec::new() },
         scorer(&call, fields, Some(query))?,
     );
+    // This API's scores are sigmoids, whatever the model's configuration says.
+    let (is_raw, asked) = (asked.is_raw, Asked { is_raw: true, ..asked });
+    let score = |logit: f32| if is_raw { logit } else { (1.0 + (-logit).exp()).recip() };
     let answers =
         ask(&call, worker, texts.into_iter().map(|it| (it, None)).collect(), asked).await?;
-    let rank =
-        |(index, it): (usize, &Answer)| Rank { index, score: it.values[0], text: shown.get(index) };
+    let rank = |(index, it): (usize, &Answer)| Rank {
+        index,
+        score: score(it.values[0]),
+        text: shown.get(index),
+    };
     let mut ranks = Vec::from_iter(answers.iter().enumerate().map(rank));
     ranks.sort_by(|a, b| b.score.total_cmp(&a.score));
     Ok(respond(&call, &answers, &ranks))

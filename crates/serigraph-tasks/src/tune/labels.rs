@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 use serigraph_io::texts::text_of;
+use tokenizers::NormalizedString;
 
 use super::Goal;
 
@@ -29,7 +30,8 @@ pub(super) fn names(field: Option<Value>, is_split: bool) -> Result<Vec<String>,
         let text = flag
             .or_else(|| text_of(value))
             .ok_or("its label is neither a name nor a number; correct it")?;
-        let text = text.trim();
+        let mut text = NormalizedString::from(text.trim());
+        let text = text.nfc().get();
         // A column of whole numbers that once had a gap is saved as 1.0, 2.0.
         let whole = text.strip_suffix(".0").filter(|it| it.parse::<i64>().is_ok());
         Ok::<_, &'static str>(whole.unwrap_or(text).to_owned())
@@ -132,28 +134,38 @@ impl Labels {
         self.numbers.keys().filter(is_doubtful).min()
     }
 
+    /// Two names that are likely one, typed in two ways.
+    fn twins(&self) -> Option<[&String; 2]> {
+        let plain = |name: &str| {
+            NormalizedString::from(name.trim_end_matches('.')).nfkc().get().to_lowercase()
+        };
+        let mut all = Vec::from_iter(self.numbers.keys().map(|name| (plain(name), name)));
+        all.sort();
+        all.windows(2).find(|it| it[0].0 == it[1].0).map(|it| [it[0].1, it[1].1])
+    }
+
     fn goal(&self) -> Result<Goal, String> {
-        let word = self.first_word.filter(|_| self.has_fractions);
+        if let Some([a, b]) = self.twins().map(|both| both.map(|it| it.escape_debug())) {
+            return Err(format!(
+                "its labels `{a}` and `{b}` look like one; spell them alike, or keep both by naming the --task"
+            ));
+        }
         match self.doubtful() {
             _ if self.has_lists => Ok(Goal::MultiLabel),
             Some(name) => Err(format!(
                 "the label `{}` could be one class, several or a number; say which with --task classify, multi-label or regress",
                 name.escape_debug()
             )),
-            None if self.has_fractions && self.first_word.is_none() => Ok(Goal::Regress),
-            None if self.numbers.len() > (self.rows / 2).max(20)
-                || word.is_some() && self.numbers.len() > 20 =>
-            {
-                let fix = word.map_or(
-                    "name the right column, or choose --task classify or regress".into(),
-                    |line| format!("if they are numbers to predict, correct that of line {line}"),
-                );
+            None if self.has_fractions => self.first_word.map_or(Ok(Goal::Regress), |line| {
                 Err(format!(
-                    "its {} rows have {} different labels; {fix}",
-                    self.rows,
-                    self.numbers.len()
+                    "it has numbers to predict, but the label of line {line} is not one; correct it, or choose --task classify"
                 ))
-            }
+            }),
+            None if self.numbers.len() > (self.rows / 2).max(20) => Err(format!(
+                "its {} rows have {} different labels; name the right column, or choose --task classify or regress",
+                self.rows,
+                self.numbers.len()
+            )),
             None => Ok(Goal::Classify),
         }
     }

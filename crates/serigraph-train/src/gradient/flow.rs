@@ -1,6 +1,7 @@
 //! Where gradients can flow.
 
 use std::borrow::Cow;
+use std::cell::LazyCell;
 use std::collections::HashSet;
 
 use serigraph_core::TensorId;
@@ -13,7 +14,7 @@ use super::Built;
 pub fn reached(graph: &Graph, values: &[Value]) -> HashSet<TensorId> {
     // Of a loop that is too long to unroll, every operand counts.
     let (graph, values) =
-        unrolled(graph, values).unwrap_or_else(|_| (Cow::Borrowed(graph), values.to_vec()));
+        unrolled(graph, values, &[]).unwrap_or_else(|_| (Cow::Borrowed(graph), values.to_vec()));
     let upstream = upstream_of(&graph, &values);
     let name = |node: &Node| match node.op() {
         Op::Parameter { name, .. } if upstream[node.result().index()] => Some(name.clone()),
@@ -29,11 +30,17 @@ pub fn reached(graph: &Graph, values: &[Value]) -> HashSet<TensorId> {
 pub(super) fn unrolled<'g>(
     graph: &'g Graph,
     values: &[Value],
+    weights: &[TensorId],
 ) -> Built<(Cow<'g, Graph>, Vec<Value>)> {
+    // The rule of a product in blocks gives only its first operand a gradient.
+    let trained = LazyCell::new(|| downstream_of(graph, weights));
+    let mut blocks = graph.nodes().iter().filter(|node| matches!(node.op(), Op::BlockMatMul(_)));
+    let keeps_blocks = graph.nodes().len() == graph.value_count()
+        && blocks.all(|node| node.inputs()[1..].iter().all(|x| !trained[x.index()]));
     let has_rule = |primitive: Primitive| {
         !matches!(primitive, Primitive::MaskedAttention | Primitive::Fourier)
             && !primitive.is_loop()
-            && !primitive.is_decoding()
+            && (!primitive.is_decoding() || primitive == Primitive::BlockMatMul && keeps_blocks)
             && !primitive.is_gradient()
     };
     if graph.nodes().iter().all(|node| has_rule(node.op().primitive())) {

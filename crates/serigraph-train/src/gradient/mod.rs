@@ -89,7 +89,8 @@ pub fn differentiate(graph: &Graph, backward: &Backward<'_>) -> Result<Gradients
     if loss.rank() != 0 || !loss.dtype().is_float() || loss != seed {
         return Err(TrainError::NotAScalar { loss: loss.clone(), seed: seed.clone() });
     }
-    let (unrolled, ends) = flow::unrolled(graph, &[backward.loss, backward.seed])?;
+    let (unrolled, ends) =
+        flow::unrolled(graph, &[backward.loss, backward.seed], backward.weights)?;
     let backward = &Backward { loss: ends[0], seed: ends[1], ..backward.clone() };
     let swept = sweep::sweep(&unrolled, graph.outputs().len(), backward)?;
     let graph = assemble::assemble(&swept, backward)?;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serigraph_core::DType;
 use serigraph_graph::SharedBytes;
 
+use super::expanding::Expanding;
 use super::panels::{PanelShape, Slab};
 use super::tile::{Fetching, TILE_ROWS, Tile};
 use crate::kernels::elementwise::loops::cast;
@@ -49,13 +50,20 @@ pub(crate) struct Left {
     pub(crate) rows: usize,
 }
 
+/// Right-hand matrices as they are stored.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Unpacked {
+    Floats(Panels),
+    Codes(Expanding),
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Gemm {
     pub(crate) left: Left,
     /// The buffer that holds `batches` packed right-hand matrices.
     pub(crate) right: usize,
     /// If they are not packed there, how each task packs them, a slab at a time.
-    pub(crate) unpacked: Option<Panels>,
+    pub(crate) unpacked: Option<Unpacked>,
     /// Their type, if they are packed as 16-bit floats, which each task widens a slab at a time.
     pub(crate) halves: Option<DType>,
     pub(crate) batches: usize,
@@ -217,7 +225,12 @@ impl Gemm {
                 let ks = share(depth, slabs, slab);
                 let (len, start) = (ks.len() * width, self.shape.span(panel..panel).start - first);
                 let (b, later, runs) = match (&self.unpacked, self.halves) {
-                    (Some(panels), _) => {
+                    (Some(Unpacked::Codes(codes)), _) => {
+                        let own = Slab { batch: task.batch, panel, rows: ks.clone() };
+                        codes.pack_slab(simd, reads, reads[self.right], self.shape, own, packed);
+                        (&packed[..len], &[][..], None)
+                    }
+                    (Some(Unpacked::Floats(panels)), _) => {
                         let own = Slab { batch: task.batch, panel, rows: ks.clone() };
                         let runs =
                             next(panel, slab).and_then(|next| panels.runs(reads[self.right], next));

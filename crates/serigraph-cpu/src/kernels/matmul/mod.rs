@@ -4,6 +4,7 @@ mod block_tile;
 pub(super) mod blocks;
 pub(crate) mod codes;
 mod dots;
+pub(super) mod expanding;
 pub(super) mod gemm;
 pub(super) mod int8;
 mod int8_tile;

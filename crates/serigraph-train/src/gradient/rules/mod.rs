@@ -7,7 +7,7 @@ mod whole;
 mod window;
 
 use serigraph_core::{DType, Scalar};
-use serigraph_graph::{BinaryOp, Builder, Check, Op, Value};
+use serigraph_graph::{BinaryOp, Blocks, Builder, Check, Op, SliceAxis, Value};
 
 pub(super) use whole::with_insides;
 
@@ -67,12 +67,21 @@ impl Rule<'_> {
                 self.reduction(b, at)
             }
             Op::MatMul => self.matmul(b, at),
+            &Op::BlockMatMul(how) => self.block_matmul(b, how),
             Op::Conv { windows, groups } if at == 0 => self.conv_input(b, windows, *groups),
             Op::Conv { windows, groups } => self.conv_filters(b, windows, *groups),
             Op::Softmax { .. } | Op::Normalize { .. } | Op::Attention { .. } => self.whole(b, at),
             op => unreachable!("{} makes no floats from floats", op.label()),
         };
         gradient.map(Addend::Whole)
+    }
+
+    fn block_matmul(&self, b: &mut Builder, how: Blocks) -> Built {
+        let (shape, mut operands) = (shape_of(b, self.x[0]), self.x.clone());
+        operands[0] = self.dy;
+        let how = Blocks { may_round: false, is_transposed: !how.is_transposed, ..how };
+        let (padded, last) = (b.push(Op::BlockMatMul(how), &operands)?, shape.len() - 1);
+        b.slice_axis(padded, last, SliceAxis::range(0, shape[last]))
     }
 
     fn matmul(&self, b: &mut Builder, at: usize) -> Built {
