@@ -1,4 +1,4 @@
-"""Times `paddingMask` on padded batches of real texts, beside ONNX Runtime, and compares the results."""
+"""Times `paddingMask` on padded batches of real texts, beside ONNX Runtime."""
 
 import json
 from pathlib import Path

@@ -59,7 +59,7 @@ def embedding(text: str | list[str]) -> bytes:
 
 
 async def client(port: int, requests: Iterator[tuple[bytes, int]], times: list[float]) -> None:
-    """Sends requests, each with the status that it should get, or with 0 to leave before its answer."""
+    """Each request has the status that it should get, or 0 to leave before its answer."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     for sent, status in requests:
         start = time.perf_counter()

@@ -14,7 +14,7 @@ BATCH, EPOCHS, MOST_TOKENS = 16, 3, 256
 
 
 def classify(source: str, train: str, test: str, rate: str, threads: str) -> object:
-    """The usual recipe of `transformers`. Gives the accuracy, and the rows that train in a second."""
+    """The usual recipe. Gives the accuracy, and the rows that train in a second."""
     torch.set_num_threads(int(threads))
     torch.manual_seed(0)
     rows, held = ([*csv.reader(Path(it).read_text().splitlines())][1:] for it in (train, test))

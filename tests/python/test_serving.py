@@ -11,9 +11,9 @@ import onnx.parser
 import openai
 import pytest
 import tritonclient.http as triton
-from test_tasks import folder  # noqa: F401
 
 import serigraph
+from test_tasks import folder  # noqa: F401
 
 ENCODER = """<ir_version: 10, opset_import: ["": 17]>
 g (int64[B, S] input_ids, int64[B, S] attention_mask) => (float[B, S, 8] last_hidden_state) {

@@ -82,3 +82,20 @@ fn a_model_that_mixes_its_rows_is_refused_and_so_is_an_unknown_mask() {
     let error = refusal("out = Identity states", "paddingMask = 'mask'").to_string();
     assert!(error.contains("`mask`"), "{error}");
 }
+
+#[test]
+fn what_the_mask_puts_at_the_padding_still_reaches_a_maximum_and_a_softmax() {
+    let by_mask = "own = Unsqueeze flags last\nkept = Where own states hidden\n";
+    let by_sum =
+        "own = Unsqueeze flags last\nbias = Where own nothing hidden\nkept = Add states bias\n";
+    let attended = "shares = Softmax kept axis=1\nparts = Mul shares states\nout = ReduceSum parts axis1 keepdims=0";
+    for hide in [by_mask, by_sum] {
+        for head in ["out = ReduceMax kept axis1 keepdims=0", attended] {
+            let (model, inputs) = (attending(&[hide, head].concat(), &["out"]), padded(0, [9, 12]));
+            let [ours, theirs] = [MASK, ""].map(|options| {
+                numbers(session(&model, options).run(named(&inputs)).unwrap().get("out").unwrap())
+            });
+            assert_close(&ours, &theirs, head);
+        }
+    }
+}

@@ -74,6 +74,8 @@ pub enum ServeError {
         ByteSize::new(*needed), ByteSize::new(*limit)
     )]
     Budget { name: String, needed: u64, limit: u64 },
+    #[error("`{}` has changed since the server started; restart it to serve the new model", .0.display())]
+    Changed(PathBuf),
     #[error("cannot start the server: {0}")]
     System(io::Error),
     #[error(transparent)]

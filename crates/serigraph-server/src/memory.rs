@@ -4,12 +4,16 @@ use std::collections::VecDeque;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use bytes::Bytes;
 use serigraph::device::threads::lock;
 use serigraph::options::ByteSize;
 
 use crate::refusal::Refusal;
+
+/// How often a model that waits looks whether its clients still do.
+const GLANCE: Duration = Duration::from_millis(50);
 
 /// The memory of all requests.
 pub(crate) struct Pool {
@@ -108,20 +112,23 @@ impl Room {
         !lock(&self.state).line.is_empty()
     }
 
-    /// Waits for `bytes`, which must be no more than there are.
-    pub(crate) fn take(&self, bytes: u64) -> Lease<'_> {
+    /// Waits for `bytes`, which must be no more than there are, for as long as it `is_worth` that.
+    pub(crate) fn take(&self, bytes: u64, mut is_worth: impl FnMut() -> bool) -> Option<Lease<'_>> {
         let mut state = lock(&self.state);
         let ticket = state.tickets;
         state.tickets += 1;
         state.line.push_back(ticket);
-        while state.line[0] != ticket || state.used + bytes > self.size {
+        let is_free = |state: &State| state.line[0] == ticket && state.used + bytes <= self.size;
+        while !is_free(&state) && is_worth() {
             state.wakers.iter().for_each(|wake| wake());
-            state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+            state =
+                self.changed.wait_timeout(state, GLANCE).unwrap_or_else(PoisonError::into_inner).0;
         }
-        state.line.pop_front();
-        state.used += bytes;
+        let lease = is_free(&state).then(|| Lease(self, bytes));
+        state.line.retain(|&own| own != ticket);
+        state.used += lease.as_ref().map_or(0, |_| bytes);
         self.changed.notify_all();
-        Lease(self, bytes)
+        lease
     }
 }
 

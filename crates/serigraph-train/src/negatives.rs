@@ -34,7 +34,7 @@ pub fn in_batch_negatives(embeddings: &[f64], width: usize) -> Ranking {
             Vec::from_iter(others.chunks(width).map(|other| SHARPNESS * dot(anchor, other)));
         let total = scores.iter().map(|&score| libm::exp(score)).sum::<f64>();
         loss += (libm::log(total) - scores[own]) / pairs as f64;
-        hits += usize::from(scores.iter().all(|&score| score <= scores[own]));
+        hits += usize::from(scores.iter().filter(|&&score| score >= scores[own]).count() == 1);
         for (at, (other, of_other)) in
             others.chunks(width).zip(of_others.chunks_mut(width)).enumerate()
         {

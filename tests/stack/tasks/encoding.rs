@@ -127,3 +127,21 @@ fn scores_follow_the_kind_of_problem() {
         Reranker::open(model.path()).unwrap().score("abcd", &["abc", &"a".repeat(99)]).unwrap();
     assert!(answers.iter().map(|it| (it.values[0], it.is_cut)).eq([(3.0, false), (12.0, true)]));
 }
+
+#[test]
+fn a_head_that_ignores_the_mask_still_answers_as_it_does_alone() {
+    for head in ["ReduceMean states axis1 keepdims=0", "Gather states minus axis=1"] {
+        let (folder, tail) =
+            (super::models::embedder(), format!("minus = Constant value_int=-1\nlogits = {head}"));
+        std::fs::write(
+            folder.path().join("model.onnx"),
+            super::models::attending(&tail, &["logits"]),
+        )
+        .unwrap();
+        let classifier = serigraph_tasks::Classifier::open(folder.path()).unwrap();
+        assert_eq!(
+            classifier.classify(&["abc", "longer"]).unwrap()[0],
+            classifier.classify(&["abc"]).unwrap()[0]
+        );
+    }
+}

@@ -212,3 +212,42 @@ fn a_faulty_table_is_refused_by_its_line_and_another_model_is_never_replaced() {
     assert!(work.tune(&model, |_| {}).unwrap_err().to_string().contains("holds another model"));
     assert_eq!(fs::read(work.out().join("model.onnx")).unwrap(), b"mine");
 }
+
+#[test]
+fn a_best_epoch_is_forgotten_when_other_rows_are_held_out() {
+    let (work, model) =
+        (table("text,label", |kind, text| format!("{text},{}", kind.min(1))), models::embedder());
+    let resumed = |held_out: &Path, epochs| {
+        work.tune(&model, |it| {
+            it.checkpoint = Some(work.0.path().join("run.safetensors"));
+            (it.resume, it.learning_rate) = (it.checkpoint.clone(), Some(0.02));
+            (it.epochs, it.held_out) = (Some(epochs), Some(HeldOut::Table(held_out.into())));
+        })
+    };
+    resumed(&work.1, 1).unwrap();
+    let other = |row: &str| Work::new("other.csv", ["text,label".into(), row.into()]);
+    let tuned = resumed(&other("abc,1").1, 2).unwrap();
+    assert_eq!((tuned.saved_epoch, tuned.held_out.unwrap().accuracy), (2, Some(0.0)));
+    assert!(
+        resumed(&other("abc,7").1, 3).unwrap_err().to_string().contains("line 2 of the held-out")
+    );
+}
+
+#[test]
+fn a_first_row_without_its_label_makes_no_embedder_and_a_head_is_tied_to_no_adapter() {
+    let rows = [
+        json!({"text": "a", "text_pair": "b"}),
+        json!({"text": "a", "text_pair": "c", "label": 0}),
+    ];
+    let (work, model) =
+        (Work::new("data.jsonl", rows.map(|it| it.to_string())), models::embedder());
+    assert!(work.tune(&model, |_| {}).unwrap_err().to_string().contains("the first row lacks"));
+    let (work, mut tuning) =
+        (table("text,label", |kind, text| format!("{text},{kind}")), Tuning::default());
+    tuning.lora = NonZeroUsize::new(3);
+    let plan = Loader::default().outline(&model, &work.1, &tuning).unwrap().to_json();
+    assert_eq!(
+        serde_json::from_str::<serde_json::Value>(&plan).unwrap()["tied_weights"],
+        json!([])
+    );
+}

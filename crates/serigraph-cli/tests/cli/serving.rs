@@ -37,17 +37,25 @@ impl Answer {
 
 impl Server {
     fn start(folder: &Folder, line: &str) -> Self {
+        Self::try_start(folder, line).unwrap()
+    }
+
+    /// The error is its log.
+    fn try_start(folder: &Folder, line: &str) -> Result<Self, String> {
         let mut command = folder.command(&format!("serve --port 0 {line}"));
         let log = fs::File::create(folder.path("log")).unwrap();
         let mut child = command.stdout(Stdio::piped()).stderr(log).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let address = lines.find_map(|it| Some(it.ok()?.split_once("http://")?.1.to_owned()));
-        let log = || String::from_utf8(folder.read("log")).unwrap();
-        Self { child, address: address.unwrap_or_else(|| panic!("{}", log())) }
+        let own = Self { child, address: address.unwrap_or_default() };
+        Some(own)
+            .filter(|it| !it.address.is_empty())
+            .ok_or_else(|| String::from_utf8(folder.read("log")).unwrap())
     }
 
     fn send(&self, text: &str) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
         stream.write_all(text.as_bytes()).unwrap();
         stream
     }
@@ -183,7 +191,12 @@ fn foreign_names_and_wrong_keys_are_refused() {
     let folder = Folder::new();
     folder.refuses("serve digits.onnx --host 0.0.0.0", "--no-api-key");
     folder.refuses("serve digits.onnx digits.onnx --port 0", "two models are called `digits`");
-    folder.refuses("serve digits.onnx --port 0 --memory 2MiB", "raise --memory");
+    assert!(
+        Server::try_start(&folder, "digits.onnx --memory 2MiB")
+            .err()
+            .unwrap()
+            .contains("raise --memory")
+    );
     let server =
         Server::start(&folder, "digits.onnx SERIGRAPH_API_KEY=k3y --allow-host own.test -v");
     let status = |headers: &str| server.get("/v1/models", &format!("{headers}\r\n")).0;
@@ -248,4 +261,33 @@ fn an_idle_model_comes_back_a_slow_client_is_dropped_and_sigterm_drains() {
     unfinished.write_all(request.to_string().as_bytes()).unwrap();
     assert_eq!(Answer::read(unfinished).json(), first);
     assert!(server.child.wait().unwrap().success());
+}
+
+#[test]
+fn models_take_turns_in_a_small_budget_and_one_that_was_replaced_is_not_loaded_again() {
+    let (folder, first, second) =
+        (Folder::new(), models::embedder(), models::folder(Dialect::Grouped));
+    let line = format!("a={} b={}", first.path().display(), second.path().display());
+    let mut budget = 1 << 20;
+    // Each refusal names what one of them needs.
+    let server = loop {
+        let log = match Server::try_start(&folder, &format!("{line} --memory {budget}")) {
+            Ok(server) => break server,
+            Err(log) => log,
+        };
+        budget =
+            log.split("needs ").nth(1).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap()
+                + (1 << 20);
+    };
+    let long = json!({"prompt": "a".repeat(150), "max_tokens": 40, "ignore_eos": true});
+    for _ in 0..2 {
+        let asked = [("/embed", json!({"inputs": "a"})), ("/v1/completions", long.clone())];
+        let streams = asked.map(|(path, body)| server.open(path, "", &body.to_string()));
+        assert_eq!(streams.map(|it| Answer::read(it).0), [200, 200]);
+    }
+    assert_eq!(server.post("/v1/completions", &long).0, 200);
+    server.await_metric("model_loaded{model=\"a\"}", |it| it == 0.0);
+    fs::write(first.path().join("model.onnx"), models::attending("", &["states"])).unwrap();
+    assert_eq!(server.post("/embed", &json!({"inputs": "a"})).0, 500);
+    assert!(String::from_utf8(folder.read("log")).unwrap().contains("restart it"));
 }

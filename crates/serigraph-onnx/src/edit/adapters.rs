@@ -193,7 +193,9 @@ impl Model {
         let (finder, mut edit, mut adapters) = (Finder::new(self), Edit::new(self)?, Vec::new());
         let head = finder.head();
         let products = self.nodes.iter().filter_map(|node| finder.product(node));
-        for (product, seed) in products.filter(|it| head != Some(&it.node.output[0])).zip(0u64..) {
+        let products = products.filter(|it| !it.stored.contains(".lora_"));
+        // A new head has the seed itself.
+        for (product, seed) in products.filter(|it| head != Some(&it.node.output[0])).zip(1u64..) {
             if all || product.merges.is_none() {
                 let adapter = product.adapt(&mut edit, lora, lora.seed.wrapping_add(seed << 40));
                 adapters.push(adapter.map_err(|why| why.of_tensor(product.stored))?);

@@ -81,9 +81,7 @@ impl Engine for Generating {
     }
 
     fn turn(&mut self, jobs: &mut VecDeque<Job>, context: Context<'_>) -> Option<u64> {
-        jobs.drain(..)
-            .filter(|job| !job.listener.events.is_closed())
-            .for_each(|job| self.begin(job));
+        jobs.drain(..).filter(Self::is_awaited).for_each(|job| self.begin(job));
         for (id, _) in self.begun.extract_if(.., |_, (_, listener)| listener.events.is_closed()) {
             self.generator.cancel(id);
         }
@@ -115,6 +113,10 @@ impl Engine for Generating {
 
     fn is_busy(&self) -> bool {
         !self.begun.is_empty()
+    }
+
+    fn is_awaited(job: &Job) -> bool {
+        !job.listener.events.is_closed()
     }
 
     fn refuse(job: Job, refusal: Refusal) {

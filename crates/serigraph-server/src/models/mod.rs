@@ -26,8 +26,14 @@ use crate::metrics::Metrics;
 use crate::refusal::Refusal;
 use crate::{ServeError, Settings};
 
-/// What a model is taken to want beside its files, when the budget is shared out.
-const USUAL_BYTES: u64 = 32 << 20;
+/// Where the models have twice what they want, this part is kept for running their files on tensors.
+const SPARE_PART: u64 = 8;
+
+/// What a model is taken to want, when the budget is shared out. A language model has a cache.
+fn wanted(survey: &Survey) -> u128 {
+    u128::from(survey.bytes)
+        + if survey.purpose == Purpose::Generate { 128 << 20 } else { 32 << 20 }
+}
 
 pub(crate) enum Task {
     Embed(Worker<Embedding>),
@@ -71,24 +77,33 @@ impl Models {
         let surveys = models.iter().map(|(_, path)| loader.survey(path));
         let surveys = surveys.collect::<Result<Vec<_>, _>>()?;
         serigraph_runtime::host::trim_heap();
-        let total = surveys.iter().map(|it| u128::from(it.bytes + USUAL_BYTES)).sum::<u128>();
+        let total = surveys.iter().map(wanted).sum::<u128>();
+        let spare = limits
+            .model_bytes
+            .filter(|&size| u128::from(size) > 2 * total)
+            .map(|size| size / SPARE_PART);
         let room = limits.model_bytes.map(|size| Arc::new(Room::new(size)));
         let executor = Executor::new(loader.threads(), None);
         let start = |((name, path), survey): (&(String, PathBuf), Survey)| {
-            let part =
-                |size| (u128::from(size) * u128::from(survey.bytes + USUAL_BYTES) / total) as u64;
+            let part = |size: u64| {
+                (u128::from(size - spare.unwrap_or(0)) * wanted(&survey) / total) as u64
+            };
             let place = Place {
                 name: name.clone(),
                 path: path.clone(),
+                file: survey.file.clone(),
+                written: worker::written(&survey.file),
                 loader: loader.clone(),
                 executor: executor.clone(),
                 room: room.clone(),
                 share: limits.model_bytes.map_or(0, part),
                 idle: *idle,
+                patience: settings.patience,
                 limits,
                 metrics: metrics.of_model(name),
             };
-            let mut tensors = Worker::new(Place { path: survey.file, ..place.clone() });
+            let share = spare.filter(|_| survey.purpose != Purpose::Other).unwrap_or(place.share);
+            let mut tensors = Worker::new(Place { path: survey.file, share, ..place.clone() });
             let task = match survey.purpose {
                 Purpose::Embed => Task::Embed(Worker::loaded(place)?),
                 Purpose::Classify => Task::Classify(Worker::loaded(place)?),

@@ -34,7 +34,7 @@ impl Engine for Listening {
     fn facts(&self) {}
 
     fn turn(&mut self, jobs: &mut VecDeque<Job>, _: Context<'_>) -> Option<u64> {
-        jobs.retain(|job| job.reply.is_awaited());
+        jobs.retain(Self::is_awaited);
         let size =
             |at: &usize| if jobs[*at].passed < MOST_PASSED { jobs[*at].sound.len() } else { 0 };
         let at = (0..jobs.len()).min_by_key(size)?;
@@ -44,6 +44,10 @@ impl Engine for Listening {
         let transcribe = |audio| self.0.transcribe(audio, language.as_deref(), |_| {});
         reply.send(Audio::from_bytes(sound).and_then(transcribe).map_err(Refusal::from));
         None
+    }
+
+    fn is_awaited(job: &Job) -> bool {
+        job.reply.is_awaited()
     }
 
     fn refuse(job: Job, refusal: Refusal) {

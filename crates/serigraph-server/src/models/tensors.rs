@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::path::Path;
 
-use serigraph::{Error, ErrorKind, Session, Tensor, TensorInfo};
+use serigraph::{Dim, Error, ErrorKind, Session, Tensor, TensorInfo};
 use serigraph_tasks::{Loader, TaskError};
 
 use super::Reply;
@@ -117,13 +117,24 @@ impl Engine for Tensors {
     type Facts = ();
 
     fn open(loader: &Loader, path: &Path) -> Result<Self, TaskError> {
-        Ok(Self { session: loader.session(path)?, verdicts: HashMap::new() })
+        let session = loader.session(path)?;
+        // A budget that not even the smallest input fits is refused now. The model need not take that input.
+        let smallest = session.inputs().iter().filter(|_| loader.limit().is_some()).map(|spec| {
+            let len = |dim: &Dim| if let Dim::Fixed(len) = dim { *len } else { 1 };
+            let shape = Vec::from_iter(spec.dims()?.iter().map(len));
+            Some((spec.name(), TensorInfo::new(spec.dtype(), shape).ok()?))
+        });
+        let smallest = smallest.collect::<Option<Vec<_>>>().filter(|it| !it.is_empty());
+        match smallest.and_then(|shapes| session.explain(shapes).err()) {
+            Some(error) if error.kind() == ErrorKind::Memory => Err(error.into()),
+            _ => Ok(Self { session, verdicts: HashMap::new() }),
+        }
     }
 
     fn facts(&self) {}
 
     fn turn(&mut self, jobs: &mut VecDeque<Job>, context: Context<'_>) -> Option<u64> {
-        jobs.retain(|job| job.reply.is_awaited());
+        jobs.retain(Self::is_awaited);
         let first = jobs.front()?;
         let bytes = first.shapes().map(|it| it.1.bytes()).sum::<usize>();
         let alike = (0..jobs.len()).filter(|&at| jobs[at].shapes().eq(first.shapes()));
@@ -148,6 +159,10 @@ impl Engine for Tensors {
         }
         jobs.pop_front()?.reply.send(outcome.map(|mut all| all.remove(0)).map_err(refusal));
         None
+    }
+
+    fn is_awaited(job: &Job) -> bool {
+        job.reply.is_awaited()
     }
 
     fn refuse(job: Job, refusal: Refusal) {

@@ -133,7 +133,7 @@ impl<R: Reader> Engine for Texts<R> {
     }
 
     fn turn(&mut self, jobs: &mut VecDeque<Job>, context: Context<'_>) -> Option<u64> {
-        jobs.retain(|job| job.reply.is_awaited());
+        jobs.retain(Self::is_awaited);
         let (mut owners, mut readings, mut tokens) = (Vec::new(), Vec::new(), 0);
         let (mut next, mut passed) = (0, 0);
         while tokens < TURN_TOKENS && passed < jobs.len() {
@@ -172,6 +172,10 @@ impl<R: Reader> Engine for Texts<R> {
             }
         }
         None
+    }
+
+    fn is_awaited(job: &Job) -> bool {
+        job.reply.is_awaited()
     }
 
     fn refuse(job: Job, refusal: Refusal) {

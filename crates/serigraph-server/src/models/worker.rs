@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use serigraph::Executor;
 use serigraph::device::threads::lock;
@@ -21,7 +21,8 @@ use crate::memory::{Charge, Lease, Room};
 use crate::metrics::ModelMetrics;
 use crate::refusal::Refusal;
 
-/// While another model waits for its memory, a model takes new requests for this long after loading.
+/// While another model waits for its memory, a model takes new requests for this long after loading. It then
+/// takes them only so often, and leaves if it has finished all in between.
 const STAY: Duration = Duration::from_secs(1);
 
 /// A model in memory.
@@ -42,6 +43,9 @@ pub(crate) trait Engine: Sized + 'static {
     fn is_busy(&self) -> bool {
         false
     }
+
+    /// Whether its client is still there.
+    fn is_awaited(job: &Self::Job) -> bool;
 
     fn refuse(job: Self::Job, refusal: Refusal);
 }
@@ -77,14 +81,23 @@ impl<T> Reply<T> {
 pub(super) struct Place {
     pub(super) name: String,
     pub(super) path: PathBuf,
+    /// Its model's file, and when that was written.
+    pub(super) file: PathBuf,
+    pub(super) written: Option<SystemTime>,
     pub(super) loader: Loader,
     pub(super) executor: Executor,
     /// Under a budget: the memory of all the models, and this one's part of it.
     pub(super) room: Option<Arc<Room>>,
     pub(super) share: u64,
     pub(super) idle: Duration,
+    /// How long its requests wait for that.
+    pub(super) patience: Duration,
     pub(super) limits: Limits,
     pub(super) metrics: ModelMetrics,
+}
+
+pub(super) fn written(file: &Path) -> Option<SystemTime> {
+    file.metadata().and_then(|it| it.modified()).ok()
 }
 
 enum Message<Job> {
@@ -135,8 +148,10 @@ impl<E: Engine> Worker<E> {
                 room.on_want(move || _ = waker.send(Message::Wake))
             });
             let (jobs, share) = (VecDeque::new(), place.share);
-            let work =
-                move || Shift::<E> { place: &place, messages, jobs, share, facts: &facts }.work();
+            let work = move || {
+                Shift::<E> { place: &place, messages, jobs, share, usual: share, facts: &facts }
+                    .work()
+            };
             thread::Builder::new().spawn(work)?;
             *sender = Some(own);
         }
@@ -176,6 +191,8 @@ struct Shift<'a, E: Engine> {
     messages: Receiver<Message<E::Job>>,
     jobs: VecDeque<E::Job>,
     share: u64,
+    /// The share in which it first loaded, to which it goes back after a large request.
+    usual: u64,
     facts: &'a OnceLock<E::Facts>,
 }
 
@@ -198,14 +215,33 @@ impl<'a, E: Engine> Shift<'a, E> {
         }
     }
 
-    /// Loads the model, in a larger share if its own is too small.
-    fn load(&mut self) -> Result<(E, Option<Lease<'a>>), ServeError> {
-        let Place { name, path, loader, executor, room, limits, .. } = self.place;
+    fn admit(&mut self) {
+        let job = |message| if let Message::Job(job) = message { Some(job) } else { None };
+        self.jobs.extend(self.messages.try_iter().filter_map(job));
+    }
+
+    /// Loads the model, in a larger share if its own is too small. Unless it `is_first`, it may give up waiting.
+    fn load(&mut self, is_first: bool) -> Result<Option<(E, Option<Lease<'a>>)>, ServeError> {
+        let Place { name, path, file, loader, executor, room, limits, patience, .. } = self.place;
+        if written(file) != self.place.written {
+            return Err(ServeError::Changed(file.clone()));
+        }
+        // No request may lead to the hub.
+        let path = if !is_first && path.to_string_lossy().starts_with("hf:") { file } else { path };
         loop {
-            let lease = room.as_deref().map(|room| room.take(self.share));
+            let (share, start) = (self.share, Instant::now());
+            let is_worth = || {
+                self.admit();
+                self.jobs.retain(E::is_awaited);
+                is_first || !self.jobs.is_empty() && start.elapsed() < *patience
+            };
+            let lease = match room.as_deref().map(|room| room.take(share, is_worth)) {
+                Some(None) => return Ok(None),
+                lease => lease.flatten(),
+            };
             let loader = loader.clone().among(executor, room.as_ref().map(|_| self.share.max(1)));
             let error = match E::open(&loader, path) {
-                Ok(engine) => return Ok((engine, lease)),
+                Ok(engine) => return Ok(Some((engine, lease))),
                 Err(error) => error,
             };
             match (error.needed_bytes(), room, limits.limit) {
@@ -232,15 +268,21 @@ impl<'a, E: Engine> Shift<'a, E> {
     }
 
     fn serve(&mut self, asker: Option<Sender<Result<(), ServeError>>>) {
-        let (mut engine, lease) = match (self.load(), &asker) {
-            (Ok(loaded), _) => loaded,
+        let (mut engine, lease) = match (self.load(asker.is_some()), &asker) {
+            (Ok(Some(loaded)), _) => loaded,
+            (Ok(None), _) => {
+                self.share = self.usual;
+                return self.jobs.drain(..).for_each(|job| E::refuse(job, Refusal::busy()));
+            }
             (Err(error), Some(asker)) => return drop(asker.send(Err(error))),
             (Err(error), None) => {
                 tracing::error!("cannot load `{}`: {error}", self.place.name);
                 return self.jobs.drain(..).for_each(|job| E::refuse(job, Refusal::failed()));
             }
         };
-        self.facts.get_or_init(|| engine.facts());
+        if self.facts.set(engine.facts()).is_ok() {
+            self.usual = self.share;
+        }
         self.place.metrics.loaded.inc();
         asker.into_iter().for_each(|asker| _ = asker.send(Ok(())));
         let outcome = catch_unwind(AssertUnwindSafe(|| self.stay(&mut engine)));
@@ -248,38 +290,41 @@ impl<'a, E: Engine> Shift<'a, E> {
         drop(lease);
         serigraph_runtime::host::trim_heap();
         self.place.metrics.loaded.dec();
-        outcome.unwrap_or_else(|_| self.jobs.clear());
+        let larger = outcome.unwrap_or_else(|_| {
+            self.jobs.clear();
+            None
+        });
+        self.share = larger.unwrap_or(self.usual);
     }
 
-    /// Gives `engine` its turns, until it is to leave memory.
-    fn stay(&mut self, engine: &mut E) {
+    /// Gives `engine` its turns, until it is to leave memory. It may want to come back in a larger share.
+    fn stay(&mut self, engine: &mut E) -> Option<u64> {
         let (Place { room, idle, metrics, .. }, start) = (self.place, Instant::now());
         let is_wanted = || room.as_ref().is_some_and(|room| room.is_wanted());
-        let mut last = start;
+        let (mut last, mut admitted) = (start, start);
         loop {
-            if start.elapsed() < STAY || !is_wanted() {
-                let job = |message| if let Message::Job(job) = message { Some(job) } else { None };
-                self.jobs.extend(self.messages.try_iter().filter_map(job));
+            let is_working = !self.jobs.is_empty() || engine.is_busy();
+            if start.elapsed() < STAY || !is_wanted() || is_working && admitted.elapsed() > STAY {
+                self.admit();
+                admitted = Instant::now();
             }
             if !self.jobs.is_empty() || engine.is_busy() {
                 let most = room.as_ref().map_or(0, |room| room.size);
                 metrics.turns.inc();
-                if let Some(share) =
-                    engine.turn(&mut self.jobs, Context { metrics, share: self.share, most })
-                {
-                    self.share = share;
-                    return;
+                let context = Context { metrics, share: self.share, most };
+                if let larger @ Some(_) = engine.turn(&mut self.jobs, context) {
+                    return larger;
                 }
                 last = Instant::now();
                 continue;
             }
             if is_wanted() {
-                return;
+                return None;
             }
             match self.messages.recv_timeout(idle.saturating_sub(last.elapsed())) {
                 Ok(Message::Job(job)) => self.jobs.push_back(job),
                 Ok(_) => {}
-                Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => return None,
             }
         }
     }

@@ -53,6 +53,8 @@ pub(super) struct Needs<'g> {
     rows: BatchSplit<'g>,
     /// The layout of each value that is only ever computed packed, since padding would cost much.
     own: Vec<Form>,
+    /// Whether each value may have at its padding what the mask put there, which zeros cannot stand for.
+    is_masked: Vec<bool>,
     /// The forms that are read of each value.
     pub(super) forms: Vec<Vec<Form>>,
     pub(super) outputs: Vec<Form>,
@@ -74,7 +76,12 @@ impl<'g> Needs<'g> {
             (role(name)? == InputRole::Tokens).then_some(1)
         });
         let (own, forms) = (vec![None; graph.value_count()], vec![Vec::new(); graph.value_count()]);
-        let mut needs = Self { graph, shape, rows, own, forms, outputs: Vec::new() };
+        let is_masked = vec![false; graph.value_count()];
+        let mut needs = Self { graph, shape, rows, own, is_masked, forms, outputs: Vec::new() };
+        for (&(_, input), &role) in graph.inputs().iter().zip(roles) {
+            let is_whole = role == InputRole::Tokens && !graph.info(input).dtype().is_float();
+            needs.is_masked[input.index()] = role == InputRole::Rows || is_whole;
+        }
         for node in graph.nodes().iter().filter(|node| !node.inputs().is_empty()) {
             needs.follow(node, &mut tokens);
         }
@@ -117,6 +124,9 @@ impl<'g> Needs<'g> {
         self.own[value.index()] = layout
             .map(|(rows, tokens)| Layout { rows, tokens, keys: None })
             .filter(|&layout| matches!(self.packed(node, layout), Way::Copy(_) | Way::Attend(_)));
+        let hands_on =
+            self.own[value.index()].is_none() || node.op().is_elementwise() || node.op().is_view();
+        self.is_masked[value.index()] = hands_on && x.iter().any(|x| self.is_masked[x.index()]);
     }
 
     fn want(&mut self, value: Value, form: Form) {
@@ -157,11 +167,11 @@ impl<'g> Needs<'g> {
     }
 
     fn padded(&self, node: &Node) -> Way {
-        if let Some(layout) = self.own[node.result().index()] {
-            return Way::Unpack(layout);
-        }
         let (graph, x, positions) = (self.graph, node.inputs(), self.shape.positions);
-        let plain = Way::Copy(vec![None; x.len()]);
+        let (plain, at) = (Way::Copy(vec![None; x.len()]), node.result().index());
+        if let Some(layout) = self.own[at] {
+            return if self.is_masked[at] { plain } else { Way::Unpack(layout) };
+        }
         let layout = x.first().and_then(|&x| {
             self.own[x.index()].filter(|own| graph.shape(x)[own.tokens.axis] == positions)
         });

@@ -26,6 +26,9 @@ pub(crate) const FILES: [&str; 4] = [
 /// A longer text keeps the threads busy by itself.
 const PACKED_TOKENS: usize = 256;
 
+/// What two outputs may differ by, as a share of their size, if they are of 16 bits.
+const ROUNDING: f32 = 2e-3;
+
 /// What tokenising holds for each token of the context.
 const TOKENISING_BYTES: u64 = 1 << 10;
 
@@ -89,6 +92,7 @@ pub(super) struct TextModel {
     padding: u32,
     /// Until the model or the budget turns out not to allow it.
     packs: AtomicBool,
+    ignores_padding: OnceLock<bool>,
 }
 
 /// The most tokens that a model takes, if its files say.
@@ -155,6 +159,7 @@ impl TextModel {
             dtype: DType::F32,
             padding: config.get(&["/pad_token_id"]).ok().flatten().unwrap_or(0),
             packs: has_mask.into(),
+            ignores_padding: OnceLock::new(),
         };
         let model_limit = own.limit(config)?;
         let trained: Option<usize> = config.get(&["/max_seq_length"])?;
@@ -229,7 +234,9 @@ impl TextModel {
         let len = self.most_tokens.min(PACKED_TOKENS);
         let mut order = Vec::from_iter((0..texts.len()).filter(|&at| texts[at].tokens() > 0));
         let short = Vec::from_iter(order.iter().copied().filter(|&at| texts[at].tokens() <= len));
-        if short.len() > 1 && self.packs.load(Relaxed) {
+        let is_safe =
+            || *self.ignores_padding.get_or_init(|| self.probe(&texts[short[0]].tokens, len));
+        if short.len() > 1 && self.packs.load(Relaxed) && is_safe() {
             // Dynamic quantisation is refused, since it takes its scale from all the rows.
             match run(&short, len) {
                 Err(error)
@@ -253,6 +260,27 @@ impl TextModel {
             is_sound.then_some(answer).ok_or(TaskError::NotANumber)
         };
         texts.iter().zip(found).map(answer).collect()
+    }
+
+    /// Whether the start of a `text` gets the same output padded to `len` as it does alone. A head that takes
+    /// the last position, or a mean without the mask, does not.
+    fn probe(&self, text: &Tokens, len: usize) -> bool {
+        let (ids, types) = (text.ids.iter().take(2), text.types.iter().take(2));
+        let text =
+            Tokens { ids: ids.copied().collect(), types: types.copied().collect(), is_cut: false };
+        let output = |rows: &[&Tokens], len| {
+            let found = OnceLock::new();
+            self.run_rows(rows, len, &|_, output| _ = found.set(output))
+                .ok()
+                .and(found.into_inner())
+        };
+        let padded = output(&[&text, &text], len);
+        padded.and_then(|it| Some((it, output(&[&text], text.ids.len())?))).is_some_and(
+            |(padded, alone)| {
+                let size = alone.iter().fold(0.0f32, |most, it| most.max(it.abs()));
+                padded.iter().zip(alone).all(|(a, b)| (a - b).abs() <= ROUNDING * size)
+            },
+        )
     }
 
     /// Runs `rows`, padded to `len`, and gives each one's own output to `take`.

@@ -26,6 +26,9 @@ use crate::{Loader, TaskError};
 /// A budget must have room for this many tokens.
 const LEAST_TOKENS: usize = 32;
 
+/// The least for one that is served, unless another length is asked for.
+const SERVED_TOKENS: usize = 512;
+
 /// For each token of the vocabulary: a logit in every row, and what sampling takes.
 const LOGIT_BYTES: u64 = 4 * SLOTS as u64 + 20;
 
@@ -99,7 +102,9 @@ impl Generator {
         let vocabulary: usize = stated.unwrap_or_else(|| tokenizer.len()).min(u32::MAX as usize);
         let (held, encoded) =
             (vocabulary as u64 * LOGIT_BYTES, if starts.is_empty() { 0 } else { stepper.longest });
-        stepper.fit(&tokenizer, held, [LEAST_TOKENS, encoded])?;
+        // A server can give it more of the budget.
+        let served = loader.neighbours.as_ref().map(|_| loader.context.unwrap_or(SERVED_TOKENS));
+        stepper.fit(&tokenizer, held, [served.unwrap_or(LEAST_TOKENS), encoded])?;
         Ok(Self {
             vocabulary,
             settings: GenerationSettings::of(&config)?,

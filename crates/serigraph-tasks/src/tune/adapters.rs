@@ -27,6 +27,12 @@ pub struct Adapted {
     start: Weights,
 }
 
+fn widened(weight: &Weight) -> Result<Tensor, Error> {
+    let own = weight.to_tensor()?;
+    let info = TensorInfo::new(DType::F32, own.shape())?;
+    Ok(Tensor::from_fn(info, |at| Scalar::read(own.dtype(), own.bytes(), at))?)
+}
+
 impl Adapted {
     /// Keeps `base`, and gives it with any adapters that `tuning` asks for.
     pub fn new(base: Model, tuning: &Tuning, seed: u64) -> Result<(Self, Model), TaskError> {
@@ -42,6 +48,11 @@ impl Adapted {
         if rank > MOST_RANK || !(scale as f32).is_normal() || scale < 0.0 {
             return refusal(
                 "--lora must be at most 1024, and --lora-alpha a finite number above 0",
+            );
+        }
+        if !tuning.train_only.is_empty() {
+            return refusal(
+                "--lora already chooses what trains; leave out --train-only, and narrow it with --freeze",
             );
         }
         let lora = Lora { rank, scale, seed };
@@ -68,9 +79,7 @@ impl Adapted {
     fn matrices(&self, adapter: &Adapter, trained: &Weights) -> Result<[Tensor; 2], Error> {
         let [down, up] = [&adapter.down, &adapter.up].map(|name| {
             let own = trained.get(name.as_str()).or(self.start.get(name.as_str()));
-            let own = own.ok_or_else(|| Error::NoSuchWeight { name: name.clone() })?.to_tensor()?;
-            let info = TensorInfo::new(DType::F32, own.shape())?;
-            Ok::<_, Error>(Tensor::from_fn(info, |at| Scalar::read(own.dtype(), own.bytes(), at))?)
+            widened(own.ok_or_else(|| Error::NoSuchWeight { name: name.clone() })?)
         });
         Ok([down?, up?])
     }
@@ -116,13 +125,18 @@ impl Adapted {
         path.with_extension("adapter.safetensors")
     }
 
-    /// Writes the adapters alone, under the names that PEFT gives them.
+    /// Writes the adapters, under the names that PEFT gives them, and any other weight that trained.
     pub fn save_adapters(&self, path: &Path, trained: &Weights) -> Result<(), TaskError> {
         let mut tensors = Vec::new();
         for adapter in &self.adapters {
             let names = ["A", "B"]
                 .map(|part| format!("base_model.model.{}.lora_{part}.weight", adapter.layer));
             tensors.extend(names.into_iter().zip(self.matrices(adapter, trained)?));
+        }
+        for (name, own) in
+            trained.iter().filter(|it| self.base.weights().get(it.0.as_str()).is_some())
+        {
+            tensors.push((name.to_string(), widened(own)?));
         }
         let write = || {
             let views = tensors.iter().map(|(name, it)| {

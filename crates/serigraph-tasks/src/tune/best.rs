@@ -25,6 +25,8 @@ pub(super) fn beside(path: &Path) -> PathBuf {
 pub(super) struct Best {
     /// The steps that had been taken, and the score then.
     pub(super) found: Option<(u64, Score)>,
+    /// A hash of the held-out rows.
+    pub(super) rows: u64,
     /// Its file, which is in a folder of its own if the run has no checkpoint.
     pub(super) path: Option<PathBuf>,
     folder: Option<TempDir>,
@@ -61,12 +63,18 @@ impl Best {
 
     pub(super) fn note(&self) -> Option<(String, String)> {
         let (steps, Score { loss, accuracy }) = self.found?;
-        Some((KEY.into(), format!("{steps} {loss:?} {:?}", accuracy.unwrap_or(f64::NAN))))
+        Some((
+            KEY.into(),
+            format!("{steps} {loss:?} {:?} {}", accuracy.unwrap_or(f64::NAN), self.rows),
+        ))
     }
 
     pub(super) fn read(&mut self, notes: &Found) {
         let read = |note: &String| {
-            let [steps, loss, accuracy] = Vec::from_iter(note.split(' '))[..] else { return None };
+            let [steps, loss, accuracy, rows] = Vec::from_iter(note.split(' '))[..] else {
+                return None;
+            };
+            rows.parse().ok().filter(|&it: &u64| it == self.rows)?;
             let accuracy = accuracy.parse().ok().filter(|it: &f64| !it.is_nan());
             Some((steps.parse().ok()?, Score { loss: loss.parse().ok()?, accuracy }))
         };

@@ -86,6 +86,11 @@ impl<'a> Checkpoints<'a> {
         })
     }
 
+    /// The rows that are held out have this `hash`. A best epoch that others chose does not count.
+    pub fn hold_out(&mut self, hash: u64) {
+        self.best.rows = hash;
+    }
+
     /// Takes `trainer` to where `--resume` left off. Without data there is no `schedule` to hold the
     /// checkpoint against.
     pub fn resume(

@@ -123,6 +123,11 @@ impl Loader {
             USUAL_TOKENS
         });
         let context = self.context.unwrap_or(usual).min(most).min(1 << 20);
+        if self.context > Some(context) {
+            tracing::warn!(
+                "rows are cut at the model's own limit of {context} tokens, whatever --context says"
+            );
+        }
         if context < 4 {
             return Err(TaskError::Setting {
                 name: "context",
@@ -212,6 +217,11 @@ impl<'a> Job<'a> {
                 "its input `{name}` is not one of an encoder or of a decoder alone"
             ));
         }
+        if goal == Some(Goal::Embed) && tuning.batch.is_some_and(|it| it.get() < 2) {
+            let cause =
+                "an embedder learns from the other pairs of its batch; give --batch 2 or more";
+            return Err(TuningError::Setting(cause.into()).into());
+        }
         if goal != Some(Goal::Generate) && inputs().all(|name| name != MASK) {
             return unsuited(format!("it has no input `{MASK}`; export it with one"));
         }
@@ -250,6 +260,7 @@ impl<'a> Job<'a> {
                     ));
                 }
                 sources.push(path.clone());
+                reader.labels.close();
                 reader
                     .read(rows)
                     .map(|other| (other.rows, other))
@@ -372,10 +383,9 @@ impl<'a> Job<'a> {
 
     /// A hash of the table, as the model reads it.
     fn hash(&self) -> u64 {
-        let outputs = self.data.head.outputs.iter().map(|it| it.map_or(0, |at| at as u64 + 1));
-        outputs
-            .chain([self.data.held_out as u64])
-            .fold(self.data.store.hash, |hash, x| mix(hash ^ x))
+        let Stored { head, store, .. } = &self.data;
+        let names = head.names.iter().flat_map(|it| it.bytes().chain([0])).map(u64::from);
+        names.chain([self.data.training_rows() as u64]).fold(store.hash, |hash, x| mix(hash ^ x))
     }
 
     fn run(
@@ -391,6 +401,7 @@ impl<'a> Job<'a> {
         let files = Output::new(output, &self.folder, self.data.head.goal)?;
         let mut checkpoints =
             Checkpoints::new(tuning, &output.join("model.onnx"), &self.sources, cluster)?;
+        checkpoints.hold_out(other);
         let (mut trainer, mut outline) = self.planned(model)?;
         let notes = vec![
             Note::of_course("loss", "--task", self.data.head.goal.name().into()),

@@ -59,6 +59,9 @@ pub(super) fn names(field: Option<Value>, is_split: bool) -> Result<Vec<String>,
 pub(super) struct Labels {
     /// The number of each name, in the order of their coming.
     numbers: HashMap<String, u32>,
+    /// Once the rows to train on have been read: how many names they have, and the first line of each later name.
+    trained: Option<usize>,
+    later: Vec<u64>,
     rows: usize,
     has_lists: bool,
     has_fractions: bool,
@@ -83,6 +86,11 @@ pub(super) struct Head {
 }
 
 impl Labels {
+    /// The labels that follow are of a table that is held out.
+    pub(super) fn close(&mut self) {
+        self.trained = Some(self.numbers.len());
+    }
+
     /// Gives the numbers of a `field`'s names, and its value as a number.
     pub(super) fn add(
         &mut self,
@@ -98,8 +106,10 @@ impl Labels {
             );
         }
         let value = names.first().filter(|_| !is_list).and_then(|it| number(it));
-        (self.rows, self.has_lists) = (self.rows + 1, self.has_lists || is_list);
+        self.rows += usize::from(self.trained.is_none());
+        self.has_lists |= is_list;
         match value {
+            Some(_) if self.trained.is_some() => {}
             Some(value) => {
                 let distance = value - self.mean;
                 self.mean += distance / self.rows as f64;
@@ -119,7 +129,9 @@ impl Labels {
                 *self.numbers.entry(name).or_insert(next)
             }
         };
-        Ok((names.into_iter().map(number).collect(), value.unwrap_or(0.0) as f32))
+        let numbers = names.into_iter().map(number).collect();
+        self.later.resize(self.trained.map_or(0, |known| self.numbers.len() - known), line);
+        Ok((numbers, value.unwrap_or(0.0) as f32))
     }
 
     /// A name that reads as several, or as a number with a comma.
@@ -176,7 +188,9 @@ impl Labels {
         goal: Option<Goal>,
         own: Option<(Goal, Vec<String>)>,
     ) -> Result<Head, String> {
-        let mut names = Vec::from_iter(self.numbers.keys().cloned());
+        let known = self.trained.unwrap_or(usize::MAX);
+        let names = self.numbers.iter().filter(|it| (*it.1 as usize) < known);
+        let mut names = Vec::from_iter(names.map(|it| it.0.clone()));
         let is_score = own.as_ref().is_some_and(|it| it.0 != Goal::Regress && it.1.len() == 1);
         let is_binary = goal.is_none() && is_score && names.iter().all(|it| it == "0" || it == "1");
         let goal = if is_binary { Goal::MultiLabel } else { goal.map_or_else(|| self.goal(), Ok)? };
@@ -209,6 +223,12 @@ impl Labels {
         for (name, &number) in &self.numbers {
             head.outputs[number as usize] =
                 if is_binary { (name == "1").then_some(0) } else { positions.get(name).copied() };
+        }
+        let mut later = self.later.iter().zip(head.outputs.iter().skip(known));
+        if let Some((line, _)) = later.find(|it| it.1.is_none() && !is_binary) {
+            return Err(format!(
+                "no row has the label of line {line} of the held-out table; correct that, or add rows of it"
+            ));
         }
         Ok(head)
     }

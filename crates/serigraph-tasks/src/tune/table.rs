@@ -16,7 +16,7 @@ use crate::text::Tokenizer;
 /// The usual names of the columns, the likeliest first.
 const TEXT: [&str; 5] = ["messages", "text", "anchor", "query", "sentence1"];
 const PAIR: [&str; 3] = ["text_pair", "positive", "sentence2"];
-const LABEL: [&str; 2] = ["label", "labels"];
+const LABEL: [&str; 3] = ["label", "labels", "score"];
 
 /// A row by what its columns are for.
 pub(super) struct Fields {
@@ -34,6 +34,8 @@ pub(super) struct Rows {
     text: usize,
     pair: Option<usize>,
     label: Option<usize>,
+    /// Those at which the first row has no second text or no label, by any of their names.
+    absent: Vec<usize>,
     is_chat: bool,
     first: Option<Row>,
 }
@@ -53,7 +55,7 @@ impl Rows {
         let mut table = Table::open(path, &names)?;
         let first =
             table.next().transpose()?.ok_or_else(|| refusal("it has no rows; give some".into()))?;
-        let (mut found, mut start) = ([None; 3], 0);
+        let (mut found, mut start, mut absent) = ([None; 3], 0, Vec::new());
         for at in 0..3 {
             let mut own =
                 (start..start + wanted[at].len()).filter(|&it| first.fields[it].is_some());
@@ -65,13 +67,23 @@ impl Rows {
                     names[start]
                 )));
             }
+            absent.extend((start..start + wanted[at].len()).filter(|_| found[at].is_none()));
             start += wanted[at].len();
         }
         let [text, pair, label] = found;
         let text = text.unwrap_or(0);
         let is_chat =
             names[text] == TEXT[0] || first.fields[text].as_ref().is_some_and(Value::is_array);
-        Ok(Self { table, path: path.into(), text, pair, label, is_chat, first: Some(first) })
+        Ok(Self {
+            table,
+            path: path.into(),
+            text,
+            pair,
+            label,
+            absent,
+            is_chat,
+            first: Some(first),
+        })
     }
 
     pub(super) fn has_labels(&self) -> bool {
@@ -92,6 +104,10 @@ impl Rows {
         else {
             return Ok(None);
         };
+        if self.absent.iter().any(|&at| fields[at].is_some()) {
+            let cause = "it has a label or a second text, which the first row lacks; give the first row one too";
+            return Err(self.table.refusal(cause).into());
+        }
         let mut take = |at: Option<usize>| at.and_then(|at| fields[at].take());
         let (text, pair, label) = (take(Some(self.text)), take(self.pair), take(self.label));
         match text.filter(|_| pair.is_some() == self.pair.is_some()) {

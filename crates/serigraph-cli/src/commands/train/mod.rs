@@ -120,6 +120,11 @@ fn on_tensors(
     let (mut trainer, adapted) = opened.into_trainer(course.as_ref(), args.json, cluster)?;
     course.iter_mut().try_for_each(|it| it.schedule.settle(tuning, &mut trainer))?;
     let mut examples = course.as_ref().map(Tensors::new);
+    if let Some(own) =
+        examples.as_ref().filter(|_| flags.checkpoint.is_some() || flags.resume.is_some())
+    {
+        checkpoints.hold_out(own.held_out_hash()?);
+    }
     let notes = |schedule| {
         Notes::new(
             schedule,

@@ -37,6 +37,13 @@ impl<'a> Tensors<'a> {
         Self { course, batch: Batch::default() }
     }
 
+    /// A hash of the held-out data, where that has files of its own.
+    pub(super) fn held_out_hash(&self) -> Result<u64, CliError> {
+        let mut columns =
+            self.course.other.iter().flat_map(|it| it.inputs.iter().chain(&it.target));
+        columns.try_fold(0, |all, column| Ok(mix(all ^ hash(column)?)))
+    }
+
     /// What tells its run from another. It reads all the data that is trained on.
     pub(super) fn notes(&self, flags: &Training) -> Result<Vec<Note>, TaskError> {
         let (data, loss) = (&self.course.data, flags.loss.to_possible_value());

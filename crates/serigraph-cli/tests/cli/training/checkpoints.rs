@@ -45,10 +45,10 @@ fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
         "after {first} steps"
     );
     assert!(folder.read("out.onnx") == unbroken);
-    names.insert(0, "c.safetensors".into());
+    names.splice(..0, ["c.safetensors".into(), "c.safetensors.best".into()]);
     assert_eq!(folder.names(), names);
 
-    for again in [job.as_str(), "net.onnx --epochs 0 --resume c.safetensors"] {
+    for again in [job.as_str(), "net.onnx --epochs 0 --resume c.safetensors.best"] {
         fs::remove_file(folder.path("out.onnx")).unwrap();
         assert!(folder.losses(again).is_empty() && folder.read("out.onnx") == unbroken);
     }

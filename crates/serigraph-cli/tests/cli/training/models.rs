@@ -31,7 +31,8 @@ fn the_digits_are_learnt_from_random_weights() {
     let best = |row: &[f32]| (0..10).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap() as i64;
     let right = logits.chunks(10).zip(&labels).filter(|(row, label)| best(row) == **label).count();
     assert!(right * 100 >= labels.len() * 97, "{right} of {}", labels.len());
-    assert_near(&[report["validation"][7]["accuracy"].as_f64().unwrap()], &[right as f64 / 360.0]);
+    let accuracies = (0..8).map(|at| report["validation"][at]["accuracy"].as_f64().unwrap());
+    assert_near(&[accuracies.fold(0.0, f64::max)], &[right as f64 / 360.0]);
 }
 
 #[test]
