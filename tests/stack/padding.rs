@@ -75,11 +75,11 @@ fn a_row_of_padding_alone_is_zeros_and_spoils_no_other() {
 #[test]
 fn a_model_that_mixes_its_rows_is_refused_and_so_is_an_unknown_mask() {
     let refusal = |tail: &str, options: &str| {
-        let session = session(&attending(tail, &["out"]), options);
+        let session = session(&attending(tail, &["result"]), options);
         session.run(named(&padded(0, [4, 6]))).map(drop).unwrap_err()
     };
-    assert!(matches!(refusal("out = Softmax states axis=0", MASK), Error::Padding(_)));
-    let error = refusal("out = Identity states", "paddingMask = 'mask'").to_string();
+    assert!(matches!(refusal("result = Softmax states axis=0", MASK), Error::Padding(_)));
+    let error = refusal("result = Identity states", "paddingMask = 'mask'").to_string();
     assert!(error.contains("`mask`"), "{error}");
 }
 
@@ -88,12 +88,15 @@ fn what_the_mask_puts_at_the_padding_still_reaches_a_maximum_and_a_softmax() {
     let by_mask = "own = Unsqueeze flags last\nkept = Where own states hidden\n";
     let by_sum =
         "own = Unsqueeze flags last\nbias = Where own nothing hidden\nkept = Add states bias\n";
-    let attended = "shares = Softmax kept axis=1\nparts = Mul shares states\nout = ReduceSum parts axis1 keepdims=0";
+    let attended = "shares = Softmax kept axis=1\nparts = Mul shares states\nresult = ReduceSum parts axis1 keepdims=0";
     for hide in [by_mask, by_sum] {
-        for head in ["out = ReduceMax kept axis1 keepdims=0", attended] {
-            let (model, inputs) = (attending(&[hide, head].concat(), &["out"]), padded(0, [9, 12]));
+        for head in ["result = ReduceMax kept axis1 keepdims=0", attended] {
+            let (model, inputs) =
+                (attending(&[hide, head].concat(), &["result"]), padded(0, [9, 12]));
             let [ours, theirs] = [MASK, ""].map(|options| {
-                numbers(session(&model, options).run(named(&inputs)).unwrap().get("out").unwrap())
+                numbers(
+                    session(&model, options).run(named(&inputs)).unwrap().get("result").unwrap(),
+                )
             });
             assert_close(&ours, &theirs, head);
         }

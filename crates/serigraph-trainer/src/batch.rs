@@ -5,12 +5,12 @@ use std::ops::Range;
 use serigraph_compiler::Config;
 use serigraph_core::{Scalar, TensorId, TensorInfo, TensorView};
 use serigraph_onnx::{Given, Model};
+use serigraph_runtime::bins::Bins;
 use serigraph_runtime::input::{Values, by_position, missing};
 use serigraph_runtime::runner::{Cut, Feed};
 use serigraph_runtime::{Error, Source};
+use serigraph_sharding::internal::InputRole;
 use serigraph_train::{Classes, IGNORED, TARGET};
-
-use super::packed::Packing;
 
 /// How far from 1 the sum of probabilities may be that were written with few digits.
 const ROUNDED_CHANCES: f64 = 0.05;
@@ -169,6 +169,25 @@ impl<'a> Column<'a> {
             values,
             cut: cut.unwrap_or(Cut::whole(info.bytes())),
             is_common: false,
+        }
+    }
+}
+
+/// What a batch in bins has of the padded one.
+pub(super) struct Packing<'a> {
+    pub(super) padded: &'a Batch<'a>,
+    pub(super) bins: &'a Bins,
+    /// Those of its columns, but for the tables.
+    pub(super) roles: Vec<InputRole>,
+}
+
+impl Packing<'_> {
+    /// What the padded graph's count of rows, or of tokens, is over the true one.
+    pub(super) fn excess(&self, by_token: bool) -> f64 {
+        let shape = self.bins.shape;
+        match by_token {
+            true => (shape.rows() * shape.positions) as f64 / self.bins.tokens() as f64,
+            false => shape.rows() as f64 / self.padded.rows as f64,
         }
     }
 }

@@ -8,29 +8,10 @@ use serigraph_runtime::input::Values;
 use serigraph_sharding::internal::{InputRole, TABLES};
 
 use super::Trainer;
-use super::batch::{Batch, Column};
+use super::batch::{Batch, Column, Packing};
 
 /// Batches differ in their tokens, and each size of bin has a plan.
 const TOKEN_STEP: usize = 32;
-
-/// What a batch in bins has of the padded one.
-pub(super) struct Packing<'a> {
-    pub(super) padded: &'a Batch<'a>,
-    pub(super) bins: &'a Bins,
-    /// Those of its columns, but for the tables.
-    pub(super) roles: Vec<InputRole>,
-}
-
-impl Packing<'_> {
-    /// What the padded graph's count of rows, or of tokens, is over the true one.
-    pub(super) fn excess(&self, by_token: bool) -> f64 {
-        let shape = self.bins.shape;
-        match by_token {
-            true => (shape.rows() * shape.positions) as f64 / self.bins.tokens() as f64,
-            false => shape.rows() as f64 / self.padded.rows as f64,
-        }
-    }
-}
 
 impl Trainer {
     /// Gives `work` the `batch` in bins if the options name a mask, and else as it is.

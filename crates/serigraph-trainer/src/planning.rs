@@ -16,8 +16,7 @@ use serigraph_runtime::{Error, bins, drawing, words};
 use serigraph_sharding::RowsMix;
 use serigraph_train::{Aim, Classes, LOSS, Loss, Objective, Optimizer, TrainError, work_type};
 
-use super::batch::Batch;
-use super::packed::Packing;
+use super::batch::{Batch, Packing};
 use super::recipe::Recipe;
 use super::tied;
 

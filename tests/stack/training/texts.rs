@@ -152,7 +152,9 @@ fn adapters_on_floats_and_on_four_bits_have_their_slopes() {
         assert_eq!(adapters.len(), 2);
         // The first matrices have no gradient until the second have left zero.
         let (folder, mut weights) = (TempDir::new().unwrap(), Weights::new());
-        adapters.iter().for_each(|it| _ = weights.insert(it.up.clone(), scaled(&[32, 2], 0.3)));
+        for (adapter, size) in adapters.iter().zip([0.3, -0.2]) {
+            weights.insert(adapter.up.clone(), scaled(&[32, 2], size));
+        }
         let path = folder.path().join("adapted.onnx");
         adapted.save(&path, &weights).unwrap();
         assert_slopes(Model::open(&path).unwrap(), Loss::MeanSquaredError, &batch, "");

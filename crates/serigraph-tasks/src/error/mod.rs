@@ -1,11 +1,15 @@
 //! Why a task was refused.
 
+mod tuning;
+
 use std::io;
 use std::path::{Path, PathBuf};
 
 use serigraph::{CompileError, Error, ErrorKind};
 use serigraph_io::hub::HubError;
 use serigraph_runtime::words::printable;
+
+pub use self::tuning::TuningError;
 
 /// Why a task was refused. Each message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
@@ -57,7 +61,7 @@ pub enum TaskError {
     #[error("the model has no prompt `{asked}`; it has: {known}")]
     UnknownPrompt { asked: String, known: String },
     #[error(transparent)]
-    Tuning(#[from] crate::TuningError),
+    Tuning(#[from] TuningError),
     #[error(transparent)]
     Table(#[from] serigraph_io::texts::TextsError),
     #[error(transparent)]
