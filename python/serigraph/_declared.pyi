@@ -328,6 +328,9 @@ class Attributes:
     independent_rows: bool
     """Accept row-by-row results from a model that mixes rows: each row is a batch of its own."""
     independentRows: bool
+    padding_mask: str
+    """The input whose zeros mark padding. Those positions are skipped, and their outputs are zeros."""
+    paddingMask: str
     enable_winograd: bool
     """Let the CPU save multiplications in 3×3 convolutions, for errors of up to 1e-5 of nearby outputs."""
     enableWinograd: bool
@@ -666,6 +669,8 @@ class Keywords(TypedDict, total=False):
     rowAxes: Mapping[str, Any]
     independent_rows: bool
     independentRows: bool
+    padding_mask: str
+    paddingMask: str
     enable_winograd: bool
     enableWinograd: bool
     enable_replicated_graphs: bool

@@ -61,11 +61,12 @@ impl Metrics {
         let model = ("model", name.to_owned());
         let tokens =
             |kind: &str| self.tokens.get_or_create_owned(&[model.clone(), ("kind", kind.into())]);
+        let alone = [model.clone()];
         ModelMetrics {
             read: tokens("read"),
             generated: tokens("generated"),
-            turns: self.turns.get_or_create_owned(&[model.clone()]),
-            loaded: self.loaded.get_or_create_owned(&[model.clone()]),
+            turns: self.turns.get_or_create_owned(&alone),
+            loaded: self.loaded.get_or_create_owned(&alone),
         }
     }
 

@@ -118,9 +118,7 @@ fn settings(
     own.seed = fields.take::<i64>("seed", "a whole number")?.map(i64::cast_unsigned);
     own.ignore_eos = fields.flag("ignore_eos")?.unwrap_or(false);
     own.logprobs = is_chat && fields.flag("logprobs")?.unwrap_or(false);
-    if let Some(stops) =
-        fields.raw("stop").filter(|it| !matches!(parse("stop", it, ""), Ok::<[u8; 0], _>(_)))
-    {
+    if let Some(stops) = fields.raw("stop").filter(|it| parse::<[u8; 0]>("stop", it, "").is_err()) {
         let stops = items("stop", stops, MOST_STOPS[0])?.into_iter();
         own.stop = stops
             .map(|it| parse("stop", it, "a string or a list of strings"))
