@@ -16,7 +16,7 @@ from runtimes import Arguments, Runtime
 
 PARTS = ["classifier", "lora"]
 TRAINING_ROWS = 1000
-RATES = [2e-5, 5e-5, 1e-4, 2e-4]
+RATES = [2e-4, 1e-4, 5e-5, 2e-5]
 LORA_ROWS, LORA_TOKENS, LORA_STEPS, LORA_RATE = 4, 256, 4, 5e-4
 
 
@@ -54,7 +54,7 @@ def classifier(ours: Runtime, peer: Runtime, settings: Settings, scratch: Path) 
         plan = report["plan"]["schedule"]
         speed = 1e3 * plan["rows"] * plan["epochs"] / sum(report["step_ms"])
         print_row([name, f"{found['accuracy']:.1%}", f"{speed:.1f}", f"{peak:.0f}"])
-    for rate in RATES:
+    for rate in RATES[: settings.runs or None]:
         text, size = peer.call_with_peak(
             ["classify", texts.SOURCES["embed"], *tables, str(rate), threads]
         )

@@ -301,7 +301,9 @@ impl<'a> Job<'a> {
             }
         };
         if head.is_new {
-            base = base.with_new_head(named(&["logits"]).or(tokens), head.names.len(), seed)?;
+            // An embedder's last product is no classifier's head.
+            let logits = named(&["logits"]);
+            base = base.with_head(logits.or(tokens), head.names.len(), seed, logits.is_some())?;
         }
         let (adapted, mut model) = Adapted::new(base, tuning, seed)?;
         if head.goal == Goal::Embed && named(&["sentence_embedding"]).is_none() {

@@ -3,6 +3,7 @@
 mod failures;
 mod inference;
 mod library;
+mod tuning;
 
 use std::fs;
 use std::process::Command;

@@ -76,6 +76,18 @@ impl Model {
         classes: usize,
         seed: u64,
     ) -> Result<Self, OnnxError> {
+        self.with_head(output, classes, seed, true)
+    }
+
+    /// The same, but the head is always added unless it `may_replace` a layer.
+    #[doc(hidden)]
+    pub fn with_head(
+        self,
+        output: Option<&str>,
+        classes: usize,
+        seed: u64,
+        may_replace: bool,
+    ) -> Result<Self, OnnxError> {
         let names = || self.outputs.iter().map(|name| name.as_str());
         let output = output.or(names().next()).unwrap_or_default();
         let refused = |Refusal(reason)| OnnxError::Head { output: output.into(), reason };
@@ -89,7 +101,8 @@ impl Model {
         self.check_operators()?;
         let head = Head { classes, seed };
         let edit = Edit::new(&self)?;
-        match Classifier::find(&self, output).map_err(refused)? {
+        let last = may_replace.then(|| Classifier::find(&self, output));
+        match last.transpose().map_err(refused)?.flatten() {
             Some(classifier) => classifier.replace(edit, position, head).map_err(refused),
             None => encoder::append(edit, position, head).map_err(refused),
         }
