@@ -108,8 +108,7 @@ impl FastKernel {
                     + vectors * gemm.chain.cost()
             }
             Self::IntegerGemm(gemm) => {
-                let each = if simd.parts().1 { 0.125 } else { 0.25 };
-                each * spelled + vectors * (STORE + gemm.chain.as_ref().map_or(0.0, Chain::cost))
+                gemm.cost(simd) + vectors * (STORE + gemm.chain.as_ref().map_or(0.0, Chain::cost))
             }
             Self::Lines(lines) => {
                 let source = (lines.source.rows.len() * lines.source.columns.len) as f64 / lanes;

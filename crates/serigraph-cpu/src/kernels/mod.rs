@@ -29,7 +29,7 @@ pub(crate) use self::attention::forward::{Attention, Mask};
 pub(crate) use self::attention::gradient::{AttentionGradient, Mixture, Scores};
 pub(crate) use self::conv::pool::{Pool, Sliding, SlidingAxis};
 pub(crate) use self::conv::unpool::Unpool;
-pub(crate) use self::conv::{Conv, FilterGradient, InnerProducts, PackFilters};
+pub(crate) use self::conv::{Before, Conv, FilterGradient, InnerProducts, PackFilters};
 pub(crate) use self::cost::{TASK_COST, calibrate};
 pub(crate) use self::elementwise::chain::Chain;
 pub(crate) use self::elementwise::draw::{Counter, Draw};

@@ -7,9 +7,12 @@ use serigraph_graph::{Graph, Node, Op, Value, Window};
 
 use super::products::row_stride;
 use super::{Group, Lowering, Reads, Result, is_fast};
-use crate::kernels::{Conv, FastKernel, InnerProducts, PackFilters, Panels, Sliding, SlidingAxis};
+use crate::kernels::{
+    Before, Conv, FastKernel, InnerProducts, PackFilters, Panels, Sliding, SlidingAxis,
+};
 
-/// Which values must not get Winograd's errors: all but those where they are shown to be harmless.
+/// Which values must not get errors that are small only beside their neighbours, as Winograd's are:
+/// all but those where they are shown to be harmless.
 pub(super) fn exact_values(graph: &Graph, allows_winograd: bool) -> Vec<bool> {
     let is_exact = |sensitivity| !allows_winograd || sensitivity != Sensitivity::Blended;
     sensitivities(graph).into_iter().map(is_exact).collect()
@@ -58,13 +61,13 @@ fn is_depthwise(graph: &Graph, node: &Node) -> bool {
 
 /// A convolution that has no step of its own, since the `next` runs it a line at a time.
 pub(super) struct Streamed<'g> {
-    conv: Box<Conv>,
+    conv: Before,
     reads: Reads,
     next: Sliding,
     nodes: Vec<&'g Node>,
 }
 
-impl Lowering<'_> {
+impl<'g> Lowering<'g> {
     /// `x` as a convolution reads it, and the order of axes that has the channels last.
     pub(super) fn image(&mut self, x: Value) -> Result<(View, Vec<usize>)> {
         let order = channels_last(self.graph.info(x).rank());
@@ -87,7 +90,12 @@ impl Lowering<'_> {
     }
 
     /// Packs the filters: once, if they are a constant weight, and else in each run.
-    fn packed_filters(&mut self, value: Value, groups: usize) -> Result<(BufferId, Panels)> {
+    fn packed_filters(
+        &mut self,
+        value: Value,
+        groups: usize,
+        exact: bool,
+    ) -> Result<(BufferId, Panels)> {
         let simd = self.simd;
         let split = |all: Dim| {
             let filters = Dim { len: all.len / groups, ..all };
@@ -98,7 +106,7 @@ impl Lowering<'_> {
             Panels::new(simd, start, &[groups], &[&dims[2..], &dims[1..2]].concat(), filters)
         };
         if self.constant_weights && self.sources[value.index()] == Source::Weight {
-            return self.packed(value, describe);
+            return self.packed(value, |start, dims| describe(start, dims).flushed_if(!exact));
         }
         let View { buffer, start, dims } = self.view(value)?;
         let (panels, (groups, filters)) = (describe(start, &dims), split(dims[0]));
@@ -131,18 +139,30 @@ impl Lowering<'_> {
         }
         let depthwise = is_depthwise(self.graph, node);
         let groups = if depthwise { 1 } else { groups };
-        let (right, (before, earlier)) = (self.packed_filters(w, groups)?, before.unzip());
+        let exact = self.exact[node.result().index()];
+        let (right, (before, earlier)) = (self.packed_filters(w, groups, exact)?, before.unzip());
         let conv = Box::new(Conv {
             sliding,
             chain: self.chain(group, &mut reads, &order, order.len() - 1)?,
             filters: reads.slot(right.0),
             groups,
             depthwise,
-            exact: self.exact[node.result().index()],
+            exact,
             shape: right.1.shape,
             before,
         });
-        let mut nodes: Vec<_> = earlier.unwrap_or_default();
+        self.finish_conv(group, earlier.unwrap_or_default(), Before::Floats(conv), reads, &order)
+    }
+
+    /// Adds the step of a convolution, which also does the earlier `nodes`, or leaves it to the next.
+    pub(super) fn finish_conv(
+        &mut self,
+        group: Group<'_>,
+        mut nodes: Vec<&'g Node>,
+        conv: Before,
+        reads: Reads,
+        order: &[usize],
+    ) -> Result<()> {
         nodes.extend(group.nodes.iter().map(|node| self.graph.producer(node.result())));
         if let Some(next) =
             self.next_windows(group).filter(|next| conv.streams_into(self.simd, next))
@@ -150,7 +170,11 @@ impl Lowering<'_> {
             self.streamed.insert(group.result(), Streamed { conv, reads, next, nodes });
             return Ok(());
         }
-        self.finish(Group { nodes: &nodes, ..group }, FastKernel::Conv(conv), reads, &order)
+        let kernel = match conv {
+            Before::Floats(conv) => FastKernel::Conv(conv),
+            Before::Integers(gemm) => FastKernel::IntegerGemm(gemm),
+        };
+        self.finish(Group { nodes: &nodes, ..group }, kernel, reads, order)
     }
 
     /// The windows over a group's result, were that dense, if a depthwise convolution alone reads it.

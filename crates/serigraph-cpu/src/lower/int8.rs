@@ -8,8 +8,8 @@ use serigraph_graph::{Graph, Node, Op, ReduceOp, Value, Window};
 use super::conv::sliding;
 use super::{Group, Lowering, Reads, Result};
 use crate::kernels::{
-    Chain, Coding, Extremes, FastKernel, Floats, Grid, IntegerGemm, IntegerRows, OneElement,
-    Panels, Quantize,
+    Before, Chain, Coding, Extremes, FastKernel, Floats, Grid, IntegerGemm, IntegerRows,
+    OneElement, Panels, Quantize,
 };
 use crate::matrix::Matrix;
 
@@ -130,10 +130,9 @@ impl Lowering<'_> {
         };
         let gives_integers =
             group.nodes.len() == 1 && graph.info(node.result()).dtype() == DType::I32;
-        let mut chain = (!gives_integers)
-            .then(|| self.chain(group, &mut reads, order, order.len() - 1))
+        let chain = (!gives_integers)
+            .then(|| self.chain(group, &mut reads, order, order.len() - 1).map(Chain::of_integers))
             .transpose()?;
-        let (affine, scale) = chain.as_mut().map_or(([None, None, None], 1.0), Chain::take_affine);
         let bias = node.inputs().get(4).map(|&bias| self.view(bias)).transpose()?;
         let gemm = IntegerGemm {
             bias: bias.map(|view| reads.matrix(&view, &[], &[0])),
@@ -142,11 +141,18 @@ impl Lowering<'_> {
             right: reads.slot(right),
             batches: panels.batches(),
             shape: panels.shape,
-            affine,
-            scale,
             chain,
         };
-        self.finish(group, FastKernel::IntegerGemm(Box::new(gemm)), reads, order)
+        if matches!(node.op(), Op::QuantizedConv { .. }) {
+            return self.finish_conv(
+                group,
+                Vec::new(),
+                Before::Integers(gemm.into()),
+                reads,
+                order,
+            );
+        }
+        self.finish(group, FastKernel::IntegerGemm(gemm.into()), reads, order)
     }
 
     /// All of `value`, and the order of its axes in memory.

@@ -12,6 +12,10 @@ use crate::kernels::{Action, FastKernel, LineOp, Lines, Moments, Pool, Sliding, 
 const MOST_TAPS: usize = 1 << 12;
 const BLOCK_TAPS: usize = 1 << 10;
 
+/// An image of this size is pooled in at least so many blocks, which threads can share.
+const SHARED_FLOATS: usize = 1 << 16;
+const SHARED_BLOCKS: usize = 8;
+
 /// With fewer, so little of each vector is used that a transposed copy costs less.
 const FEWEST_CHANNELS: usize = 8;
 
@@ -166,7 +170,11 @@ impl Lowering<'_> {
         let order = channels_last(view.dims.len(), channels);
         loop {
             // Very many are first reduced in blocks, which the threads can share.
-            let (is_last, mut room) = (!are_many(&view), BLOCK_TAPS);
+            let taps = view.walk(axes).len();
+            let is_shared = taps >= SHARED_BLOCKS * SHARED_BLOCKS
+                && taps * view.dims[channels].len >= SHARED_FLOATS;
+            let (is_last, mut room) =
+                (!are_many(&view) && !is_shared, BLOCK_TAPS.min(taps / SHARED_BLOCKS));
             let mut windows = vec![Window::of_size(1); view.dims.len()];
             let mut shape = Vec::from_iter(view.dims.iter().map(|dim| dim.len));
             for &axis in axes.iter().rev() {

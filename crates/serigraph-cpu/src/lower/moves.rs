@@ -21,10 +21,14 @@ impl Lowering<'_> {
         let mut order = row_major(shape.len());
         // Where a copy is needed, channels that are innermost stay so.
         if let Some(inner) = view.dims.iter().position(|dim| dim.len > 1 && dim.stride == 1) {
-            order[inner..].rotate_left(1);
-            if View::dense(view.buffer, shape, &order).apply(op).is_none() {
-                order.sort_unstable();
-            }
+            // They may be several axes for now, as in a shuffle.
+            let turned = |&[first, count]: &[usize; 2]| {
+                let mut order = order.clone();
+                order.get_mut(first..).filter(|rest| count < rest.len())?.rotate_left(count);
+                View::dense(view.buffer, shape, &order).apply(op).map(|_| order)
+            };
+            let groups = [[inner, 1], [inner, 2], [inner.wrapping_sub(1), 2]];
+            order = groups.iter().find_map(turned).unwrap_or(order);
         }
         self.views[node.result().index()] =
             self.arranged(input, &order, |view| view.apply(op).is_some())?.apply(op);

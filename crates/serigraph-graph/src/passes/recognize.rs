@@ -64,6 +64,11 @@ fn with_attention(graph: Graph) -> Result<Graph, GraphError> {
                 Layer::Add(term) => {
                     mask.map_or(Ok(new(term)), |mask| b.binary(BinaryOp::Add, mask, new(term)))?
                 }
+                Layer::AddReshaped { term, like } => {
+                    let shape = b.graph().shape(new(like)).to_vec();
+                    let term = b.reshape(new(term), &shape)?;
+                    mask.map_or(Ok(term), |mask| b.binary(BinaryOp::Add, mask, term))?
+                }
                 Layer::Fill { condition, keeps, fill } => {
                     let own =
                         if keeps { b.unary(UnaryOp::Not, new(condition))? } else { new(condition) };
@@ -85,6 +90,11 @@ fn with_attention(graph: Graph) -> Result<Graph, GraphError> {
 /// What a model does to its scores before their softmax.
 enum Layer {
     Add(Value),
+    /// A sum in another shape than that of the scores `like`, as for the masks of shifted windows.
+    AddReshaped {
+        term: Value,
+        like: Value,
+    },
     /// They become `fill` where `condition` is not `keeps`.
     Fill {
         condition: Value,
@@ -345,11 +355,20 @@ impl<'a> Matcher<'a> {
         // Scores that something else reads would be computed twice.
         let (op, x) = self.node(scores).filter(|_| uses[scores.0] == 1)?;
         let choices = match (op, x) {
-            (Op::Binary(BinaryOp::Add), &[a, b]) => [(a, Layer::Add(b)), (b, Layer::Add(a))],
-            (Op::Select, &[condition, a, b]) => [
+            (Op::Binary(BinaryOp::Add), &[a, b]) => vec![(a, Layer::Add(b)), (b, Layer::Add(a))],
+            (Op::Select, &[condition, a, b]) => vec![
                 (a, Layer::Fill { condition, keeps: true, fill: b }),
                 (b, Layer::Fill { condition, keeps: false, fill: a }),
             ],
+            (Op::Reshape(shape), &[sum]) if uses[sum.0] == 1 => {
+                let (like, term) = self.either(sum, BinaryOp::Add, |split, term| {
+                    let (op, x) = self.node(split).filter(|_| uses[split.0] == 1)?;
+                    let is_back =
+                        matches!(op, Op::Reshape(_)) && self.graph.shape(x[0]) == &shape[..];
+                    is_back.then(|| (x[0], term))
+                })?;
+                vec![(like, Layer::AddReshaped { term, like })]
+            }
             _ => {
                 let (product, scale) = self.scaled(scores).unwrap_or((scores, 1.0));
                 self.operands::<2>(product, Op::MatMul).filter(|_| uses[product.0] == 1)?;

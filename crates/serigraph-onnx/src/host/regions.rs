@@ -19,8 +19,8 @@ fn rectangle([a, b, c, d]: [f32; 4], centered: bool) -> Rectangle {
 
 /// Whether their intersection is over `limit` of their union.
 fn overlap((a, a_area): &Rectangle, (b, b_area): &Rectangle, limit: f32) -> bool {
-    let [height, width] =
-        [0, 1].map(|axis| a[axis][1].min(b[axis][1]) - a[axis][0].max(b[axis][0]));
+    let shared = |axis: usize| a[axis][1].min(b[axis][1]) - a[axis][0].max(b[axis][0]);
+    let (height, width) = (shared(0), shared(1));
     let common = height * width;
     height > 0.0 && width > 0.0 && common / (a_area + b_area - common) > limit
 }

@@ -162,18 +162,29 @@ fn affine_grid(n: &mut Node<'_, '_>) -> Results {
     n.expect("theta", theta, &[rows, rank, rank + 1])?;
     let wide = n.widened(theta)?;
     let matrix = n.regroup(wide, 1..1, &vec![1; rank])?;
-    let (mut grid, centered) = (n.at(matrix, rank + 2, rank)?, n.flag("align_corners", false));
-    for (axis, &len) in lens.iter().enumerate() {
-        let column = n.at(matrix, rank + 2, rank - 1 - axis)?;
-        let position = n.positions(n.dtype(wide), len, axis + 1, rank + 2)?;
-        grid = n.formula([position], |[position]| {
+    let centered = n.flag("align_corners", false);
+    let term = |n: &mut Node<'_, '_>, axis: usize, all: usize, column: Value, grid: Value| {
+        let (len, dtype) = (lens[axis], n.dtype(wide));
+        let position = n.positions(dtype, len, axis + 1, all)?;
+        n.formula([position], |[position]| {
             let unit = match centered {
                 true => position * 2 / (len.max(2) - 1) as f64 - 1,
                 false => (position * 2 + 1) / len as f64 - 1,
             };
             unit * column + grid
-        })?;
+        })
+    };
+    // A line of points is one axis for the sums that make the grid large, as a point fills no vector.
+    let (across, shift) = (n.at(matrix, rank + 2, 0)?, n.at(matrix, rank + 2, rank)?);
+    let line = term(n, rank - 1, rank + 2, across, shift)?;
+    let (shape, mut grid) = (n.shape(line), n.merge_axes(line, rank)?);
+    for axis in 0..rank - 1 {
+        let column = n.at(matrix, rank + 2, rank - 1 - axis)?;
+        let column = n.broadcast(column, &shape)?;
+        let column = n.merge_axes(column, rank)?;
+        grid = term(n, axis, rank + 1, column, grid)?;
     }
+    let grid = n.reshape(grid, &[&[rows], lens, &[rank]].concat())?;
     one(n.cast_like(grid, theta))
 }
 

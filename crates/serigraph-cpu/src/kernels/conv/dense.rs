@@ -4,12 +4,12 @@
 
 use std::ops::Range;
 
-use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::ops::BitOps;
 use rten_simd::{Isa, SimdOp};
 
 use super::tap_offsets::{Input, TapOffsets, tiles};
 use super::writer::TileWriter;
-use crate::kernels::matmul::tile::{TILE_ROWS, prefetch};
+use crate::kernels::matmul::tile::{TILE_ROWS, add_products, fetch_step, prefetch};
 
 /// Multiplies some taps of a block of windows by one packed panel, a tile at a time.
 pub(super) struct Dense<'a> {
@@ -34,16 +34,25 @@ struct Fetch {
     step: usize,
 }
 
+impl Fetch {
+    #[inline(always)]
+    fn advance(&mut self) {
+        prefetch(self.at);
+        self.at = self.at.wrapping_add(self.step);
+    }
+}
+
 impl SimdOp for Dense<'_> {
     type Output = ();
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        match self.writer.columns.div_ceil(isa.f32().len()) {
+        let lanes = isa.f32().len();
+        match self.writer.columns.div_ceil(lanes) {
             1 => self.tiles::<I, 1>(isa),
-            2 => self.tiles::<I, 2>(isa),
-            3 => self.tiles::<I, 3>(isa),
-            _ => self.tiles::<I, 4>(isa),
+            3 if lanes != 8 => self.tiles::<I, 3>(isa),
+            4 if lanes != 8 => self.tiles::<I, 4>(isa),
+            _ => self.tiles::<I, 2>(isa),
         }
     }
 }
@@ -54,9 +63,10 @@ impl Dense<'_> {
         let rows = self.writer.rows;
         let steps = rows.div_ceil(TILE_ROWS) * self.taps.len() * self.channels;
         let start = if self.upcoming.is_empty() { self.filters } else { self.upcoming };
-        let step = size_of_val(self.upcoming).div_ceil(steps).min(64);
+        let step = fetch_step(isa, size_of_val(self.upcoming), [steps, VECTORS * isa.f32().len()]);
         let fetch = &mut Fetch { at: start.as_ptr().cast(), step };
-        for tile in tiles(rows) {
+        let done = self.pointwise::<I, VECTORS>(isa, fetch);
+        for tile in tiles(rows - done).map(|tile| done + tile.start..done + tile.end) {
             match tile.len() {
                 TILE_ROWS => self.tile::<I, TILE_ROWS, VECTORS>(isa, tile.start, fetch),
                 5 => self.tile::<I, 5, VECTORS>(isa, tile.start, fetch),
@@ -66,6 +76,31 @@ impl Dense<'_> {
                 _ => self.tile::<I, 1, VECTORS>(isa, tile.start, fetch),
             }
         }
+    }
+
+    /// Does the full tiles of evenly spaced windows of one tap, and says how many rows those are.
+    /// They are often so shallow that finding their places would take as long as multiplying.
+    #[inline(always)]
+    fn pointwise<I: Isa, const VECTORS: usize>(&self, isa: I, fetch: &mut Fetch) -> usize {
+        let (ops, writer, depth) = (isa.f32(), self.writer, self.channels);
+        // A last tile of one or two rows takes some from the one before.
+        let spared = if matches!(writer.rows % TILE_ROWS, 1 | 2) { TILE_ROWS } else { 0 };
+        let rows = writer.rows.saturating_sub(spared + writer.rows % TILE_ROWS);
+        let is_whole = rows > 0 && writer.columns == VECTORS * ops.len();
+        let Some([start, step]) = self.places.even.filter(|_| is_whole) else { return 0 };
+        let mut next = self.input.values[start..][..(rows - 1) * step + depth].as_ptr();
+        let b = self.filters[..depth * writer.columns].as_ptr();
+        for first in (0..rows).step_by(TILE_ROWS) {
+            writer.prefetch::<I, TILE_ROWS, VECTORS>(isa, first);
+            let (mut a, zeros) = ([next; TILE_ROWS], [[ops.zero(); VECTORS]; TILE_ROWS]);
+            for row in 0..TILE_ROWS {
+                (a[row], next) = (next, next.wrapping_add(step));
+            }
+            // SAFETY: both operands were sliced to hold all that is read.
+            let sums = unsafe { add_products(isa, zeros, (a, 1), (b, depth), || fetch.advance()) };
+            writer.store::<I, TILE_ROWS, VECTORS, false>(isa, sums, first, 0);
+        }
+        rows
     }
 
     #[inline(always)]
@@ -101,20 +136,14 @@ impl Dense<'_> {
                     a[row] = self.input.at(windows.place(row, tap), run);
                 }
             }
-            for (k, b) in b.chunks_exact(columns).enumerate() {
-                prefetch(fetch.at);
-                fetch.at = fetch.at.wrapping_add(fetch.step);
-                let b = ops.load_many::<VECTORS>(b);
-                for row in 0..ROWS {
-                    // SAFETY: `run` floats start there, and `b` has no more rows than that.
-                    let a = ops.splat(unsafe { *a[row].add(k) });
-                    for vector in 0..VECTORS {
-                        sums[row][vector] = ops.mul_add(a, b[vector], sums[row][vector]);
-                    }
-                }
-            }
+            // SAFETY: `run` floats start at each, and `b` has as many rows.
+            sums =
+                unsafe { add_products(isa, sums, (a, 1), (b.as_ptr(), run), || fetch.advance()) };
             tap += joined;
         }
-        self.writer.store::<I, ROWS, VECTORS, true>(isa, sums, first, 0);
+        match ROWS == TILE_ROWS && self.writer.columns == columns {
+            true => self.writer.store::<I, ROWS, VECTORS, false>(isa, sums, first, 0),
+            false => self.writer.store::<I, ROWS, VECTORS, true>(isa, sums, first, 0),
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Convolutions over an input whose channels are innermost, with a fused chain on each tile, and
 //! the other kernels that slide windows.
 
+mod before;
 mod dense;
 mod depthwise;
 mod direct;
@@ -24,12 +25,12 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
+pub(crate) use self::before::Before;
 use self::direct::Direct;
 pub(crate) use self::gradient::FilterGradient;
 pub(crate) use self::inner::InnerProducts;
 pub(crate) use self::packing::PackFilters;
 use self::sweep::Sweep;
-pub(super) use self::tap_offsets::TapOffsets;
 use self::winograd::Winograd;
 use super::elementwise::target::Target;
 use super::matmul::panels::PanelShape;
@@ -51,7 +52,7 @@ pub(crate) struct Conv {
     pub(crate) shape: PanelShape,
     pub(crate) chain: Chain,
     /// The convolution that makes its dense input on the way, which then lies in no buffer.
-    pub(crate) before: Option<Box<Conv>>,
+    pub(crate) before: Option<Before>,
 }
 
 /// What all the tasks of one run share.
@@ -63,25 +64,7 @@ struct Operands<'a> {
     target: Target<'a>,
 }
 
-/// A smaller tensor stays in the second-level cache anyway.
-const LEAST_STREAMED_FLOATS: usize = 192 << 10;
-
-/// The filters and the lines that a thread goes through for each line of windows stay there too.
-const MOST_HELD_FLOATS: usize = 96 << 10;
-
 impl Conv {
-    /// Whether the depthwise convolution of these windows, which alone reads this one's result,
-    /// should make it a line at a time. The batch has no say, so that weights are held alike for all.
-    pub(crate) fn streams_into(&self, simd: Simd, next: &Sliding) -> bool {
-        let [_, down, across] = next.axes[..] else { return false };
-        let line = across.input.len * self.shape.columns;
-        Sweep::suits(next)
-            && (self.groups, self.depthwise, down.window.dilation) == (1, false, 1)
-            && self.winograd(simd).is_none()
-            && down.input.len * line >= LEAST_STREAMED_FLOATS
-            && down.window.size * line + self.shape.words() <= MOST_HELD_FLOATS
-    }
-
     fn winograd(&self, simd: Simd) -> Option<Winograd<'_>> {
         Winograd::new(self, simd).filter(|winograd| !self.exact && winograd.is_faster())
     }

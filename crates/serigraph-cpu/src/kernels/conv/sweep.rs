@@ -10,11 +10,10 @@ use std::ops::Range;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use super::direct::Direct;
 use super::tap_offsets::OUTSIDE;
 use super::writer::TileWriter;
-use super::{Conv, Operands, carve};
-use crate::kernels::elementwise::target::{Block, Target};
+use super::{Before, Conv, Operands, carve};
+use crate::kernels::elementwise::target::Block;
 use crate::kernels::matmul::panels::PanelShape;
 use crate::kernels::scheduler::share;
 use crate::kernels::simd::first_lanes;
@@ -58,7 +57,7 @@ impl<'a> Sweep<'a> {
     /// The lines of input that a window has, and the inputs on each that a tile has.
     fn reach(&self) -> [usize; 2] {
         let window = self.across.window;
-        [self.conv.sliding.taps() / window.size, (WINDOWS - 1) * window.stride + window.size]
+        [self.conv.sliding.window_lines(), (WINDOWS - 1) * window.stride + window.size]
     }
 
     fn line_floats(&self) -> usize {
@@ -77,7 +76,7 @@ impl<'a> Sweep<'a> {
             2 * lines,
             2 * lines * inputs,
             before.map_or(0, |_| lines * self.line_floats()),
-            before.map_or(0, |before| Direct::new(before, simd).scratch_floats()),
+            before.map_or(0, |before| before.scratch_floats(simd)),
         ]
         .map(|len| len.next_multiple_of(16))
     }
@@ -123,15 +122,13 @@ impl<'a> Sweep<'a> {
     /// The starts become those in the ring, which it gives.
     fn make_lines<'r>(
         &self,
-        before: &Conv,
+        before: &Before,
         reads: &[&[u8]],
         starts: &mut [usize],
         made: &mut usize,
         [ring, scratch]: [&'r mut [f32]; 2],
     ) -> &'r [f32] {
-        let (direct, len, slots) =
-            (Direct::new(before, self.simd), self.line_floats(), starts.len());
-        let (positions, columns) = (self.across.input.len, before.shape.columns);
+        let (len, slots, positions) = (self.line_floats(), starts.len(), self.across.input.len);
         for start in starts.iter_mut().filter(|start| **start != OUTSIDE) {
             let line = *start / len;
             *start = line % slots * len;
@@ -140,10 +137,7 @@ impl<'a> Sweep<'a> {
             }
             let (rows, out) =
                 (line * positions..(line + 1) * positions, &mut ring[*start..][..len]);
-            let target = Target::from_row(rows.start, bytemuck::cast_slice_mut(out), columns);
-            let operands = Operands { target, ..before.operands(reads, &mut []) };
-            // SAFETY: the target is this thread's own scratch.
-            unsafe { direct.run_rows(&operands, rows, scratch) };
+            before.make(self.simd, reads, rows, [out, scratch]);
             *made = line + 1;
         }
         ring

@@ -44,6 +44,54 @@ impl Sliding {
         let step = window.dilation.saturating_mul(input.stride as usize);
         if step == channels { window.size } else { 1 }
     }
+
+    /// The lines along the last axis that a window has.
+    pub(crate) fn window_lines(&self) -> usize {
+        self.taps() / self.axes[self.axes.len() - 1].window.size
+    }
+
+    /// Copies some windows of bytes, tap after tap, with `fill` for the padding. Each gets `stride`
+    /// bytes of `out`, and what follows the last may be written too.
+    pub(crate) fn copy_windows(
+        &self,
+        positions: Range<usize>,
+        (source, fill): (&[u8], u8),
+        starts: &mut [usize],
+        (mut out, stride): (&mut [u8], usize),
+    ) {
+        /// So many bytes are copied sooner than a call for fewer is made.
+        const SHORT: usize = 32;
+        let (across, channels) = (&self.axes[self.axes.len() - 1], self.channels.len);
+        let (size, starts) = (across.window.size, &mut starts[..self.window_lines()]);
+        let is_joined = self.joined_taps(channels) == size && across.window.padding.between == 0;
+        let whole = if is_joined { across.windows_inside() } else { 0..0 };
+        let put = |place: usize, len: usize, out: &mut [u8]| {
+            let from = source.get(place..).and_then(<[u8]>::first_chunk::<SHORT>);
+            match (len, from, out.first_chunk_mut()) {
+                (..=SHORT, Some(from), Some(out)) => *out = *from,
+                _ if place == OUTSIDE => out[..len].fill(fill),
+                _ => out[..len].copy_from_slice(&source[place..][..len]),
+            }
+        };
+        for (line, outputs) in self.lines(positions) {
+            self.line_starts(line, starts);
+            for output in outputs {
+                let (is_whole, first) = (whole.contains(&output), across.place(output, 0));
+                for (number, start) in starts.iter().enumerate() {
+                    let out = &mut out[number * size * channels..];
+                    if is_whole {
+                        put(start.saturating_add(first), size * channels, out);
+                        continue;
+                    }
+                    for tap in 0..size {
+                        let place = start.saturating_add(across.place(output, tap));
+                        put(place, channels, &mut out[tap * channels..]);
+                    }
+                }
+                out = &mut out[stride..];
+            }
+        }
+    }
 }
 
 /// Turns the places of the first `len` taps into those of `size` times as many, along a new
@@ -117,24 +165,31 @@ impl<const ROWS: usize> Windows<'_, ROWS> {
 }
 
 /// The places of the taps of some consecutive windows.
-pub(crate) struct TapOffsets<'a> {
+pub(super) struct TapOffsets<'a> {
     /// The distance from a window's first tap to each, where none is in the padding.
     distances: &'a [usize],
     /// The first tap of each window, or [`OUTSIDE`] in the tiles that touch the padding.
     corners: &'a [usize],
     /// Every tap of every window, in the tiles that touch the padding.
     listed: &'a [usize],
+    /// In place of those, for evenly spaced windows of one tap: the first, and the step to each next.
+    pub(super) even: Option<[usize; 2]>,
 }
 
 impl<'a> TapOffsets<'a> {
     /// The scratch that `windows` windows take, in whole cache lines.
-    pub(crate) fn floats(sliding: &Sliding, windows: usize) -> usize {
+    pub(super) fn floats(sliding: &Sliding, windows: usize) -> usize {
         let entries = sliding.taps().saturating_mul(windows + 2).saturating_add(windows);
         entries.div_ceil(8).saturating_mul(16)
     }
 
-    pub(crate) fn new(sliding: &Sliding, positions: Range<usize>, scratch: &'a mut [f32]) -> Self {
+    pub(super) fn new(sliding: &Sliding, positions: Range<usize>, scratch: &'a mut [f32]) -> Self {
         let last = sliding.axes.last().expect("the batch is an axis");
+        if sliding.axes.len() == 1 && last.window == Window::of_size(1) {
+            let step = last.input.stride as usize;
+            let even = Some([sliding.start + positions.start * step, step]);
+            return Self { distances: &[0], corners: &[], listed: &[], even };
+        }
         let (taps, size) = (sliding.taps(), last.window.size);
         let (distances, rest) = bytemuck::cast_slice_mut(scratch).split_at_mut(taps);
         let (starts, rest) = rest.split_at_mut(taps / size);
@@ -189,69 +244,16 @@ impl<'a> TapOffsets<'a> {
                 }
             }
         }
-        Self { distances, corners, listed }
-    }
-
-    /// Where a window lies, if it is one tap and that is inside.
-    #[inline]
-    pub(crate) fn lone_tap(&self, row: usize) -> Option<usize> {
-        Some(self.corners[row]).filter(|&corner| self.distances.len() == 1 && corner != OUTSIDE)
-    }
-
-    /// Copies one window of bytes, tap after tap, with `fill` for the padding. The rest of `out` may
-    /// be written too.
-    #[inline]
-    pub(crate) fn copy(
-        &self,
-        sliding: &Sliding,
-        row: usize,
-        source: &[u8],
-        fill: u8,
-        out: &mut [u8],
-    ) {
-        /// So many bytes are copied sooner than a call for fewer is made.
-        const SHORT: usize = 32;
-        let (window, channels) = (self.tile::<1>(row), sliding.channels.len);
-        let joined = sliding.joined_taps(channels);
-        if window.are_inside() && joined * channels <= SHORT {
-            let (from, last) = (&source[window.place(0, 0)..], self.distances.len() - joined);
-            if self.distances[last] + SHORT <= from.len() && last * channels + SHORT <= out.len() {
-                let mut tap = 0;
-                while tap <= last {
-                    out[tap * channels..][..SHORT]
-                        .copy_from_slice(&from[self.distances[tap]..][..SHORT]);
-                    tap += joined;
-                }
-                return;
-            }
-        }
-        let mut put = |tap: usize, taps: usize| {
-            let (place, len, out) =
-                (window.place(0, tap), taps * channels, &mut out[tap * channels..]);
-            if place == OUTSIDE {
-                out[..len].fill(fill);
-            } else if let (..=SHORT, Some(out), Some(from)) =
-                (len, out.first_chunk_mut(), source[place..].first_chunk::<SHORT>())
-            {
-                *out = *from;
-            } else {
-                out[..len].copy_from_slice(&source[place..][..len]);
-            }
-        };
-        for first in (0..self.distances.len()).step_by(joined) {
-            let taps = first..first + joined;
-            if window.are_inside() || taps.clone().all(|tap| window.place(0, tap) != OUTSIDE) {
-                put(first, joined);
-            } else {
-                taps.for_each(|tap| put(tap, 1));
-            }
-        }
+        Self { distances, corners, listed, even: None }
     }
 
     /// The windows from `first` on, which must lie in one of the [`tiles`].
     #[inline(always)]
     pub(super) fn tile<const ROWS: usize>(&self, first: usize) -> Windows<'a, ROWS> {
-        let corners: [usize; ROWS] = *self.corners[first..].first_chunk().expect("so many windows");
+        let corners: [usize; ROWS] = match self.even {
+            Some([start, step]) => std::array::from_fn(|row| start + (first + row) * step),
+            None => *self.corners[first..].first_chunk().expect("so many windows"),
+        };
         if corners[0] != OUTSIDE {
             return Windows { corners, places: self.distances, row_step: 0 };
         }

@@ -13,7 +13,7 @@ use serigraph_graph::ReduceOp;
 
 use super::Operands;
 use crate::kernels::Chain;
-use crate::kernels::elementwise::chain::Bounds;
+use crate::kernels::elementwise::epilogue::Bounds;
 use crate::kernels::elementwise::target::{Block, Rows};
 use crate::kernels::simd::{bounded, load_or, store_up_to};
 

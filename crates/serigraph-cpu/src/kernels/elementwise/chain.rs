@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serigraph_core::DType;
 use smallvec::SmallVec;
 
+use super::epilogue::{Bounds, Epilogue};
 use super::instruction::{Action, Instruction, Source, shortened};
 use super::requantize::Requantize;
 use super::strip::{PIECES, Place, Strips};
@@ -15,8 +16,8 @@ use super::target::{Block, Target};
 use crate::kernels::Simd;
 use crate::matrix::Matrix;
 
-/// A floor and a ceiling.
-pub(crate) type Bounds = [Option<f32>; 2];
+/// An epilogue goes down the rows, so fewer are left to the strips.
+const LEAST_ROWS: usize = 3;
 
 /// The block that a chain is fed, and the distance between its rows.
 pub(crate) type Fed<'a> = (&'a [f32], usize);
@@ -29,10 +30,7 @@ pub(crate) struct Chain {
     registers: usize,
     /// That of the result, which holds each value that the chain can give.
     dtype: DType,
-    /// If it is `min(max(fed · factor + bias + residual, floor), ceiling)`: which loads those three
-    /// are, and the bounds. Every part is optional.
-    linear: Option<([Option<usize>; 3], Bounds)>,
-    /// Only sums of integers, which are never NaN, go through it.
+    epilogue: Option<Epilogue>,
     requantize: Option<Requantize>,
 }
 
@@ -65,40 +63,20 @@ impl Instruction {
     }
 }
 
-fn linear_form(code: &[Instruction]) -> Option<([Option<usize>; 3], Bounds)> {
-    let (first, rest) = code.split_first()?;
-    let (mut parts, mut bounds, mut next) = ([None; 3], [None; 2], 0);
-    for step in rest {
-        let part = match (step.action, step.source) {
-            (Action::Mul, Source::Floats) => 0,
-            (Action::Add, Source::Floats) => next.clamp(1, 2),
-            (Action::Clamp, _) => 3,
-            _ => return None,
-        };
-        match parts.get_mut(part) {
-            _ if part < next => return None,
-            Some(load) => *load = Some(usize::from(step.index).checked_sub(1)?),
-            None => {
-                let [floor, ceiling, ..] = step.numbers;
-                bounds = [
-                    (floor > f32::NEG_INFINITY).then_some(floor),
-                    (ceiling < f32::INFINITY).then_some(ceiling),
-                ];
-            }
-        }
-        next = part + 1;
-    }
-    ((first.source, first.index) == (Source::Floats, 0)).then_some((parts, bounds))
-}
-
 impl Chain {
     /// `code` starts by setting its running value.
     pub(crate) fn new(code: Vec<Instruction>, loads: Vec<(Matrix, DType)>, dtype: DType) -> Self {
         let code = shortened(code);
         let saves = code.iter().filter(|step| step.action == Action::Save);
         let registers = saves.map(|step| usize::from(step.register) + 1).max().unwrap_or(0);
-        let linear = linear_form(&code).filter(|_| dtype == DType::F32);
-        Self { code, loads, registers, dtype, linear, requantize: None }
+        let epilogue = Epilogue::of(&code).filter(|_| dtype == DType::F32);
+        let requantize = Requantize::of(&code, &loads, dtype, false);
+        Self { code, loads, registers, dtype, epilogue, requantize }
+    }
+
+    /// The same, for what is fed sums of integers. They are never NaN, and their scales may be moved.
+    pub(crate) fn of_integers(self) -> Self {
+        Self { requantize: Requantize::of(&self.code, &self.loads, self.dtype, true), ..self }
     }
 
     pub(crate) fn code(&self) -> &[Instruction] {
@@ -107,46 +85,8 @@ impl Chain {
 
     /// The factor, the bias, the residual and the bounds, if it has no other parts.
     pub(crate) fn linear_parts(&self) -> Option<([Option<&Matrix>; 3], Bounds)> {
-        let (parts, bounds) = self.linear?;
-        Some((parts.map(|part| Some(&self.loads[part?].0)), bounds))
-    }
-
-    /// Takes out a first factor, a bias and a second factor that are the same for every row, for the
-    /// kernel that feeds it to apply. If it then quantises, it also gives a number to multiply by in
-    /// place of that division.
-    pub(crate) fn take_affine(&mut self) -> ([Option<Matrix>; 3], f32) {
-        let is_fed = |step: &Instruction| (step.source, step.index) == (Source::Floats, 0);
-        let is_fed_once = is_fed(&self.code[0]) && !self.code[1..].iter().any(is_fed);
-        let parts = [Action::Mul, Action::Add, Action::Mul].map(|action| {
-            let step = self.code.get(1).filter(|step| {
-                is_fed_once && (step.action, step.source) == (action, Source::Floats)
-            })?;
-            let matrix = &self.loads[usize::from(step.index) - 1].0;
-            let matrix =
-                matrix.rows.dims().iter().all(|dim| dim.stride == 0).then(|| matrix.clone())?;
-            self.code.remove(1);
-            Some(matrix)
-        });
-        self.linear = None;
-        let mut scale = 1.0;
-        if let [_, factor, next, ..] = self.code[..]
-            && is_fed_once
-            && (factor.action, factor.source, next.action)
-                == (Action::Mul, Source::Number, Action::Quantize)
-            && factor.numbers[0].is_normal()
-        {
-            scale = self.code.remove(1).numbers[0];
-        }
-        if let [_, next, ..] = &mut self.code[..]
-            && next.action == Action::Quantize
-            && (scale / next.numbers[0]).is_normal()
-            && (parts[0].is_some() || scale != 1.0)
-        {
-            scale /= std::mem::replace(&mut next.numbers[0], 1.0);
-        }
-        self.requantize = Requantize::of(&self.code)
-            .filter(|_| matches!(self.dtype, DType::U8 | DType::I8 | DType::F32));
-        (parts, scale)
+        let (parts, bounds) = self.epilogue?.linear()?;
+        Some((parts.map(|part| Some(&self.loads[usize::from(part?) - 1].0)), bounds))
     }
 
     pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
@@ -202,9 +142,12 @@ impl Chain {
             }
             // SAFETY: each place was seen to hold the extent, and the caller holds `out` alone.
             unsafe {
-                match self.requantize.filter(|_| simd.padded(columns.len()) == columns.len()) {
-                    Some(form) => simd.run(form.over(&places, out, extent)),
-                    None => simd.run(Strips::new(&self.code, &places, registers, out, extent)),
+                match (&self.requantize, &self.epilogue) {
+                    (Some(form), _) => simd.run(form.over(&places, out, extent)),
+                    (_, Some(form)) if count >= LEAST_ROWS && columns.len() >= simd.lanes() => {
+                        simd.run(form.over(&places, out, extent))
+                    }
+                    _ => simd.run(Strips::new(&self.code, &places, registers, out, extent)),
                 }
             }
             rows.start += count;

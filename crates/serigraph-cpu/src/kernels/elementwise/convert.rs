@@ -56,30 +56,22 @@ pub(crate) unsafe fn load_bytes<I: Isa, const SIGNED: bool>(isa: I, start: *cons
     isa.f32().load(&lanes)
 }
 
-/// Stores whole numbers that are in the range of `int8` or of `uint8`.
+/// Stores the lowest byte of each integer.
 ///
 /// # Safety
 ///
 /// A vector's worth of bytes must be writable at `start`.
 #[inline(always)]
-pub(super) unsafe fn store_bytes<I: Isa>(isa: I, x: I::F32, start: *mut u8) {
-    on_x86!(
-        isa,
-        _mm_storeu_si128(
-            start.cast(),
-            _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(transmute_copy(&x)))
-        ),
-        {
-            let words = _mm256_cvttps_epi32(transmute_copy(&x));
-            let bytes = _mm256_shuffle_epi8(words, _mm256_set1_epi32(0x0c08_0400));
-            let halves = (_mm256_castsi256_si128(bytes), _mm256_extracti128_si256::<1>(bytes));
-            _mm_storel_epi64(start.cast(), _mm_unpacklo_epi32(halves.0, halves.1))
-        }
-    );
+pub(super) unsafe fn store_bytes<I: Isa>(isa: I, x: I::I32, start: *mut u8) {
+    on_x86!(isa, _mm_storeu_si128(start.cast(), _mm512_cvtepi32_epi8(transmute_copy(&x))), {
+        let bytes = _mm256_shuffle_epi8(transmute_copy(&x), _mm256_set1_epi32(0x0c08_0400));
+        let halves = (_mm256_castsi256_si128(bytes), _mm256_extracti128_si256::<1>(bytes));
+        _mm_storel_epi64(start.cast(), _mm_unpacklo_epi32(halves.0, halves.1))
+    });
     let lanes = x.to_array();
     for at in 0..isa.f32().len() {
         // SAFETY: the caller's promise.
-        unsafe { *start.add(at) = lanes[at] as i32 as u8 };
+        unsafe { *start.add(at) = lanes[at] as u8 };
     }
 }
 

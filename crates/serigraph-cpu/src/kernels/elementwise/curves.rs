@@ -6,7 +6,7 @@
 
 #![allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
 
-use std::f32::consts::{FRAC_1_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2};
+use std::f32::consts::{FRAC_1_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2, LOG2_E};
 
 use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps};
 use rten_simd::{Isa, Simd as _, SimdUnaryOp};
@@ -83,7 +83,7 @@ fn power_of_two<I: Isa, const N: usize>(isa: I, x: [I::F32; N]) -> [I::F32; N] {
 pub(crate) fn exp_of_negative<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
     let ops = isa.f32();
     for i in 0..N {
-        x[i] = ops.mul(x[i], ops.splat(std::f32::consts::LOG2_E));
+        x[i] = ops.mul(x[i], ops.splat(LOG2_E));
     }
     let mut powers = power_of_two(isa, x);
     for i in 0..N {
@@ -206,17 +206,21 @@ pub(crate) fn sine<I: Isa, const N: usize>(
     x
 }
 
-/// `x · sigmoid(x)`.
+/// `x · sigmoid(x)`, as `x / (1 + e^-x)`.
 #[inline(always)]
 pub(crate) fn silu<I: Isa, const N: usize>(isa: I, mut x: [I::F32; N]) -> [I::F32; N] {
-    let (ops, mut falls) = (isa.f32(), x);
+    let (ops, mut whole, mut rest) = (isa.f32(), x, x);
+    let (rounder, slope) = (ops.splat((3 << 22) as f32 + 127.0), ops.splat(-LOG2_E));
     for i in 0..N {
-        falls[i] = ops.neg(ops.abs(x[i]));
+        // At the floor the power is infinite, and at the ceiling it adds nothing.
+        let near = ops.min(ops.max(x[i], ops.splat(-88.7)), ops.splat(40.0));
+        whole[i] = ops.mul_add(near, slope, rounder);
+        rest[i] = ops.mul_add(near, slope, ops.sub(rounder, whole[i]));
     }
-    let powers = exp_of_negative(isa, falls);
+    let powers = polynomial(isa, rest, &POWER_OF_TWO);
     for i in 0..N {
-        let share = ops.select(powers[i], ops.one(), ops.lt(x[i], ops.zero()));
-        x[i] = ops.div(ops.mul(x[i], share), ops.add(ops.one(), powers[i]));
+        let scale = isa.i32().shift_left::<23>(whole[i].reinterpret_cast()).reinterpret_cast();
+        x[i] = ops.div(x[i], ops.mul_add(powers[i], scale, ops.one()));
     }
     x
 }

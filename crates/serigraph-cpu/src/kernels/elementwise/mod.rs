@@ -4,6 +4,7 @@ pub(super) mod chain;
 pub(super) mod convert;
 pub(super) mod curves;
 pub(super) mod draw;
+pub(super) mod epilogue;
 pub(super) mod fold;
 pub(super) mod instruction;
 pub(super) mod lines;

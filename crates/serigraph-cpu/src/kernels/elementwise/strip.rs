@@ -414,7 +414,11 @@ impl Strips<'_> {
             Action::Dequantize => each!(|x| ops.mul(ops.sub(x, number!(0)), number!(1))),
             Action::Quantize => {
                 let [scale, zero, low, factor] = instruction.numbers;
-                if scale != 1.0 {
+                if scale != 1.0 && TAME.contains(&scale) && (low..low + 256.0).contains(&zero) {
+                    let (reach, inverse) = (256.0 * scale, ops.splat(scale.recip()));
+                    each!(|x| clamp!(x, ops.splat(-reach), ops.splat(reach)));
+                    each!(|x| quotient(isa, x, number!(0), inverse));
+                } else if scale != 1.0 {
                     each!(|x| ops.div(x, number!(0)));
                 }
                 let (floor, ceiling) = (ops.sub(number!(2), number!(1)), ops.splat(low + 255.0));
@@ -461,7 +465,7 @@ impl Strips<'_> {
                 each!(|x, at| ops.store_ptr_mask(x, at.cast(), first_lanes(isa, strip.len)));
             }
             (DType::Bool | DType::U8 | DType::I8, true) => {
-                each!(|x, at| convert::store_bytes(isa, x, at))
+                each!(|x, at| convert::store_bytes(isa, ops.to_int_trunc(x), at))
             }
             (DType::F16, true) => each!(|x, at| convert::store_halves(isa, x, at)),
             (dtype, _) => {
@@ -488,6 +492,21 @@ pub(super) fn at_least<I: Isa>(isa: I, x: I::F32, floor: I::F32) -> I::F32 {
     let ops = isa.f32();
     let is_avx = cfg!(target_arch = "x86_64") && ops.len() >= 8;
     if is_avx { ops.max(x, floor) } else { ops.select(x, floor, ops.gt(x, floor)) }
+}
+
+/// Scales that can be multiplied, divided and inverted with no overflow or underflow.
+pub(super) const TAME: std::ops::Range<f32> = 1e-18..1e18;
+
+/// `x / by`, for a [tame](TAME) divisor and a small quotient. With fused multiply-adds, one
+/// correction of the product with its `inverse` gives the same, and sooner.
+#[inline(always)]
+pub(super) fn quotient<I: Isa>(isa: I, x: I::F32, by: I::F32, inverse: I::F32) -> I::F32 {
+    let ops = isa.f32();
+    if ops.len() < 8 {
+        return ops.div(x, by);
+    }
+    let guess = ops.mul(x, inverse);
+    ops.mul_add(ops.mul_sub_from(guess, by, x), inverse, guess)
 }
 
 /// Reads a strip of any type and spacing.

@@ -17,8 +17,6 @@ pub(super) trait Dots: Copy {
     type Isa: Isa;
     /// Whether neighbouring products are first added in 16 bits.
     const SATURATES: bool = false;
-    /// What is taken off each unsigned integer.
-    const LOWERED_BY: i32 = 0;
 
     fn isa(self) -> Self::Isa;
 
@@ -201,7 +199,7 @@ on_x86!(
     _mm256_set1_epi16
 );
 
-/// Arm's dot product, which takes signed integers on both sides.
+/// Arm's dot product. It takes signed integers on both sides, so the unsigned ones go 128 lower.
 #[cfg(target_arch = "aarch64")]
 #[derive(Clone, Copy)]
 pub(super) struct SignedDots(rten_simd::isa::ArmNeonIsa);
@@ -219,7 +217,6 @@ impl SignedDots {
 #[cfg(target_arch = "aarch64")]
 impl Dots for SignedDots {
     type Isa = rten_simd::isa::ArmNeonIsa;
-    const LOWERED_BY: i32 = 128;
 
     #[inline(always)]
     fn isa(self) -> Self::Isa {

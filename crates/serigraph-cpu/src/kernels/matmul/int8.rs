@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
 use super::dots::DotsOp;
-use super::int8_tile::{IntegerRow, IntegerTile, WORDS_PER_CACHE_LINE};
+use super::int8_tile::{ByteRows, IntegerTile, WORDS_PER_CACHE_LINE};
 use super::panels::{PanelShape, QUAD};
 use super::tile::TILE_ROWS;
-use crate::kernels::conv::TapOffsets;
 use crate::kernels::elementwise::target::{Block, Target};
 use crate::kernels::scheduler::{Shared, carve, share};
 use crate::kernels::{Chain, Scheduler, Simd, Sliding};
 use crate::matrix::Matrix;
+use crate::strided::copy_run;
 
 /// Each tile of rows goes through a slab of panels, so that results are written along their rows.
 /// The slab, and the next, stay in the second-level cache: 192 KiB each.
@@ -37,8 +37,6 @@ const CHAIN_COLUMNS: usize = 384;
 /// most so many words.
 const STRIP_WORDS: usize = 3 << 10;
 const STRIP_TILES: usize = 8;
-
-type Strip<'a> = smallvec::SmallVec<[IntegerRow<'a>; STRIP_TILES * TILE_ROWS]>;
 
 /// How to read an operand's bytes.
 #[derive(Debug, Serialize, Deserialize)]
@@ -82,16 +80,12 @@ pub(crate) struct IntegerGemm {
     pub(crate) shape: PanelShape,
     /// It gets the sums as `float32`. Without one, the result is `int32`.
     pub(crate) chain: Option<Chain>,
-    /// Rows that multiply the sums on their way to the chain, are then added, and multiply again.
-    pub(crate) affine: [Option<Matrix>; 3],
-    /// It multiplies last.
-    pub(crate) scale: f32,
 }
 
-/// Some tiles of rows of one product, against a slab of its panels.
+/// Some rows of one product, against a slab of its panels.
 struct Task {
     batch: usize,
-    tiles: Range<usize>,
+    rows: Range<usize>,
     panels: Range<usize>,
 }
 
@@ -122,6 +116,14 @@ impl IntegerGemm {
         (self.batches * self.rows()).saturating_mul(each_row) / MULTIPLY_ADDS_PER_ELEMENT
     }
 
+    /// The [cost](crate::kernels::cost) of its sums.
+    pub(crate) fn cost(&self, simd: Simd) -> f64 {
+        let vectors = self.shape.quads() * self.shape.padded_columns() / simd.lanes();
+        (self.batches * self.rows()) as f64
+            * vectors as f64
+            * if simd.parts().1 { 1.0 } else { 2.0 }
+    }
+
     fn slab_panels(&self) -> usize {
         (SLAB_WORDS / self.shape.span(0..1).len()).clamp(1, SLAB_PANELS.min(self.shape.count()))
     }
@@ -139,22 +141,21 @@ impl IntegerGemm {
         (STRIP_WORDS / TILE_ROWS / sums.max(copied)).clamp(1, most) * TILE_ROWS
     }
 
-    /// A strip's rows of sums, the chain's registers, the columns' zero points and biases, the rows
-    /// that are copied, and the places of windows. Whole cache lines keep the next thread's scratch aligned.
+    /// A strip's rows of sums, the chain's registers, three numbers for each column of a slab, the rows
+    /// that are copied, and the starts of a window's lines. Whole cache lines keep the next thread's
+    /// scratch aligned.
     fn scratch_parts(&self, simd: Simd) -> [usize; 5] {
-        let places = match &self.left {
+        let lines = match &self.left {
             IntegerRows::Matrix(_) => 0,
-            IntegerRows::Windows(sliding) => {
-                TapOffsets::floats(sliding, self.rows().min(BLOCK_TILES * TILE_ROWS))
-            }
+            IntegerRows::Windows(sliding) => sliding.window_lines(),
         };
         let [sums, copied] = self.row_words().map(|words| words.saturating_mul(self.strip_rows()));
         [
             sums,
             self.chain.as_ref().map_or(0, |chain| chain.scratch_floats(simd)),
-            2 * self.slab_panels() * self.shape.width,
-            copied,
-            places,
+            3 * self.slab_panels() * self.shape.width,
+            copied.saturating_add(WORDS_PER_CACHE_LINE),
+            lines.saturating_mul(2),
         ]
         .map(|len| len.div_ceil(WORDS_PER_CACHE_LINE).saturating_mul(WORDS_PER_CACHE_LINE))
     }
@@ -170,7 +171,7 @@ impl IntegerGemm {
 
     pub(crate) fn can_overwrite(&self, slot: usize) -> bool {
         let zeros = self.codings.iter().filter_map(|coding| Some(coding.zeros.as_ref()?.slot));
-        let rows = self.affine.iter().chain([&self.bias]).flatten().map(|row| row.slot);
+        let rows = self.bias.iter().map(|row| row.slot);
         let is_operand =
             zeros.chain(rows).chain([self.left_slot(), self.right]).any(|own| own == slot);
         !is_operand && self.chain.as_ref().is_some_and(|chain| chain.can_overwrite(slot))
@@ -204,7 +205,7 @@ impl IntegerGemm {
         let destination = self.destination(result);
         let cut = |task: usize| Task {
             batch: task / slabs,
-            tiles: 0..self.rows().div_ceil(TILE_ROWS),
+            rows: 0..self.rows(),
             panels: share(self.shape.count(), slabs, task % slabs),
         };
         let span = |task: usize| {
@@ -227,11 +228,15 @@ impl IntegerGemm {
         let slabs = self.slabs(wanted / blocks);
         let destination = self.destination(result);
         scheduler.run_tapered(self.batches * blocks * slabs, |task, part, scratch| {
-            let task = Task {
-                batch: task / (blocks * slabs),
-                tiles: part.of(share(tiles, blocks, task / slabs % blocks)),
-                panels: share(self.shape.count(), slabs, task % slabs),
-            };
+            let mut tiles = share(tiles, blocks, task / slabs % blocks);
+            let mut panels = share(self.shape.count(), slabs, task % slabs);
+            let cut = if tiles.len() >= part.count { &mut tiles } else { &mut panels };
+            *cut = part.of(cut.clone());
+            if panels.is_empty() {
+                return;
+            }
+            let rows = tiles.start * TILE_ROWS..self.rows().min(tiles.end * TILE_ROWS);
+            let task = Task { batch: task / (blocks * slabs), rows, panels };
             let first = self.shape.span_in_batch(task.batch, task.panels.clone()).start;
             let right = &bytemuck::cast_slice(reads[self.right])[first..];
             // SAFETY: tasks differ in their batch, their rows or their panels.
@@ -239,8 +244,31 @@ impl IntegerGemm {
         });
     }
 
-    /// Fills `zeros` for the task's columns, and gives as many as a tile needs: none, if all are 0.
-    fn column_zeros<'a>(&self, reads: &[&[u8]], task: &Task, zeros: &'a mut [i32]) -> &'a [i32] {
+    /// Computes some `rows` of a lone product on this thread, and gives them to its chain.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may be working on those rows of `target`.
+    pub(crate) unsafe fn run_rows(
+        &self,
+        simd: Simd,
+        reads: &[&[u8]],
+        rows: Range<usize>,
+        scratch: &mut [f32],
+        target: Target<'_>,
+    ) {
+        let destination = Destination::Chain(self.chain.as_ref().expect("it gives floats"), target);
+        let (right, slabs): (&[i32], _) = (bytemuck::cast_slice(reads[self.right]), self.slabs(1));
+        for panels in (0..slabs).map(|slab| share(self.shape.count(), slabs, slab)) {
+            let right = &right[self.shape.span(panels.clone()).start..];
+            let task = Task { batch: 0, rows: rows.clone(), panels };
+            // SAFETY: the caller's promise.
+            unsafe { self.run_task(simd, reads, right, task, scratch, &destination) };
+        }
+    }
+
+    /// Fills `zeros` for the task's columns, and says whether any is other than 0.
+    fn column_zeros(&self, reads: &[&[u8]], task: &Task, zeros: &mut [i32]) -> bool {
         let (coding, columns) = (&self.codings[1], self.shape.columns_of(task.panels.clone()));
         let own = &mut zeros[..columns.len()];
         match &coding.zeros {
@@ -256,7 +284,46 @@ impl IntegerGemm {
             }
             _ => own.fill(coding.zero(reads, task.batch, 0, true)),
         }
-        if own.iter().fold(0, |any, zero| any | zero) == 0 { &[] } else { zeros }
+        own.iter().fold(0, |any, zero| any | zero) != 0
+    }
+
+    /// Fills in the sum of each column of the task's `slab`, and where its products start: at its
+    /// bias, less what the rows' `zero` point adds to them.
+    fn column_starts(
+        &self,
+        (simd, reads): (Simd, &[&[u8]]),
+        (task, mut slab): (&Task, &[i32]),
+        zero: i32,
+        [totals, starts]: [&mut [i32]; 2],
+    ) {
+        let (shape, columns) = (self.shape, self.shape.columns_of(task.panels.clone()));
+        let factor = simd.lowers_bytes_by().wrapping_sub(zero);
+        simd.run_loops(
+            #[inline(always)]
+            || {
+                for (panel, totals) in task.panels.clone().zip(totals.chunks_mut(shape.width)) {
+                    let width = shape.panel(panel).1;
+                    totals[..width].copy_from_slice(&slab[shape.quads() * width..][..width]);
+                    slab = &slab[shape.packed_rows() * width..];
+                }
+                let starts = &mut starts[..columns.len()];
+                match &self.bias {
+                    Some(bias) => {
+                        let all = bytemuck::cast_slice(reads[bias.slot]);
+                        copy_run::<i32>(
+                            all,
+                            bias.at(0, columns.start),
+                            bias.columns.stride,
+                            starts,
+                        );
+                    }
+                    None => starts.fill(0),
+                }
+                for (start, total) in starts.iter_mut().zip(&*totals) {
+                    *start = start.wrapping_add(total.wrapping_mul(factor));
+                }
+            },
+        );
     }
 
     /// `right` starts with the task's first panel.
@@ -273,89 +340,63 @@ impl IntegerGemm {
         scratch: &mut [f32],
         destination: &Destination<'_>,
     ) {
-        let (shape, height, [c_stride, room_words]) =
-            (self.shape, self.strip_rows(), self.row_words());
-        let [sums, registers, zeros, staged, places] = carve(scratch, self.scratch_parts(simd));
-        let (zeros, biases) =
-            bytemuck::cast_slice_mut(zeros).split_at_mut(self.slab_panels() * shape.width);
-        let zeros = self.column_zeros(reads, &task, zeros);
-        biases.fill(0);
-        if let Some(bias) = &self.bias {
-            let all: &[i32] = bytemuck::cast_slice(reads[bias.slot]);
-            let columns = shape.columns_of(task.panels.clone());
-            biases.iter_mut().zip(columns).for_each(|(own, column)| *own = all[bias.at(0, column)]);
-        }
+        let (shape, height, [c_stride, _]) = (self.shape, self.strip_rows(), self.row_words());
+        let [sums, registers, settings, room, lines] = carve(scratch, self.scratch_parts(simd));
+        let [zeros, totals, starts] = carve(settings, [self.slab_panels() * shape.width; 3])
+            .map(bytemuck::cast_slice_mut::<_, i32>);
         let (slab, later) = right.split_at(shape.span(task.panels.clone()).len());
         let (later, mut fetched) = (&later[..later.len().min(slab.len())], 0);
-        let (all, first_row) = (self.rows(), task.batch * self.rows());
-        let all = first_row + task.tiles.start * TILE_ROWS
-            ..first_row + all.min(task.tiles.end * TILE_ROWS);
-        let (chain_panels, panel_words) = (CHAIN_COLUMNS / shape.width, shape.span(0..1).len());
-        let affine =
-            self.affine.each_ref().map(|row| row.as_ref().map_or(&[][..], |row| row.row(reads, 0)));
+        let row_zero = |row: usize| self.codings[0].zero(reads, row, 0, false);
         let varies = |zeros: &Matrix| zeros.rows.dims().iter().any(|dim| dim.stride != 0);
-        let shared_zero = (!self.codings[0].zeros.as_ref().is_some_and(varies))
-            .then(|| self.codings[0].zero(reads, 0, 0, false));
-        for top in all.clone().step_by(BLOCK_TILES * TILE_ROWS) {
-            let block = top..all.end.min(top + BLOCK_TILES * TILE_ROWS);
-            let places = match &self.left {
-                IntegerRows::Matrix(_) => None,
-                IntegerRows::Windows(sliding) => {
-                    Some((TapOffsets::new(sliding, block.clone(), places), top))
-                }
-            };
-            for first in block.clone().step_by(height) {
-                let rows = first..block.end.min(first + height);
-                let mut a = Strip::new();
-                if let Some(zero) = shared_zero.filter(|_| zeros.is_empty()) {
-                    self.rows_in_place(reads, rows.clone(), zero, &mut a);
-                }
-                let rooms = bytemuck::cast_slice_mut(staged).chunks_mut(room_words * QUAD);
-                for (row, room) in (first + a.len()..rows.end).zip(rooms) {
-                    let zero =
-                        shared_zero.unwrap_or_else(|| self.codings[0].zero(reads, row, 0, false));
-                    let source = reads[self.left_slot()];
-                    a.push(self.row(
-                        simd,
-                        source,
-                        (row, zero),
-                        places.as_ref(),
-                        room,
-                        !zeros.is_empty(),
-                    ));
-                }
-                for start in task.panels.clone().step_by(chain_panels) {
-                    let panels = start..task.panels.end.min(start + chain_panels);
-                    let (number, columns) = (start - task.panels.start, shape.columns_of(panels));
-                    let mut tile = IntegerTile {
-                        a: &a,
-                        shape,
-                        columns: simd.padded(columns.len()),
-                        b: &slab[number * panel_words..],
-                        b_zeros: zeros.get(number * shape.width..).unwrap_or(&[]),
-                        biases: &biases[number * shape.width..],
-                        c: sums,
-                        c_stride,
-                        converts: self.chain.is_some(),
-                        affine: affine.map(|row| row.get(columns.start..).unwrap_or(&[])),
-                        scale: self.scale,
-                        upcoming: &later[fetched..],
+        let (shared_zero, rows_differ) =
+            (row_zero(0), self.codings[0].zeros.as_ref().is_some_and(varies));
+        let is_corrected = self.column_zeros(reads, &task, zeros) || rows_differ;
+        self.column_starts((simd, reads), (&task, slab), shared_zero, [totals, starts]);
+        let (first_row, converts) = (task.batch * self.rows(), self.chain.is_some());
+        let (chain_panels, panel_words) = (CHAIN_COLUMNS / shape.width, shape.span(0..1).len());
+        for top in task.rows.clone().step_by(height) {
+            let rows = first_row + top..first_row + task.rows.end.min(top + height);
+            let a = self.strip(simd, reads, rows.clone(), shared_zero, [room, lines]);
+            for start in task.panels.clone().step_by(chain_panels) {
+                let panels = start..task.panels.end.min(start + chain_panels);
+                let (number, columns) = (start - task.panels.start, shape.columns_of(panels));
+                let own = number * shape.width..number * shape.width + simd.padded(columns.len());
+                let mut tile = IntegerTile {
+                    a,
+                    shape,
+                    columns: own.len(),
+                    b: &slab[number * panel_words..],
+                    starts: &starts[own.clone()],
+                    c: sums,
+                    c_stride,
+                    converts: converts && !is_corrected,
+                    upcoming: &later[fetched..],
+                };
+                tile.run(simd);
+                fetched = later.len() - tile.upcoming.len();
+                for at in 0..if is_corrected { a.count } else { 0 } {
+                    let zero = if rows_differ { row_zero(rows.start + at) } else { shared_zero };
+                    let correction = Correction {
+                        row: &a.bytes[at * a.stride..][..shape.depth],
+                        zero,
+                        shared_zero,
+                        column_zeros: &zeros[own.clone()],
+                        column_totals: &totals[own.clone()],
                     };
-                    tile.run(simd);
-                    fetched = later.len() - tile.upcoming.len();
-                    let block = Block { rows: rows.clone(), columns };
-                    match destination {
-                        // SAFETY: the block lies in this task's own batch, rows and panels.
-                        Destination::Chain(chain, target) => unsafe {
-                            chain.run(simd, reads, (sums, c_stride), registers, block, target);
-                        },
-                        Destination::Sums(result) => {
-                            let (first, len) = (block.columns.start, block.columns.len());
-                            for (row, sums) in block.rows.zip(sums.chunks(c_stride)) {
-                                // SAFETY: as above.
-                                unsafe { result.slice(row * shape.columns + first, len) }
-                                    .copy_from_slice(&sums[..len]);
-                            }
+                    correction.apply(simd, &mut sums[at * c_stride..][..own.len()], converts);
+                }
+                let block = Block { rows: rows.clone(), columns };
+                match destination {
+                    // SAFETY: the block lies in this task's own batch, rows and panels.
+                    Destination::Chain(chain, target) => unsafe {
+                        chain.run(simd, reads, (sums, c_stride), registers, block, target);
+                    },
+                    Destination::Sums(result) => {
+                        let (first, len) = (block.columns.start, block.columns.len());
+                        for (row, sums) in block.rows.zip(sums.chunks(c_stride)) {
+                            // SAFETY: as above.
+                            unsafe { result.slice(row * shape.columns + first, len) }
+                                .copy_from_slice(&sums[..len]);
                         }
                     }
                 }
@@ -363,77 +404,79 @@ impl IntegerGemm {
         }
     }
 
-    /// Adds as many of `rows` as can be read where they lie, evenly spaced.
+    /// Some `rows` as a tile reads them: where they lie if they can be, and else copied into `room`.
+    /// The padding of windows is `zero`.
     #[inline]
-    fn rows_in_place<'a>(
+    fn strip<'a>(
         &self,
+        simd: Simd,
         reads: &[&'a [u8]],
         rows: Range<usize>,
         zero: i32,
-        a: &mut Strip<'a>,
-    ) {
-        let (IntegerRows::Matrix(matrix), false) = (&self.left, self.codings[0].signed) else {
-            return;
-        };
-        let (source, stride, len) =
-            (reads[matrix.slot], matrix.row_stride(), self.shape.quads() * QUAD);
-        let mut start = matrix.at(rows.start, 0);
-        for _ in 0..rows.len().min(matrix.even_rows(rows.start)) {
-            let Some(bytes) = source.get(start..start + len) else { return };
-            a.push(IntegerRow { bytes, zero, sum: 0 });
-            start = start.wrapping_add_signed(stride);
-        }
-    }
-
-    /// A row as a tile reads it: where it lies if it can be, and else copied into `room`. For
-    /// windows, `places` are those of a block, with the number of its first.
-    #[inline]
-    fn row<'a>(
-        &self,
-        simd: Simd,
-        source: &'a [u8],
-        (row, zero): (usize, i32),
-        places: Option<&(TapOffsets<'_>, usize)>,
-        room: &'a mut [u8],
-        needs_sum: bool,
-    ) -> IntegerRow<'a> {
-        let (coding, depth) = (&self.codings[0], self.shape.depth);
-        let flip = if coding.signed { 0x80 } else { 0 };
-        let start = match (&self.left, places) {
-            (IntegerRows::Windows(sliding), Some((places, first))) => {
-                let start = places.lone_tap(row - first);
-                if start.is_none() {
-                    places.copy(sliding, row - first, source, zero as u8 ^ flip, room);
+        [room, lines]: [&'a mut [f32]; 2],
+    ) -> ByteRows<'a> {
+        let (source, depth, count) = (reads[self.left_slot()], self.shape.depth, rows.len());
+        let (flip, stride) =
+            (if self.codings[0].signed { 0x80 } else { 0 }, self.row_words()[1] * QUAD);
+        let room: &mut [u8] = bytemuck::cast_slice_mut(room);
+        match &self.left {
+            IntegerRows::Matrix(matrix) => {
+                if let Ok(stride) = usize::try_from(matrix.row_stride())
+                    && (flip == 0 && count <= matrix.even_rows(rows.start))
+                    // The weights' padding is zero, so what follows a row may stand for its own.
+                    && let Some(bytes) = source[matrix.at(rows.start, 0)..]
+                        .get(..(count - 1) * stride + depth.next_multiple_of(QUAD))
+                {
+                    return ByteRows { bytes, stride, count };
                 }
-                start
+                for (row, room) in rows.zip(room.chunks_mut(stride)) {
+                    room[..depth].copy_from_slice(&source[matrix.at(row, 0)..][..depth]);
+                }
             }
-            (IntegerRows::Matrix(matrix), _) => Some(matrix.at(row, 0)),
-            _ => unreachable!("windows have their places"),
-        };
-        let mut bytes: &[u8] = &[];
-        if let Some(from) = start.map(|start| &source[start..]) {
-            // The weights' padding is zero, so what follows a row may stand for its own.
-            match from.get(..depth.next_multiple_of(QUAD)).filter(|_| !coding.signed) {
-                Some(own) => bytes = own,
-                None => room[..depth].copy_from_slice(&from[..depth]),
+            IntegerRows::Windows(sliding) => {
+                let (fill, lines) = (zero as u8 ^ flip, bytemuck::cast_slice_mut(lines));
+                sliding.copy_windows(rows, (source, fill), lines, (room, stride));
             }
         }
-        if !needs_sum && !coding.signed {
-            return IntegerRow { bytes: if bytes.is_empty() { room } else { bytes }, zero, sum: 0 };
+        if flip != 0 {
+            simd.run_loops(
+                #[inline(always)]
+                || room[..count * stride].iter_mut().for_each(|byte| *byte ^= flip),
+            );
         }
+        ByteRows { bytes: room, stride, count }
+    }
+}
+
+/// What a row's sums still hold of the zero points, once a shared one of the rows has been taken off.
+struct Correction<'a> {
+    row: &'a [u8],
+    zero: i32,
+    shared_zero: i32,
+    column_zeros: &'a [i32],
+    column_totals: &'a [i32],
+}
+
+impl Correction<'_> {
+    /// `sums` hold the bits of integers, and get their values if it `converts`.
+    fn apply(self, simd: Simd, sums: &mut [f32], converts: bool) {
         simd.run_loops(
             #[inline(always)]
-            move || {
-                if bytes.is_empty() {
-                    if coding.signed {
-                        room[..depth].iter_mut().for_each(|byte| *byte ^= flip);
-                    }
-                    bytes = room;
+            || {
+                let total = self.row.iter().fold(0i32, |sum, &byte| sum.wrapping_add(byte.into()));
+                let total = total.wrapping_sub(self.zero.wrapping_mul(self.row.len() as i32));
+                let columns = self.column_zeros.iter().zip(self.column_totals);
+                let more = self.zero - self.shared_zero;
+                for (sum, (zero, own)) in sums.iter_mut().zip(columns) {
+                    let excess = match more {
+                        0 => zero.wrapping_mul(total),
+                        _ => zero.wrapping_mul(total).wrapping_add(own.wrapping_mul(more)),
+                    };
+                    let exact = sum.to_bits().cast_signed().wrapping_sub(excess);
+                    *sum =
+                        if converts { exact as f32 } else { f32::from_bits(exact.cast_unsigned()) };
                 }
-                let summed = &bytes[..if needs_sum { depth } else { 0 }];
-                let sum = summed.iter().fold(0i32, |sum, &byte| sum.wrapping_add(byte.into()));
-                IntegerRow { bytes, zero, sum: sum.wrapping_sub(zero.wrapping_mul(depth as i32)) }
             },
-        )
+        );
     }
 }

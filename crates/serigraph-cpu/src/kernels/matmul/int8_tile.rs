@@ -6,140 +6,140 @@
 
 #![allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
 
-use rten_simd::ops::{BitOps, NumOps, ToFloat};
+use rten_simd::ops::{BitOps, ToFloat};
 use rten_simd::{Isa, Simd as _};
 
 use super::dots::{Dots, DotsOp, Words};
 use super::panels::{Headroom, PanelShape, QUAD};
 use super::tile::{TILE_ROWS, prefetch};
-use crate::kernels::simd::load_or;
 
 pub(super) const WORDS_PER_CACHE_LINE: usize = 16;
 
 const LINE_BYTES: usize = size_of::<[i32; WORDS_PER_CACHE_LINE]>();
 
-/// A row of the left matrix, as unsigned integers.
+/// Evenly spaced rows of unsigned integers, each of which has whole quads.
 #[derive(Clone, Copy)]
-pub(crate) struct IntegerRow<'a> {
-    /// Whole quads.
-    pub(crate) bytes: &'a [u8],
-    pub(crate) zero: i32,
-    /// The sum of its integers, each less `zero`. Only the columns' zero points need it.
-    pub(crate) sum: i32,
+pub(super) struct ByteRows<'a> {
+    pub(super) bytes: &'a [u8],
+    pub(super) stride: usize,
+    pub(super) count: usize,
 }
 
-/// `c = (a - a's zeros) · (b - b's zeros) + biases`, where `b` is some packed panels. Sums wrap.
-pub(crate) struct IntegerTile<'a> {
-    /// They go through each panel [`TILE_ROWS`] at a time.
-    pub(crate) a: &'a [IntegerRow<'a>],
-    pub(crate) shape: PanelShape,
+/// `c = starts + a · b`, where `b` is some packed panels. Sums wrap.
+pub(super) struct IntegerTile<'a> {
+    /// They go through each panel [`TILE_ROWS`] at a time, less what the dot product [takes
+    /// off](crate::kernels::Simd::lowers_bytes_by) them.
+    pub(super) a: ByteRows<'a>,
+    pub(super) shape: PanelShape,
     /// Those of all the panels, in whole vectors.
-    pub(crate) columns: usize,
-    pub(crate) b: &'a [i32],
-    /// Empty if all are zero.
-    pub(crate) b_zeros: &'a [i32],
-    pub(crate) biases: &'a [i32],
-    pub(crate) c: &'a mut [f32],
-    pub(crate) c_stride: usize,
+    pub(super) columns: usize,
+    pub(super) b: &'a [i32],
+    /// One for each column.
+    pub(super) starts: &'a [i32],
+    pub(super) c: &'a mut [f32],
+    pub(super) c_stride: usize,
     /// Whether `c` gets the sums' values, or their bits.
-    pub(crate) converts: bool,
-    /// For the values: a factor, a bias and a last factor for each column from the first on, or none.
-    pub(crate) affine: [&'a [f32]; 3],
-    /// It multiplies the last factor.
-    pub(crate) scale: f32,
+    pub(super) converts: bool,
     /// Memory to fetch for later meanwhile, at about a cache line for each quad. What is left stays.
-    pub(crate) upcoming: &'a [i32],
+    pub(super) upcoming: &'a [i32],
 }
 
+/// What the tiles of one panel share.
 struct Panel<'a> {
-    column: usize,
-    b: &'a [i32],
+    quads: usize,
+    b: *const i32,
+    headrooms: &'a [u8],
+    starts: &'a [i32],
     /// The next line to prefetch.
     fetch: *const u8,
+    /// The next row of each, and the distance to the one after.
+    a: (*const u8, usize),
+    c: (*mut f32, usize),
+    converts: bool,
 }
 
 impl DotsOp for IntegerTile<'_> {
     #[inline(always)]
     fn eval<D: Dots>(&mut self, dots: D) {
-        let (lanes, quads) = (dots.isa().i32().len(), self.shape.quads());
-        assert!(self.a.iter().all(|row| row.bytes.len() >= quads * QUAD));
-        let (mut rest, rows) = (self.b, self.shape.packed_rows());
-        let lines = quads * self.a.len().div_ceil(TILE_ROWS);
+        let (lanes, quads, rows) = (dots.isa().i32().len(), self.shape.quads(), self.a.count);
+        assert!((rows - 1) * self.a.stride + quads * QUAD <= self.a.bytes.len());
+        assert!((rows - 1) * self.c_stride + self.columns <= self.c.len());
+        let (mut rest, lines) = (self.b, quads * rows.div_ceil(TILE_ROWS));
         for column in (0..self.columns).step_by(self.shape.width) {
             let width = self.shape.width.min(self.columns - column);
-            let b = rest.split_off(..rows * width).expect("it has its panels");
+            let b = rest.split_off(..self.shape.packed_rows() * width).expect("it has its panels");
             let fetched = self.upcoming.len().min(lines * WORDS_PER_CACHE_LINE);
             let upcoming = self.upcoming.split_off(..fetched).filter(|own| !own.is_empty());
-            let panel = Panel { column, b, fetch: upcoming.unwrap_or(b).as_ptr().cast() };
-            match width / lanes {
-                1 => self.by_rows::<D, 1>(dots, panel),
-                3 if lanes != 8 => self.by_rows::<D, 3>(dots, panel),
-                4 if lanes != 8 => self.by_rows::<D, 4>(dots, panel),
-                _ => self.by_rows::<D, 2>(dots, panel),
+            let panel = Panel {
+                quads,
+                b: b.as_ptr(),
+                headrooms: &bytemuck::cast_slice(&b[(quads + 1) * width..])[..quads.div_ceil(2)],
+                starts: &self.starts[column..][..width],
+                fetch: upcoming.unwrap_or(b).as_ptr().cast(),
+                a: (self.a.bytes.as_ptr(), self.a.stride),
+                c: (self.c[column..].as_mut_ptr(), self.c_stride),
+                converts: self.converts,
+            };
+            // SAFETY: `a` and `c` were seen to hold the rows, and `b` the quads.
+            unsafe {
+                match width / lanes {
+                    1 => panel.by_rows::<D, 1>(dots, rows),
+                    3 if lanes != 8 => panel.by_rows::<D, 3>(dots, rows),
+                    4 if lanes != 8 => panel.by_rows::<D, 4>(dots, rows),
+                    _ => panel.by_rows::<D, 2>(dots, rows),
+                }
             }
         }
     }
 }
 
-impl IntegerTile<'_> {
-    /// Two quads at a time leave registers for only half a tile.
+impl Panel<'_> {
+    /// # Safety
+    ///
+    /// `a` must have so many `rows` of its quads, and `c` of its columns. `b` must have its quads.
     #[inline(always)]
-    fn by_rows<D: Dots, const VECTORS: usize>(&mut self, dots: D, mut panel: Panel<'_>) {
-        let most = if D::SATURATES { TILE_ROWS / 2 } else { TILE_ROWS };
-        for first in (0..self.a.len()).step_by(most) {
-            match most.min(self.a.len() - first) {
-                1 => self.multiply::<D, 1, VECTORS>(dots, first, &mut panel),
-                2 => self.multiply::<D, 2, VECTORS>(dots, first, &mut panel),
-                4 if !D::SATURATES => self.multiply::<D, 4, VECTORS>(dots, first, &mut panel),
-                5 if !D::SATURATES => self.multiply::<D, 5, VECTORS>(dots, first, &mut panel),
-                6 if !D::SATURATES => self.multiply::<D, 6, VECTORS>(dots, first, &mut panel),
-                _ => self.multiply::<D, 3, VECTORS>(dots, first, &mut panel),
+    unsafe fn by_rows<D: Dots, const VECTORS: usize>(mut self, dots: D, rows: usize) {
+        assert!(self.starts.len() == VECTORS * dots.isa().i32().len());
+        // SAFETY: the caller's promise. The tiles add up to its rows.
+        unsafe {
+            // Two quads at a time leave registers for only half a tile.
+            let most = if D::SATURATES { TILE_ROWS / 2 } else { TILE_ROWS };
+            for _ in 0..rows / most {
+                match D::SATURATES {
+                    true => self.multiply::<D, 3, VECTORS>(dots),
+                    false => self.multiply::<D, TILE_ROWS, VECTORS>(dots),
+                }
+            }
+            match rows % most {
+                0 => {}
+                1 => self.multiply::<D, 1, VECTORS>(dots),
+                2 => self.multiply::<D, 2, VECTORS>(dots),
+                3 => self.multiply::<D, 3, VECTORS>(dots),
+                4 => self.multiply::<D, 4, VECTORS>(dots),
+                _ => self.multiply::<D, 5, VECTORS>(dots),
             }
         }
     }
 
-    /// The rows of `a` must have been seen to hold every quad.
+    /// Does the next `ROWS` rows.
+    ///
+    /// # Safety
+    ///
+    /// As for [`by_rows`](Self::by_rows).
     #[inline(always)]
-    fn multiply<D: Dots, const ROWS: usize, const VECTORS: usize>(
-        &mut self,
-        dots: D,
-        first: usize,
-        panel: &mut Panel<'_>,
-    ) {
-        let (ops, quads, rows) = (dots.isa().i32(), self.shape.quads(), &self.a[first..][..ROWS]);
-        let (lanes, width, column) = (ops.len(), VECTORS * ops.len(), panel.column);
-        let (b, rest) = panel.b.split_at(quads * width);
-        let (column_sums, headrooms) = rest.split_at(width);
-        let a: [*const i32; ROWS] = std::array::from_fn(|row| rows[row].bytes.as_ptr().cast());
-        let mut fetch = panel.fetch;
-
-        let mut sums = [ops.load_many::<VECTORS>(&self.biases[column..]); ROWS];
-        let column_sums = ops.load_many::<VECTORS>(column_sums);
+    unsafe fn multiply<D: Dots, const ROWS: usize, const VECTORS: usize>(&mut self, dots: D) {
+        let (ops, floats, quads) = (dots.isa().i32(), dots.isa().f32(), self.quads);
+        let (lanes, width) = (ops.len(), VECTORS * ops.len());
+        let mut a = [std::ptr::null::<i32>(); ROWS];
         for row in 0..ROWS {
-            if row > 0 && rows[row].zero == rows[0].zero {
-                sums[row] = sums[0];
-            } else if rows[row].zero != D::LOWERED_BY {
-                for vector in 0..VECTORS {
-                    let zero = ops.splat(D::LOWERED_BY.wrapping_sub(rows[row].zero));
-                    sums[row][vector] =
-                        ops.add(sums[row][vector], ops.mul(column_sums[vector], zero));
-                }
-            }
+            (a[row], self.a.0) = (self.a.0.cast(), self.a.0.wrapping_add(self.a.1));
         }
-        if !self.b_zeros.is_empty() {
-            let zeros = ops.load_many::<VECTORS>(&self.b_zeros[column..]);
-            for row in 0..ROWS {
-                for vector in 0..VECTORS {
-                    let excess = ops.mul(zeros[vector], ops.splat(rows[row].sum));
-                    sums[row][vector] = ops.sub(sums[row][vector], excess);
-                }
-            }
-        }
+        let (mut sums, mut fetch) = ([ops.load_many::<VECTORS>(self.starts); ROWS], self.fetch);
 
-        // These take the number of a quad that `a` and `b` were seen to hold.
+        // These take the number of one of the quads.
         macro_rules! left {
             ($row:expr, $quad:expr) => {
-                // SAFETY: as above.
+                // SAFETY: the caller's promise.
                 ops.splat(unsafe { a[$row].add($quad).read_unaligned() })
             };
         }
@@ -147,7 +147,7 @@ impl IntegerTile<'_> {
             ($quad:expr) => {
                 // SAFETY: as above.
                 ops.load_many::<VECTORS>(unsafe {
-                    b.get_unchecked($quad * width..($quad + 1) * width)
+                    std::slice::from_raw_parts(self.b.add($quad * width), width)
                 })
             };
         }
@@ -162,100 +162,73 @@ impl IntegerTile<'_> {
                 }
             }};
         }
-        if D::SATURATES {
-            let headrooms = &bytemuck::cast_slice::<_, u8>(headrooms)[..quads.div_ceil(2)];
-            let mut quad = 0;
-            while quad < quads {
-                let headroom = headrooms[quad / 2];
-                let fours =
-                    usize::from(headroom.saturating_sub(Headroom::PAIRS)).min((quads - quad) / 2);
-                let run = b[quad * width..][..2 * fours * width].as_ptr_range();
-                let (mut a, mut two) = (a.map(|row| row.wrapping_add(quad)), run.start);
-                // SAFETY: `two` stays within `run`, and `a` at the same quads of each row.
-                unsafe {
-                    while two != run.end {
-                        prefetch(fetch);
-                        let b = std::slice::from_raw_parts(two, 2 * width);
-                        let b = [ops.load_many::<VECTORS>(b), ops.load_many(&b[width..])];
-                        for row in 0..ROWS {
-                            let own = [
-                                ops.splat(a[row].read_unaligned()),
-                                ops.splat(a[row].add(1).read_unaligned()),
-                            ];
-                            for vector in 0..VECTORS {
-                                let b = [b[0][vector], b[1][vector]];
-                                sums[row][vector] = dots.add_two(sums[row][vector], own, b);
-                            }
-                            a[row] = a[row].add(2);
-                        }
-                        (two, fetch) = (two.add(2 * width), fetch.wrapping_add(LINE_BYTES));
-                    }
-                }
-                quad += 2 * fours;
-                for _ in 0..if fours == 0 { 2.min(quads - quad) } else { 0 } {
-                    prefetch(fetch);
-                    fetch = fetch.wrapping_add(LINE_BYTES / 2);
-                    let mut b = right!(quad);
-                    if headroom == Headroom::SINGLES {
-                        // The odd integers go first, and then the even ones.
-                        let mut odd = b;
-                        for vector in 0..VECTORS {
-                            b[vector] = ops.and(b[vector], ops.splat(0x00ff_00ff));
-                            odd[vector] = ops.xor(odd[vector], b[vector]);
-                        }
-                        add!(quad, odd);
-                    }
-                    add!(quad, b);
-                    quad += 1;
-                }
-            }
-        } else {
-            for quad in 0..quads {
+        macro_rules! fetch {
+            () => {
                 prefetch(fetch);
                 fetch = fetch.wrapping_add(LINE_BYTES);
-                add!(quad, right!(quad));
-            }
+            };
         }
-        panel.fetch = fetch;
-
-        let (isa, floats, stride) = (dots.isa(), dots.isa().f32(), self.c_stride);
-        let c = self.c[first * stride + column..][..(ROWS - 1) * stride + width].as_mut_ptr();
-        macro_rules! store {
-            (|$sum:ident, $vector:ident| $value:expr) => {
-                for row in 0..ROWS {
-                    for $vector in 0..VECTORS {
-                        let ($sum, at) = (sums[row][$vector], row * stride + $vector * lanes);
-                        // SAFETY: `c` was sliced to hold the last row.
-                        unsafe { floats.store_ptr($value, c.add(at)) };
+        let mut quad = 0;
+        while D::SATURATES && quad < quads {
+            let headroom = self.headrooms[quad / 2];
+            let fours = usize::from(headroom.saturating_sub(Headroom::PAIRS));
+            if fours > 0 && quad + 1 < quads {
+                let end = (quad + 2 * fours).min(quads & !1);
+                while quad != end {
+                    fetch!();
+                    let b = [right!(quad), right!(quad + 1)];
+                    for row in 0..ROWS {
+                        let own = [left!(row, quad), left!(row, quad + 1)];
+                        for vector in 0..VECTORS {
+                            let b = [b[0][vector], b[1][vector]];
+                            sums[row][vector] = dots.add_two(sums[row][vector], own, b);
+                        }
                     }
+                    quad += 2;
+                }
+                continue;
+            }
+            fetch!();
+            if headroom != Headroom::SINGLES && quad + 1 < quads {
+                add!(quad, right!(quad));
+                add!(quad + 1, right!(quad + 1));
+                quad += 2;
+                continue;
+            }
+            for quad in quad..quads.min(quad + 2) {
+                // The odd integers go first, and then the even ones.
+                let [mut even, mut odd] = [right!(quad); 2];
+                for vector in 0..VECTORS {
+                    even[vector] = ops.and(even[vector], ops.splat(0x00ff_00ff));
+                    odd[vector] = ops.xor(odd[vector], even[vector]);
+                }
+                add!(quad, odd);
+                add!(quad, even);
+            }
+            quad += 2;
+        }
+        for quad in quad..if D::SATURATES { 0 } else { quads } {
+            fetch!();
+            add!(quad, right!(quad));
+        }
+        self.fetch = fetch;
+
+        macro_rules! store {
+            (|$sum:ident| $value:expr) => {
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        let $sum = sums[row][vector];
+                        // SAFETY: the caller's promise.
+                        unsafe { floats.store_ptr($value, self.c.0.add(vector * lanes)) };
+                    }
+                    self.c.0 = self.c.0.wrapping_add(self.c.1);
                 }
             };
         }
-        if !self.converts {
-            store!(|sum, vector| sum.reinterpret_cast());
-            return;
+        match self.converts {
+            true => store!(|sum| ops.to_float(sum)),
+            false => store!(|sum| sum.reinterpret_cast()),
         }
-        let mut affine =
-            [[floats.one(); VECTORS], [floats.splat(-0.0); VECTORS], [floats.one(); VECTORS]];
-        for part in 0..3 {
-            match self.affine[part].get(column..) {
-                Some(row) if row.len() >= width => affine[part] = floats.load_many(row),
-                Some([]) | None => {}
-                Some(row) => {
-                    for vector in 0..VECTORS {
-                        affine[part][vector] =
-                            load_or(isa, &row[row.len().min(vector * lanes)..], 0.0);
-                    }
-                }
-            }
-        }
-        for vector in 0..VECTORS {
-            affine[2][vector] = floats.mul(affine[2][vector], floats.splat(self.scale));
-        }
-        store!(|sum, vector| {
-            let scaled = floats.mul(ops.to_float(sum), affine[0][vector]);
-            floats.mul(floats.add(scaled, affine[1][vector]), affine[2][vector])
-        });
     }
 }
 
@@ -275,7 +248,7 @@ mod tests {
         // Each weight is the largest that leaves one headroom, or the next.
         let edges = [32i8, 33, 64, 65, 127].into_iter().flat_map(|weight| [weight, -weight]);
         let edges = edges.chain([-128]).map(|weight| (21, Some(weight)));
-        let cases = Vec::from_iter(edges.chain([(23, None), (40_001usize, Some(-128))]));
+        let cases = Vec::from_iter(edges.chain([(23, None), (70_001usize, Some(-128))]));
         for simd in sets.chain([Capabilities::empty()]).map(Simd::widest) {
             for &(depth, weight) in &cases {
                 let (width, padded) = (simd.tile_columns(), depth.next_multiple_of(QUAD));
@@ -296,36 +269,26 @@ mod tests {
                     Panels::new(simd, 0, &[], &dims[..1], dims[1]).of_integers(simd, DType::I8);
                 let mut panel = vec![0i32; panels.shape.words()];
                 panels.pack_all(&b, bytemuck::cast_slice_mut(&mut panel));
-                let rows = a.chunks(padded).zip(0..).map(|(bytes, zero)| {
-                    let sum = bytes[..depth].iter().map(|&byte| i32::from(byte) - zero).sum();
-                    IntegerRow { bytes, zero, sum }
-                });
-                let (rows, mut c) = (Vec::from_iter(rows), vec![0.0; TILE_ROWS * width]);
-                let b_zeros = Vec::from_iter((0..width as i32).map(|column| 127 - column));
-                let (shape, c_stride) = (panels.shape, width);
-                let (a_rows, converts, upcoming) = (&rows, false, &[][..]);
+                let (shape, mut c) = (panels.shape, vec![0.0; TILE_ROWS * width]);
                 IntegerTile {
-                    a: a_rows,
+                    a: ByteRows { bytes: &a, stride: padded, count: TILE_ROWS },
                     shape,
                     columns: width,
                     b: &panel,
-                    b_zeros: &b_zeros,
-                    biases: &vec![0; width],
+                    starts: &Vec::from_iter(0..width as i32),
                     c: &mut c,
-                    c_stride,
-                    converts,
-                    affine: [&[]; 3],
-                    scale: 1.0,
-                    upcoming,
+                    c_stride: width,
+                    converts: false,
+                    upcoming: &[],
                 }
                 .run(simd);
                 for (at, sum) in c.iter().enumerate() {
                     let (row, column) = (at / width, at % width);
                     let term = |k: usize| {
-                        (i64::from(a[row * padded + k]) - row as i64)
-                            * i64::from(i32::from(b[k * width + column] as i8) - b_zeros[column])
+                        i64::from(i32::from(a[row * padded + k]) - simd.lowers_bytes_by())
+                            * i64::from(b[k * width + column] as i8)
                     };
-                    let expected = (0..depth).map(term).sum::<i64>() as u32;
+                    let expected = (column as i64 + (0..depth).map(term).sum::<i64>()) as u32;
                     assert_eq!(sum.to_bits(), expected, "{simd:?}, {weight:?}");
                 }
             }

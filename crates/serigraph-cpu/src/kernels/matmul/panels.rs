@@ -125,6 +125,8 @@ pub(crate) struct Panels {
     batch: Walk,
     rows: Walk,
     column_stride: isize,
+    /// Whether subnormal floats become zeros, in a panel that also has ordinary ones.
+    flushes: bool,
 }
 
 /// Some rows of one panel of one matrix.
@@ -158,7 +160,14 @@ impl Panels {
             batch: Walk::new(batch),
             rows,
             column_stride: columns.stride,
+            flushes: false,
         }
+    }
+
+    /// The same weights, for sums whose smallest errors are `harmless`. Weight decay leaves many
+    /// subnormal ones, and Intel's processors take a hundred times as long to multiply by them.
+    pub(crate) fn flushed_if(self, harmless: bool) -> Self {
+        Self { flushes: harmless, ..self }
     }
 
     /// The same matrices, made of the 8-bit integers `dtype`.
@@ -235,7 +244,12 @@ impl Panels {
             let packed = &mut packed[self.shape.span(panel..panel + 1)];
             let slab = Slab { batch, panel, rows: 0..self.shape.depth };
             match self.dtype {
-                DType::F32 => self.pack_slab(source, slab, packed),
+                DType::F32 => {
+                    self.pack_slab(source, slab, packed);
+                    if self.flushes {
+                        flush(bytemuck::cast_slice_mut(packed));
+                    }
+                }
                 DType::F16 | DType::BF16 => {
                     self.pack_halves(source, slab, bytemuck::cast_slice_mut(packed))
                 }
@@ -350,5 +364,18 @@ impl Panels {
         scheduler.run_chunks(result, self.batches(), work, |batches, packed, _| {
             self.pack_range(source, batches, packed);
         });
+    }
+}
+
+/// Clears the subnormal ones among the bits of some floats, if they are as nothing beside another.
+fn flush(floats: &mut [i32]) {
+    const ORDINARY: i32 = 1e-12f32.to_bits().cast_signed();
+    let size = |bits: i32| bits & i32::MAX;
+    let is_subnormal =
+        |bits: i32| (1..f32::MIN_POSITIVE.to_bits().cast_signed()).contains(&size(bits));
+    if floats.iter().fold(false, |any, &bits| any | is_subnormal(bits))
+        && floats.iter().any(|&bits| size(bits) >= ORDINARY)
+    {
+        floats.iter_mut().filter(|bits| is_subnormal(**bits)).for_each(|bits| *bits = 0);
     }
 }

@@ -106,10 +106,71 @@ impl Runs {
     }
 }
 
-/// The bytes between the fetches of successive steps of the depth: at most a cache line.
+/// In a tile of two vectors or one, a step of the depth is so short that counting it would take the
+/// multipliers' turns. So four go together there, with a fetch for each two.
 #[inline(always)]
-fn fetch_step(bytes: usize, depth: usize) -> usize {
-    bytes.div_ceil(depth.max(1)).min(64)
+fn is_unrolled<I: Isa>(isa: I, columns: usize) -> bool {
+    let lanes = isa.f32().len();
+    lanes >= 8 && columns <= 2 * lanes
+}
+
+/// The bytes between a tile's fetches, over so many steps of the depth: at most a cache line.
+#[inline(always)]
+pub(crate) fn fetch_step<I: Isa>(isa: I, bytes: usize, [steps, columns]: [usize; 2]) -> usize {
+    let fetches = if is_unrolled(isa, columns) { steps / 2 } else { steps };
+    bytes.div_ceil(fetches.max(1)).min(64)
+}
+
+/// Adds `a · b` to `sums`, and calls `fetch` on the way, as often as [`fetch_step`] expects.
+///
+/// # Safety
+///
+/// Each row of `a` must have `depth` elements that lie `a_step` apart, and `b` as many rows of
+/// `VECTORS` vectors.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
+pub(crate) unsafe fn add_products<I: Isa, const ROWS: usize, const VECTORS: usize>(
+    isa: I,
+    mut sums: [[I::F32; VECTORS]; ROWS],
+    (a, a_step): ([*const f32; ROWS], usize),
+    (b, depth): (*const f32, usize),
+    mut fetch: impl FnMut(),
+) -> [[I::F32; VECTORS]; ROWS] {
+    let (ops, mut k) = (isa.f32(), 0);
+    macro_rules! step {
+        ($k:expr) => {
+            // SAFETY: the caller's promise, as the step is below `depth`.
+            unsafe {
+                let mut b_row = [ops.zero(); VECTORS];
+                for vector in 0..VECTORS {
+                    b_row[vector] = ops.load_ptr(b.add(($k * VECTORS + vector) * ops.len()));
+                }
+                for row in 0..ROWS {
+                    let a = ops.splat(*a[row].add($k * a_step));
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = ops.mul_add(a, b_row[vector], sums[row][vector]);
+                    }
+                }
+            }
+        };
+    }
+    let unrolls = is_unrolled(isa, VECTORS * ops.len()) && ROWS >= 4;
+    for _ in 0..if unrolls { depth / 4 } else { 0 } {
+        fetch();
+        step!(k);
+        step!(k + 1);
+        fetch();
+        step!(k + 2);
+        step!(k + 3);
+        k += 4;
+    }
+    for k in k..depth {
+        if !unrolls {
+            fetch();
+        }
+        step!(k);
+    }
+    sums
 }
 
 impl SimdOp for Tile<'_> {
@@ -117,7 +178,7 @@ impl SimdOp for Tile<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let step = fetch_step(size_of_val(self.upcoming), self.depth);
+        let step = fetch_step(isa, size_of_val(self.upcoming), [self.depth, self.columns]);
         let mut next = if step == 0 { self.b } else { self.upcoming }.as_ptr().cast::<u8>();
         self.by_columns::<I, false>(
             isa,
@@ -145,7 +206,7 @@ impl SimdOp for Fetching<'_> {
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
         let Self(tile, Runs { start, bytes, stride, count }) = self;
-        let (step, mut offset) = (fetch_step(bytes * count, tile.depth), 0);
+        let (step, mut offset) = (fetch_step(isa, bytes * count, [tile.depth, tile.columns]), 0);
         let mut run = if step == 0 { tile.b.as_ptr().cast() } else { start };
         tile.by_columns::<I, false>(
             isa,
@@ -172,14 +233,14 @@ pub(crate) fn prefetch(address: *const u8) {
 }
 
 impl Tile<'_> {
-    /// `fetch` is called on each step of the depth.
     #[inline(always)]
     fn by_columns<I: Isa, const SQUARE_SIDE: bool>(self, isa: I, fetch: impl FnMut()) {
-        match self.columns / isa.f32().len() {
+        let lanes = isa.f32().len();
+        match self.columns / lanes {
             1 => self.by_rows::<I, SQUARE_SIDE, 1>(isa, fetch),
-            2 => self.by_rows::<I, SQUARE_SIDE, 2>(isa, fetch),
-            3 => self.by_rows::<I, SQUARE_SIDE, 3>(isa, fetch),
-            _ => self.by_rows::<I, SQUARE_SIDE, 4>(isa, fetch),
+            3 if lanes != 8 => self.by_rows::<I, SQUARE_SIDE, 3>(isa, fetch),
+            4 if lanes != 8 => self.by_rows::<I, SQUARE_SIDE, 4>(isa, fetch),
+            _ => self.by_rows::<I, SQUARE_SIDE, 2>(isa, fetch),
         }
     }
 
@@ -204,7 +265,7 @@ impl Tile<'_> {
     fn multiply<I: Isa, const SQUARE_SIDE: bool, const ROWS: usize, const VECTORS: usize>(
         self,
         isa: I,
-        mut fetch: impl FnMut(),
+        fetch: impl FnMut(),
     ) {
         let ops = isa.f32();
         let (lanes, columns) = (ops.len(), VECTORS * ops.len());
@@ -231,19 +292,11 @@ impl Tile<'_> {
                     }
                 }
             }
-            for k in 0..self.depth {
-                fetch();
-                let mut b_row = [ops.zero(); VECTORS];
-                for vector in 0..VECTORS {
-                    b_row[vector] = ops.load_ptr(b.add(k * columns + vector * lanes));
-                }
-                for row in 0..ROWS {
-                    let a = ops.splat(*a.add(row * row_step + k * depth_step));
-                    for vector in 0..VECTORS {
-                        sums[row][vector] = ops.mul_add(a, b_row[vector], sums[row][vector]);
-                    }
-                }
+            let mut starts = [a; ROWS];
+            for row in 0..ROWS {
+                starts[row] = a.wrapping_add(row * row_step);
             }
+            sums = add_products(isa, sums, (starts, depth_step), (b, self.depth), fetch);
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
                     ops.store_ptr(sums[row][vector], c.add(row * self.c_stride + vector * lanes));

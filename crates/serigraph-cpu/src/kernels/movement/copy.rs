@@ -39,7 +39,7 @@ impl Copy {
         assert_eq!(self.parts.iter().map(part_len).sum::<usize>(), block_len);
         let all_rows = self.parts.iter().map(|part| part.rows.len()).sum();
         let tasks = scheduler.tasks_for(result.len()).min(all_rows);
-        let result = Shared::new(result);
+        let (simd, result) = (scheduler.simd, Shared::new(result));
         scheduler.run(tasks, |task, _| {
             let mut offset = 0;
             for (number, part) in self.parts.iter().enumerate() {
@@ -50,22 +50,47 @@ impl Copy {
                 let inner = part.rows.dims().last().filter(|inner| inner.stride == 1);
                 let inner = inner.filter(|_| columns.stride > 1).map_or(1, |inner| inner.len);
                 let side = if inner < NARROW { 1 } else { inner.min(LINE) };
-                // The shares rotate, so that parts of one row do not all fall to the first task.
-                let own = share(part.rows.len().div_ceil(side), tasks, (task + number) % tasks);
+                // Too few rows rotate, so that parts of one row do not all fall to the first task.
+                let squares = part.rows.len().div_ceil(side);
+                let turn = if squares < 4 * tasks { number } else { 0 };
+                let own = share(squares, tasks, (task + turn) % tasks);
                 let rows = own.start * side..part.rows.len().min(own.end * side);
                 let (mut block, mut within) = (rows.start / block_rows, rows.start % block_rows);
                 let mut row = rows.start;
-                while columns.len <= NARROW && inner == 1 && row < rows.end {
+                // How many rows from one on are evenly spaced on both sides, and where they go.
+                let run = |row: usize| {
                     // Rows of one block follow one another, and single ones lie a block apart.
                     let (room, step) = match block_rows {
                         1 => (usize::MAX, block_len),
                         _ => (block_rows - row % block_rows, columns.len),
                     };
-                    let count = part.even_rows(row).min(room).min(rows.end - row);
                     let first =
                         row / block_rows * block_len + offset + row % block_rows * columns.len;
+                    (part.even_rows(row).min(room).min(rows.end - row), first, step)
+                };
+                while columns.len <= NARROW && inner == 1 && row < rows.end {
+                    let (count, first, step) = run(row);
                     // SAFETY: the parts tile each block, and each row is in one task's share.
                     unsafe { narrow(source, part, row..row + count, &result, [first, step]) };
+                    row += count;
+                }
+                while inner == 1 && columns.stride == 1 && row < rows.end {
+                    let (count, first, step) = run(row);
+                    let (mut from, len) = (part.at(row, 0), columns.len);
+                    simd.run_loops(
+                        #[inline(always)]
+                        || {
+                            for at in 0..count {
+                                // SAFETY: as above.
+                                let out = unsafe { result.slice(first + at * step, len) };
+                                copy_row(
+                                    source[from..][..len].as_flattened(),
+                                    out.as_flattened_mut(),
+                                );
+                                from = from.wrapping_add_signed(part.row_stride());
+                            }
+                        },
+                    );
                     row += count;
                 }
                 while row < rows.end {
@@ -91,6 +116,25 @@ impl Copy {
                 offset += part_len(part);
             }
         });
+    }
+}
+
+/// Short rows go as two pieces that may overlap, sooner than a call is made.
+#[inline(always)]
+fn copy_row(source: &[u8], out: &mut [u8]) {
+    macro_rules! ends {
+        ($size:literal) => {{
+            let last = out.len() - $size;
+            out[..$size].copy_from_slice(&source[..$size]);
+            out[last..][..$size].copy_from_slice(&source[last..][..$size]);
+        }};
+    }
+    match out.len() {
+        16..=32 => ends!(16),
+        33..=64 => ends!(32),
+        65..=128 => ends!(64),
+        129..=256 => ends!(128),
+        _ => out.copy_from_slice(source),
     }
 }
 
@@ -153,6 +197,16 @@ fn transpose<const SIZE: usize>(
         return transpose_bytes(source.as_flattened(), out.as_flattened_mut(), layout);
     }
     let column = |column: usize| &source[column * stride..][..rows];
+    // As in shuffling two groups of channels.
+    if columns == 2 {
+        let pairs = column(0).iter().zip(column(1));
+        return out
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(pairs)
+            .for_each(|(row, (&a, &b))| *row = [a, b]);
+    }
     // Three at a time, as in the colours of a pixel.
     let whole = columns - columns % 3;
     for first in (0..whole).step_by(3) {
