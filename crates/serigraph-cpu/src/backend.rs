@@ -1,12 +1,13 @@
 //! The backend trait, implemented over the lowering and the kernels.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serigraph_core::Capabilities;
 use serigraph_device::{
     AlignedBytes, Backend, BackendError, Context, Effort, HostProgram, Kernel, LoadedProgram,
-    Lowered, Packing, Program, Sender, Step, WeightPart, WeightSpec, Worker,
+    Lowered, Packing, Place, Program, Sender, Step, WeightPart, WeightSpec, Worker,
 };
 use serigraph_graph::{Graph, GraphError, Primitive, SharedBytes, Weights};
 
@@ -110,6 +111,7 @@ impl Backend for CpuBackend {
         match decode(layout)? {
             Layout::Panels(it) => it.pack_all(source.bytes(), bytemuck::cast_slice_mut(packed)),
             Layout::Codes(codes) => codes.pack(source.bytes(), packed),
+            Layout::Scales(scales) => scales.pack(source.bytes(), packed),
         }
         Ok(())
     }
@@ -135,6 +137,10 @@ impl Backend for CpuBackend {
                     .map(|(range, own)| part(axis, range, own.bytes(), Layout::Codes(own)))
                     .collect()
             }
+            Layout::Scales(scales) => scales
+                .parts()
+                .map(|(range, own)| part(0, range, own.bytes(), Layout::Scales(own)))
+                .collect(),
         };
         parts().unwrap_or_default()
     }
@@ -157,7 +163,19 @@ impl Backend for CpuBackend {
             }
             kernels.push(Some(kernel));
         }
+        let (mut upcoming, mut next) = (vec![0..0; kernels.len()], 0..0);
+        for ((own, kernel), step) in upcoming.iter_mut().zip(&kernels).zip(program.steps()).rev() {
+            own.clone_from(&next);
+            if let Some(slot) = kernel.as_ref().and_then(FastKernel::waits_on)
+                && let Place::Weight(weight) = program.buffers()[step.reads[slot].0].place
+                && let Some(weight) = weights.get(weight)
+            {
+                let Range { start, end } = weight.as_ptr_range();
+                next = start.addr()..end.addr();
+            }
+        }
         Ok(Box::new(CpuProgram {
+            upcoming,
             arena_bytes: program.arena_bytes(),
             scratch_bytes: program.scratch_bytes(),
             host: HostProgram::new(program, weights).without_loads(),
@@ -176,6 +194,8 @@ struct CpuProgram {
     host: HostProgram,
     /// For each step, its fast kernel if it has one.
     kernels: Vec<Option<FastKernel>>,
+    /// For each step, the addresses of the next weights that a later one waits on.
+    upcoming: Vec<Range<usize>>,
     arena_bytes: usize,
     scratch_bytes: usize,
     simd: Simd,
@@ -228,6 +248,7 @@ impl CpuProgram {
         reads: &[&[u8]],
         write: &mut [u8],
     ) -> Result<(), BackendError> {
+        scheduler.expect(self.upcoming[position].clone());
         let off_chip = |slot| self.host.off_chip(position, slot);
         let step = &self.host.program().steps()[position];
         let outcome = match (&self.kernels[position], &step.kernel, off_chip(0)) {

@@ -58,6 +58,25 @@ pub(crate) fn copy_run<T: Copy>(source: &[T], first: usize, stride: isize, out: 
     }
 }
 
+/// Short rows go as two pieces that may overlap, sooner than a call is made.
+#[inline(always)]
+pub(crate) fn copy_row(source: &[u8], out: &mut [u8]) {
+    macro_rules! ends {
+        ($size:literal) => {{
+            let last = out.len() - $size;
+            out[..$size].copy_from_slice(&source[..$size]);
+            out[last..][..$size].copy_from_slice(&source[last..][..$size]);
+        }};
+    }
+    match out.len() {
+        16..=32 => ends!(16),
+        33..=64 => ends!(32),
+        65..=128 => ends!(64),
+        129..=256 => ends!(128),
+        _ => out.copy_from_slice(source),
+    }
+}
+
 /// `$function::<SIZE>(…)`, for elements of `$size` bytes.
 macro_rules! by_size {
     ($size:expr, $($function:ident).+($($argument:expr),*)) => {

@@ -14,6 +14,10 @@ pub trait Team: Send {
 
     /// While set, helpers wait for the next job without sleeping.
     fn set_polling(&mut self, _polling: bool) {}
+
+    /// Tells it of memory that a later job will read, each thread its share in order. A thread that
+    /// waits may prefetch that, but never reads it.
+    fn expect(&mut self, _addresses: std::ops::Range<usize>) {}
 }
 
 impl dyn Team + '_ {

@@ -47,6 +47,7 @@ pub(crate) use self::matmul::expanding::Expanding;
 pub(crate) use self::matmul::gemm::{Gemm, Left, Unpacked};
 pub(crate) use self::matmul::int8::{Coding, IntegerGemm, IntegerRows};
 pub(crate) use self::matmul::panels::{PanelRange, Panels};
+pub(crate) use self::matmul::scales::Scales;
 pub(crate) use self::matmul::typed::TypedProduct;
 pub(crate) use self::movement::copy::Copy;
 pub(crate) use self::movement::indexed::{Addresses, Gather, Index, Scatter};
@@ -102,6 +103,7 @@ pub(crate) enum FastKernel {
 pub(crate) enum Layout {
     Panels(Panels),
     Codes(Codes),
+    Scales(Scales),
 }
 
 /// Why a kernel stopped.
@@ -195,6 +197,18 @@ impl FastKernel {
             _ => return None,
         };
         Some(Pieces { slot, bytes: floats.saturating_mul(size_of::<f32>()) })
+    }
+
+    /// The slot of its weights, if it takes as long as reading them does, a share on each thread.
+    pub(crate) fn waits_on(&self) -> Option<usize> {
+        const FEW_ROWS: usize = 12;
+        let (rows, slot) = match self {
+            Self::BlockGemm(kernel) => (kernel.rows, kernel.right),
+            Self::Gemm(kernel) => (kernel.left.rows, kernel.right),
+            Self::Conv(kernel) => (kernel.sliding.positions(), kernel.filters),
+            _ => return None,
+        };
+        (rows <= FEW_ROWS).then_some(slot)
     }
 
     /// Runs it. A packed weight that `off_chip` gives for its slot is read piece by piece.

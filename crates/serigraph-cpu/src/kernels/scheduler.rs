@@ -57,6 +57,11 @@ impl<'a> Scheduler<'a> {
         }
     }
 
+    /// As [`Team::expect`].
+    pub(crate) fn expect(&mut self, addresses: Range<usize>) {
+        self.team.expect(addresses);
+    }
+
     pub(super) fn threads(&self) -> usize {
         self.states.len()
     }

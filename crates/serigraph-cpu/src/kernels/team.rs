@@ -4,6 +4,7 @@
 //! for each step would cost as much as it gains.
 
 use std::any::Any;
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -14,6 +15,7 @@ use std::{fmt, io, ptr, thread};
 use serigraph_device::Team;
 use serigraph_device::threads::{current_core, leave_core, lock};
 
+use super::matmul::tile::prefetch;
 use crate::pool::{Pool, Task};
 
 /// How long a helper looks for the next job, and a leader for the end of its own, before it sleeps.
@@ -27,6 +29,39 @@ struct Job<'a> {
     serial: usize,
     threads: usize,
     work: &'a (dyn Fn(usize) + Sync),
+    expected: Range<usize>,
+}
+
+/// What one thread fetches while it waits. Between the products of one token, memory would
+/// otherwise lie idle for a sixth of the time.
+#[derive(Default)]
+struct Ahead {
+    all: Range<usize>,
+    left: Range<usize>,
+}
+
+impl Ahead {
+    /// So much stays in any second-level cache.
+    const MOST_BYTES: usize = 256 << 10;
+
+    /// Turns to the share of thread `number` in what `job` expects, unless it is already there.
+    fn aim(&mut self, job: &Job<'_>, number: usize) {
+        if self.all != job.expected {
+            let each = job.expected.len() / job.threads.max(1);
+            let start = job.expected.start + each * number;
+            (self.all, self.left) =
+                (job.expected.clone(), start..start + each.min(Self::MOST_BYTES));
+        }
+    }
+
+    fn fetch_until(&mut self, done: impl Fn() -> bool) {
+        while !self.left.is_empty() && !done() {
+            for _ in 0..8 {
+                prefetch(ptr::without_provenance(self.left.start));
+                self.left.start += 64;
+            }
+        }
+    }
 }
 
 #[derive(Default)]
@@ -62,12 +97,20 @@ pub struct PoolTeam {
     pool: Arc<Pool>,
     board: Arc<Board>,
     seats: Vec<Arc<Seat>>,
+    expected: Range<usize>,
+    ahead: Ahead,
 }
 
 impl PoolTeam {
     /// A team with no helpers yet.
     pub fn new(pool: Arc<Pool>) -> Self {
-        Self { pool, board: Arc::default(), seats: Vec::new() }
+        Self {
+            pool,
+            board: Arc::default(),
+            seats: Vec::new(),
+            expected: 0..0,
+            ahead: Ahead::default(),
+        }
     }
 
     /// Makes all the calls of [`run`](Team::run) at once, so that they can wait for each other.
@@ -111,14 +154,22 @@ impl Default for PoolTeam {
 impl Team for PoolTeam {
     fn run(&mut self, threads: usize, work: &(dyn Fn(usize) + Sync)) {
         let board = self.board.clone();
-        let job = Job { serial: board.opened.load(SeqCst) + 1, threads, work };
+        let job = Job {
+            serial: board.opened.load(SeqCst) + 1,
+            threads,
+            work,
+            expected: self.expected.clone(),
+        };
         board.core.store(current_core(), Relaxed);
         let own = {
             let _open = OpenJob(&board);
             board.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
             board.opened.fetch_add(1, SeqCst);
             self.recruit(threads.saturating_sub(1));
-            panic::catch_unwind(AssertUnwindSafe(|| work(0)))
+            let own = panic::catch_unwind(AssertUnwindSafe(|| work(0)));
+            self.ahead.aim(&job, 0);
+            self.ahead.fetch_until(|| board.inside.load(SeqCst) == 0);
+            own
         };
         let theirs = lock(&board.panic).take();
         if let Some(panic) = own.err().or(theirs) {
@@ -128,6 +179,10 @@ impl Team for PoolTeam {
 
     fn set_polling(&mut self, polling: bool) {
         self.board.polling.store(polling, SeqCst);
+    }
+
+    fn expect(&mut self, addresses: Range<usize>) {
+        self.expected = addresses;
     }
 }
 
@@ -182,15 +237,16 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 impl Board {
     /// Joins each job until there has been none for a while, or until another team needs the thread.
     fn help(&self, seat: &Seat, number: usize, is_short: &AtomicBool) {
-        let mut last_work = Instant::now();
+        let (mut last_work, mut ahead) = (Instant::now(), Ahead::default());
         loop {
             let seen = self.opened.load(SeqCst);
             if self.disbanded.load(SeqCst) {
                 break;
             }
-            if self.join(seat, number) {
+            if self.join(seat, number, &mut ahead) {
                 last_work = Instant::now();
             }
+            ahead.fetch_until(|| self.opened.load(SeqCst) != seen);
             while !spin_until(|| self.opened.load(SeqCst) != seen) {
                 if is_short.load(Relaxed)
                     || last_work.elapsed() > AWAKE && !self.polling.load(SeqCst)
@@ -207,7 +263,7 @@ impl Board {
     }
 
     /// Works on the open job, if it has a place for this seat. Says whether it did.
-    fn join(&self, seat: &Seat, number: usize) -> bool {
+    fn join(&self, seat: &Seat, number: usize, ahead: &mut Ahead) -> bool {
         leave_core(self.core.load(Relaxed));
         self.inside.fetch_add(1, SeqCst);
         // SAFETY: the leader clears the pointer and then waits for `inside` to be zero before its
@@ -217,7 +273,7 @@ impl Board {
         let job = job.filter(|job| {
             number < job.threads && seat.joined.swap(job.serial, SeqCst) != job.serial
         });
-        let worked = job.is_some();
+        let worked = job.inspect(|job| ahead.aim(job, number)).is_some();
         if let Err(panic) =
             panic::catch_unwind(AssertUnwindSafe(|| job.map(|job| (job.work)(number))))
         {

@@ -9,7 +9,7 @@ use super::products::row_stride;
 use super::{Group, Lowering, Reads, Result, encode};
 use crate::kernels::{
     BlockGemm, CachedAttention, Codes, Expanding, FastKernel, Gemm, Heads, Layout, Left,
-    MergeParts, Panels, Prepare, Runs, Unpacked, codes,
+    MergeParts, Panels, Prepare, Runs, Scales, Unpacked, codes,
 };
 
 impl Lowering<'_> {
@@ -41,6 +41,12 @@ impl Lowering<'_> {
         let runs = Runs { blocks, count, has_zeros: x.len() > 3 };
         let mut reads = Reads(vec![self.prepared(node, x[0], runs)?]);
         let codes = Codes { blocks, columns, depth: count * blocks.size, width, are_zeros: false };
+        let mut plane = |is_second: bool| {
+            let plane = Scales { columns, blocks: count, width, is_second };
+            let packing = Packing::Custom(encode(&Layout::Scales(plane))?);
+            Result::Ok(reads.slot(self.weight(x[2], packing, plane.bytes())?))
+        };
+        let scales = [plane(false)?, plane(true)?];
         let mut packed = |value: Value, codes: Codes| {
             let buffer = match graph.info(value).dtype() {
                 DType::U8 => self.weight(
@@ -57,7 +63,7 @@ impl Lowering<'_> {
             };
             Result::Ok((reads.slot(buffer), graph.info(value).dtype() == DType::U8))
         };
-        let (right, scales) = (packed(x[1], codes)?.0, packed(x[2], codes)?.0);
+        let right = packed(x[1], codes)?.0;
         let of_zeros = Codes {
             blocks: Blocks { by_depth: false, ..blocks },
             depth: count,

@@ -262,7 +262,7 @@ impl Attention {
 
 /// The keys that a row must look at. Its mask hides those before and after so well that they count
 /// for nothing, whatever their scores up to the largest, which the function gives.
-struct KeysSeen<'a, F>(&'a [f32], F);
+pub(super) struct KeysSeen<'a, F>(pub(super) &'a [f32], pub(super) F);
 
 impl<F: FnOnce() -> f32> SimdOp for KeysSeen<'_, F> {
     type Output = Range<usize>;

@@ -1,5 +1,6 @@
 //! The backward pass of attention, a block of queries at a time, so that no score matrix is stored.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
 use rten_simd::ops::{BitOps, NumOps};
@@ -7,7 +8,8 @@ use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
 use serigraph_device::lowering::Walk;
 
-use super::forward::{Method, Powers};
+use super::forward::{KeysSeen, Method, Powers};
+use crate::kernels::elementwise::lines::sum_of_squares;
 use crate::kernels::matmul::panels::PanelShape;
 use crate::kernels::matmul::tile::{TILE_ROWS, Tile, Transposed};
 use crate::kernels::scheduler::{Shared, share};
@@ -72,13 +74,17 @@ struct Product<'a> {
     transposed: bool,
     b: (&'a [f32], PanelShape),
     depth: Range<usize>,
+    /// At least so many are computed.
+    columns: usize,
 }
 
 impl Product<'_> {
     #[inline]
     fn sum_into(self, simd: Simd, c: &mut [f32], c_stride: usize) {
         let ((a, a_stride), (b, shape)) = (self.a, self.b);
-        for (columns, width) in (0..shape.count()).map(|panel| shape.panel(panel)) {
+        for (columns, width) in
+            (0..self.columns.div_ceil(shape.width)).map(|panel| shape.panel(panel))
+        {
             let tile = Tile {
                 rows: self.rows,
                 columns: width,
@@ -194,13 +200,20 @@ impl AttentionGradient {
 
         let (queries, stride) = (self.queries(), self.stride());
         let blocks = queries.div_ceil(BLOCK_ROWS);
+        // As in the forward pass, it is no number unless the keys and the values are finite.
+        let reach = LazyCell::new(|| {
+            self.scale.abs() * sum_of_squares(method.simd, keys).sqrt()
+                + 0.0 * sum_of_squares(method.simd, values)
+        });
         for block in (0..blocks).map(|block| share(queries, blocks, block)) {
+            let own = head * queries + block.start..head * queries + block.end;
+            let seen = self.keys_seen(method, reads, own, &reach);
             for tile in tiles(block.len()) {
                 let (first, at) = (head * queries + block.start + tile.start, tile.start * stride);
                 self.fill(
                     method,
                     reads,
-                    first..first + tile.len(),
+                    (first..first + tile.len(), seen),
                     [keys, values],
                     &mut shares[at..],
                     &mut slopes[at..],
@@ -212,20 +225,25 @@ impl AttentionGradient {
                 let (transposed, width) = (mixture.transposed, shape.padded_columns());
                 let (rows, first, depth) = match transposed {
                     true => (self.keys(), head * self.keys(), block.clone()),
-                    false => (block.len(), head * queries + block.start, 0..self.keys()),
+                    false => (block.len(), head * queries + block.start, 0..seen),
                 };
-                for tile in tiles(rows) {
+                let (used, columns) = (if transposed { seen } else { rows }, shape.columns);
+                if transposed && block.start == 0 {
+                    sums[seen * width..].fill(0.0);
+                }
+                let unused = (used < rows).then_some(used..rows);
+                for tile in tiles(used).chain(unused) {
                     let a = (&left[tile.start * if transposed { 1 } else { stride }..], stride);
                     let sums = &mut sums[if transposed { tile.start * width } else { 0 }..];
-                    Product {
-                        rows: tile.len(),
-                        a,
-                        transposed,
-                        b: (right, shape),
-                        depth: depth.clone(),
+                    if tile.start < used {
+                        let (b, depth) = ((*right, shape), depth.clone());
+                        Product { rows: tile.len(), a, transposed, b, depth, columns }.sum_into(
+                            method.simd,
+                            sums,
+                            width,
+                        );
                     }
-                    .sum_into(method.simd, sums, width);
-                    let done = if depth.end == shape.depth { tile } else { 0..0 };
+                    let done = if !transposed || block.end == queries { tile } else { 0..0 };
                     for (row, sums) in done.zip(sums.chunks_exact(width)) {
                         let at = *start + mixture.rows.at(0, first + row) * shape.columns;
                         // SAFETY: the row is of this head, and has its own place.
@@ -237,22 +255,47 @@ impl AttentionGradient {
         }
     }
 
-    /// Computes the shares and slopes of a tile's `rows`, from the `packed` right-hand matrices.
-    fn fill(
+    /// How many of the first keys some `rows` must look at: their mask hides the rest. No score is
+    /// larger than `reach` times its query's length.
+    fn keys_seen(
         &self,
         Method { simd, stable }: Method,
         reads: &[&[u8]],
         rows: Range<usize>,
+        reach: &LazyCell<f32, impl FnOnce() -> f32>,
+    ) -> usize {
+        let Some(mask) = self.mask.as_ref().filter(|_| stable) else { return self.keys() };
+        let mut seen = 1;
+        for row in rows.rev() {
+            let length = |scores: &Scores| sum_of_squares(simd, scores.left.row(reads, row)).sqrt();
+            let others = || length(&self.gains) + self.expected.row(reads, row)[0];
+            let largest_score = || **reach * length(&self.scores) + 0.0 * others();
+            seen = seen.max(simd.run(KeysSeen(mask.row(reads, row), largest_score)).end);
+            if seen == self.keys() {
+                break;
+            }
+        }
+        seen
+    }
+
+    /// Computes the shares and slopes of a tile's `rows` for the first `keys`, from the `packed`
+    /// right-hand matrices.
+    fn fill(
+        &self,
+        Method { simd, stable }: Method,
+        reads: &[&[u8]],
+        (rows, keys): (Range<usize>, usize),
         packed: [&[f32]; 2],
         shares: &mut [f32],
         slopes: &mut [f32],
     ) {
-        let (stride, keys) = (self.stride(), self.keys());
+        let stride = self.stride();
         let multiply = |scores: &Scores, b: &[f32], c: &mut [f32]| {
             let left: &[f32] = bytemuck::cast_slice(reads[scores.left.slot]);
             let (a, shape) = (&left[scores.left.at(rows.start, 0)..], scores.right.0.shape);
             let (a, b, depth) = ((a, scores.stride), (b, shape), 0..shape.depth);
-            Product { rows: rows.len(), a, transposed: false, b, depth }.sum_into(simd, c, stride);
+            Product { rows: rows.len(), a, transposed: false, b, depth, columns: keys }
+                .sum_into(simd, c, stride);
         };
         multiply(&self.scores, packed[0], shares);
         multiply(&self.gains, packed[1], slopes);
@@ -264,7 +307,7 @@ impl AttentionGradient {
         let lines = shares.chunks_exact_mut(stride).zip(slopes.chunks_exact_mut(stride));
         for ((row, sum), (powers, gains)) in rows.zip(sums).zip(lines) {
             let (powers, expected) =
-                (&mut powers[..stride - SKEW], self.expected.row(reads, row)[0]);
+                (&mut powers[..simd.padded(keys)], self.expected.row(reads, row)[0]);
             let mut factor = sum.recip();
             if self.guarded && !sum.is_normal() {
                 powers.fill(0.0);

@@ -9,7 +9,7 @@ use rten_simd::{Isa, SimdOp};
 
 use super::tap_offsets::{Input, TapOffsets, tiles};
 use super::writer::TileWriter;
-use crate::kernels::matmul::tile::{TILE_ROWS, add_products, fetch_step, prefetch};
+use crate::kernels::matmul::tile::{Fetch, TILE_ROWS, add_products};
 
 /// Multiplies some taps of a block of windows by one packed panel, a tile at a time.
 pub(super) struct Dense<'a> {
@@ -26,20 +26,6 @@ pub(super) struct Dense<'a> {
     pub(super) writer: TileWriter<'a>,
     /// Memory to fetch for later meanwhile.
     pub(super) upcoming: &'a [f32],
-}
-
-/// A place in memory that moves on with each step of the depth.
-struct Fetch {
-    at: *const u8,
-    step: usize,
-}
-
-impl Fetch {
-    #[inline(always)]
-    fn advance(&mut self) {
-        prefetch(self.at);
-        self.at = self.at.wrapping_add(self.step);
-    }
 }
 
 impl SimdOp for Dense<'_> {
@@ -62,9 +48,8 @@ impl Dense<'_> {
     fn tiles<I: Isa, const VECTORS: usize>(&self, isa: I) {
         let rows = self.writer.rows;
         let steps = rows.div_ceil(TILE_ROWS) * self.taps.len() * self.channels;
-        let start = if self.upcoming.is_empty() { self.filters } else { self.upcoming };
-        let step = fetch_step(isa, size_of_val(self.upcoming), [steps, VECTORS * isa.f32().len()]);
-        let fetch = &mut Fetch { at: start.as_ptr().cast(), step };
+        let fetch =
+            &mut Fetch::new(isa, [self.upcoming, self.filters], steps, VECTORS * isa.f32().len());
         let done = self.pointwise::<I, VECTORS>(isa, fetch);
         for tile in tiles(rows - done).map(|tile| done + tile.start..done + tile.end) {
             match tile.len() {
@@ -97,7 +82,9 @@ impl Dense<'_> {
                 (a[row], next) = (next, next.wrapping_add(step));
             }
             // SAFETY: both operands were sliced to hold all that is read.
-            let sums = unsafe { add_products(isa, zeros, (a, 1), (b, depth), || fetch.advance()) };
+            let sums = unsafe {
+                add_products(isa, zeros, (a, 1), (b, depth), |steps| fetch.advance(steps))
+            };
             writer.store::<I, TILE_ROWS, VECTORS, false>(isa, sums, first, 0);
         }
         rows
@@ -137,8 +124,9 @@ impl Dense<'_> {
                 }
             }
             // SAFETY: `run` floats start at each, and `b` has as many rows.
-            sums =
-                unsafe { add_products(isa, sums, (a, 1), (b.as_ptr(), run), || fetch.advance()) };
+            sums = unsafe {
+                add_products(isa, sums, (a, 1), (b.as_ptr(), run), |steps| fetch.advance(steps))
+            };
             tap += joined;
         }
         match ROWS == TILE_ROWS && self.writer.columns == columns {

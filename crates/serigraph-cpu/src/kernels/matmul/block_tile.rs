@@ -41,6 +41,8 @@ pub(super) struct BlockTiles<'a> {
     pub(super) a: &'a [i32],
     pub(super) codes: &'a [i32],
     pub(super) scales: &'a [f32],
+    /// The planes of the next panel's scales, which are only prefetched.
+    pub(super) upcoming: [*const u8; 2],
     pub(super) zeros: Zeros<'a>,
     pub(super) c: &'a mut [f32],
     pub(super) c_stride: usize,
@@ -127,8 +129,8 @@ impl BlockTiles<'_> {
             let float = |at: *const i32| floats.splat(at.cast::<f32>().read());
             for block in 0..self.blocks {
                 let scales = &self.scales[block * width..][..width];
-                for line in (0..width).step_by(16) {
-                    prefetch(scales.as_ptr().wrapping_add(line + AHEAD / 16).cast());
+                for plane in self.upcoming {
+                    prefetch(plane.wrapping_add((block + 1) * width * size_of::<u16>()));
                 }
                 for _ in 0..self.runs_per_block {
                     let head = a;

@@ -10,8 +10,9 @@ use super::block_tile::{BlockTiles, HEAD, ROWS, UNIT, Zeros, prescale};
 use super::codes::Codes;
 use super::dots::DotsOp;
 use super::panels::QUAD;
+use super::scales::Scales;
 use crate::kernels::elementwise::target::{Block, Target};
-use crate::kernels::scheduler::share;
+use crate::kernels::scheduler::{carve, share};
 use crate::kernels::{Chain, Scheduler, Simd};
 use crate::matrix::Matrix;
 
@@ -136,9 +137,10 @@ pub(crate) struct BlockGemm {
     pub(crate) rows: usize,
     pub(crate) runs: Runs,
     pub(crate) codes: Codes,
-    /// The buffers of the packed codes, scales and zero points, and whether the last are bytes.
+    /// The buffers of the packed codes, the scales' planes and the zero points, and whether the last
+    /// are bytes.
     pub(crate) right: usize,
-    pub(crate) scales: usize,
+    pub(crate) scales: [usize; 2],
     pub(crate) zeros: Option<(usize, bool)>,
     pub(crate) chain: Chain,
 }
@@ -149,7 +151,8 @@ impl BlockGemm {
     }
 
     pub(crate) fn can_overwrite(&self, slot: usize) -> bool {
-        let own = [0, self.right, self.scales, self.zeros.map_or(0, |zeros| zeros.0)];
+        let own =
+            [0, self.right, self.scales[0], self.scales[1], self.zeros.map_or(0, |zeros| zeros.0)];
         !own.contains(&slot) && self.chain.can_overwrite(slot)
     }
 
@@ -165,9 +168,15 @@ impl BlockGemm {
         self.words(0..self.piece_panels()).len()
     }
 
+    /// The chain's registers, the sums that wait for it, and a panel's scales.
+    fn scratch_parts(&self, simd: Simd) -> [usize; 3] {
+        let width = self.codes.width;
+        let sums = self.rows.min(BLOCK_ROWS) * self.chain_panels() * width;
+        [self.chain.scratch_floats(simd), sums, self.runs.count * width]
+    }
+
     pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {
-        self.chain.scratch_floats(simd)
-            + self.rows.min(BLOCK_ROWS) * self.chain_panels() * self.codes.width
+        self.scratch_parts(simd).iter().sum()
     }
 
     fn words(&self, panels: Range<usize>) -> Range<usize> {
@@ -191,7 +200,10 @@ impl BlockGemm {
         let Some(weight) = off_chip else {
             let groups = wanted.div_ceil(blocks).min(panels);
             scheduler.run(blocks * groups, |task, scratch| {
-                let (rows, panels) = (rows(task % blocks), share(panels, groups, task / blocks));
+                // The longer groups are spread out, so that each thread has an even share.
+                let edge = |group: usize| group * panels / groups;
+                let (rows, panels) =
+                    (rows(task % blocks), edge(task / blocks)..edge(task / blocks + 1));
                 let codes = &bytemuck::cast_slice(reads[self.right])[self.words(panels.clone())];
                 // SAFETY: tasks differ in their rows or their panels.
                 unsafe { self.run_task(simd, reads, codes, [rows, panels], scratch, &target) };
@@ -225,14 +237,19 @@ impl BlockGemm {
         scratch: &mut [f32],
         target: &Target<'_>,
     ) {
-        let (registers, sums) = scratch.split_at_mut(self.chain.scratch_floats(simd));
+        let [registers, sums, scales] = carve(scratch, self.scratch_parts(simd));
         let (runs, width, together) = (self.runs, self.codes.width, self.chain_panels());
         let a = &bytemuck::cast_slice(reads[0])[rows.start * runs.row_words()..];
+        let plane =
+            Scales { columns: self.codes.columns, blocks: runs.count, width, is_second: false };
+        let planes = [reads[self.scales[0]], reads[self.scales[1]]];
         for first in panels.clone().step_by(together) {
             let own = first..panels.end.min(first + together);
             for panel in own.clone() {
                 let settings = panel * runs.count * width..(panel + 1) * runs.count * width;
                 let floats = |slot: usize| &bytemuck::cast_slice(reads[slot])[settings.clone()];
+                plane.unpack(simd, planes, panel, scales);
+                let later = (panel + 1) * plane.panel_bytes();
                 let mut tiles = BlockTiles {
                     bits: runs.blocks.bits,
                     blocks: runs.count,
@@ -241,7 +258,13 @@ impl BlockGemm {
                     rows: rows.len(),
                     a,
                     codes: &codes[self.words(panel - panels.start..panel - panels.start + 1)],
-                    scales: floats(self.scales),
+                    scales,
+                    upcoming: [
+                        planes[0].as_ptr().wrapping_add(later),
+                        planes[usize::from(plane.is_split(planes[0], panel))]
+                            .as_ptr()
+                            .wrapping_add(later),
+                    ],
                     zeros: match self.zeros {
                         None => Zeros::Middle,
                         Some((slot, true)) => Zeros::Bytes(&reads[slot][settings.clone()]),

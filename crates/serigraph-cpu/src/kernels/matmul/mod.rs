@@ -10,5 +10,6 @@ pub(super) mod int8;
 mod int8_tile;
 pub(super) mod panels;
 mod pieces;
+pub(super) mod scales;
 pub(super) mod tile;
 pub(super) mod typed;

@@ -11,7 +11,7 @@ use serigraph_graph::index::strides;
 use super::tile::Runs;
 use crate::kernels::movement::transpose::{Layout, Word, transpose};
 use crate::kernels::{Scheduler, Simd};
-use crate::strided::copy_run;
+use crate::strided::{copy_row, copy_run};
 
 /// The 8-bit integers in a word: consecutive along the depth, the first in the lowest byte.
 pub(crate) const QUAD: usize = 4;
@@ -286,7 +286,10 @@ impl Panels {
         for (row, packed) in slab.rows.zip(packed.chunks_exact_mut(width)) {
             let mut at = self.rows.at(start, row);
             if self.column_stride == 1 {
-                packed[..columns].copy_from_slice(&source[at..at + columns]);
+                copy_row(
+                    source[at..at + columns].as_flattened(),
+                    packed[..columns].as_flattened_mut(),
+                );
                 continue;
             }
             for element in &mut packed[..columns] {

@@ -106,22 +106,45 @@ impl Runs {
     }
 }
 
-/// In a tile of two vectors or one, a step of the depth is so short that counting it would take the
-/// multipliers' turns. So four go together there, with a fetch for each two.
+/// The steps of the depth that go together. In a tile of two vectors or one, a step is so short that
+/// counting each would take the multipliers' turns.
 #[inline(always)]
-fn is_unrolled<I: Isa>(isa: I, columns: usize) -> bool {
+fn round<I: Isa>(isa: I, columns: usize) -> usize {
     let lanes = isa.f32().len();
-    lanes >= 8 && columns <= 2 * lanes
+    if lanes >= 8 && columns <= 2 * lanes { 4 } else { 1 }
 }
 
-/// The bytes between a tile's fetches, over so many steps of the depth: at most a cache line.
-#[inline(always)]
-pub(crate) fn fetch_step<I: Isa>(isa: I, bytes: usize, [steps, columns]: [usize; 2]) -> usize {
-    let fetches = if is_unrolled(isa, columns) { steps / 2 } else { steps };
-    bytes.div_ceil(fetches.max(1)).min(64)
+/// Moves through memory while tiles are multiplied, and fetches it for later ones.
+pub(crate) struct Fetch {
+    at: *const u8,
+    step: usize,
 }
 
-/// Adds `a · b` to `sums`, and calls `fetch` on the way, as often as [`fetch_step`] expects.
+impl Fetch {
+    /// Spreads `upcoming` over so many steps of the depth, as far as a cache line at a time goes. If it
+    /// is empty, it keeps to the start of `own`.
+    #[inline(always)]
+    pub(crate) fn new<I: Isa>(
+        isa: I,
+        [upcoming, own]: [&[f32]; 2],
+        steps: usize,
+        columns: usize,
+    ) -> Self {
+        let fetches = steps / round(isa, columns).div_ceil(2);
+        let at = if upcoming.is_empty() { own } else { upcoming }.as_ptr().cast();
+        Self { at, step: size_of_val(upcoming).div_ceil(fetches.max(1)).min(64) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, steps: usize) {
+        for _ in 0..steps.div_ceil(2) {
+            prefetch(self.at);
+            self.at = self.at.wrapping_add(self.step);
+        }
+    }
+}
+
+/// Adds `a · b` to `sums`, and tells `fetch` how many steps each round has.
 ///
 /// # Safety
 ///
@@ -134,7 +157,7 @@ pub(crate) unsafe fn add_products<I: Isa, const ROWS: usize, const VECTORS: usiz
     mut sums: [[I::F32; VECTORS]; ROWS],
     (a, a_step): ([*const f32; ROWS], usize),
     (b, depth): (*const f32, usize),
-    mut fetch: impl FnMut(),
+    mut fetch: impl FnMut(usize),
 ) -> [[I::F32; VECTORS]; ROWS] {
     let (ops, mut k) = (isa.f32(), 0);
     macro_rules! step {
@@ -154,21 +177,78 @@ pub(crate) unsafe fn add_products<I: Isa, const ROWS: usize, const VECTORS: usiz
             }
         };
     }
-    let unrolls = is_unrolled(isa, VECTORS * ops.len()) && ROWS >= 4;
+    #[cfg(target_arch = "x86_64")]
+    let is_tight = (ops.len(), ROWS, VECTORS, a_step) == (8, TILE_ROWS, 2, 1);
+    let unrolls = round(isa, VECTORS * ops.len()) == 4 && ROWS >= 4;
     for _ in 0..if unrolls { depth / 4 } else { 0 } {
-        fetch();
+        fetch(4);
+        #[cfg(target_arch = "x86_64")]
+        if is_tight {
+            // SAFETY: only AVX2 has eight lanes, so the types are the same, and the token proves it.
+            // The four steps are below `depth`.
+            unsafe {
+                let (own, a) = (std::mem::transmute_copy(&sums), std::mem::transmute_copy(&a));
+                sums = std::mem::transmute_copy(&four_steps(own, a, k, b.add(k * 16)));
+            }
+            k += 4;
+            continue;
+        }
         step!(k);
         step!(k + 1);
-        fetch();
         step!(k + 2);
         step!(k + 3);
         k += 4;
     }
     for k in k..depth {
         if !unrolls {
-            fetch();
+            fetch(1);
         }
         step!(k);
+    }
+    sums
+}
+
+/// Four steps of AVX2's full tile, from step `k` of `a` and the first of `b`. They need all but one
+/// of the registers, and compilers often spill a sum, which costs a third of the speed.
+///
+/// # Safety
+///
+/// Both operands must have those steps.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+unsafe fn four_steps(
+    mut sums: [[std::arch::x86_64::__m256; 2]; TILE_ROWS],
+    a: [*const f32; TILE_ROWS],
+    k: usize,
+    b: *const f32,
+) -> [[std::arch::x86_64::__m256; 2]; TILE_ROWS] {
+    macro_rules! step {
+        ($step:literal, $($row:literal)*) => {
+            concat!(
+                "vmovups {left}, [{b} + 64 * ", $step, "]\n",
+                "vmovups {right}, [{b} + 64 * ", $step, " + 32]\n",
+                $(
+                    "vbroadcastss {x}, dword ptr [{a", $row, "} + 4 * {k} + 4 * ", $step, "]\n",
+                    "vfmadd231ps {l", $row, "}, {x}, {left}\n",
+                    "vfmadd231ps {r", $row, "}, {x}, {right}\n",
+                )*
+            )
+        };
+    }
+    // SAFETY: it reads only what the caller promised, and writes only these registers.
+    unsafe {
+        std::arch::asm!(
+            step!(0, 0 1 2 3 4 5), step!(1, 0 1 2 3 4 5), step!(2, 0 1 2 3 4 5), step!(3, 0 1 2 3 4 5),
+            a0 = in(reg) a[0], l0 = inout(ymm_reg) sums[0][0], r0 = inout(ymm_reg) sums[0][1],
+            a1 = in(reg) a[1], l1 = inout(ymm_reg) sums[1][0], r1 = inout(ymm_reg) sums[1][1],
+            a2 = in(reg) a[2], l2 = inout(ymm_reg) sums[2][0], r2 = inout(ymm_reg) sums[2][1],
+            a3 = in(reg) a[3], l3 = inout(ymm_reg) sums[3][0], r3 = inout(ymm_reg) sums[3][1],
+            a4 = in(reg) a[4], l4 = inout(ymm_reg) sums[4][0], r4 = inout(ymm_reg) sums[4][1],
+            a5 = in(reg) a[5], l5 = inout(ymm_reg) sums[5][0], r5 = inout(ymm_reg) sums[5][1],
+            k = in(reg) k, b = in(reg) b, x = out(ymm_reg) _, left = out(ymm_reg) _, right = out(ymm_reg) _,
+            options(pure, readonly, nostack, preserves_flags),
+        );
     }
     sums
 }
@@ -178,15 +258,11 @@ impl SimdOp for Tile<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let step = fetch_step(isa, size_of_val(self.upcoming), [self.depth, self.columns]);
-        let mut next = if step == 0 { self.b } else { self.upcoming }.as_ptr().cast::<u8>();
+        let mut fetch = Fetch::new(isa, [self.upcoming, self.b], self.depth, self.columns);
         self.by_columns::<I, false>(
             isa,
             #[inline(always)]
-            || {
-                prefetch(next);
-                next = next.wrapping_add(step);
-            },
+            |steps| fetch.advance(steps),
         );
     }
 }
@@ -196,7 +272,7 @@ impl SimdOp for Transposed<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        self.0.by_columns::<I, true>(isa, || {});
+        self.0.by_columns::<I, true>(isa, |_| {});
     }
 }
 
@@ -206,12 +282,13 @@ impl SimdOp for Fetching<'_> {
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
         let Self(tile, Runs { start, bytes, stride, count }) = self;
-        let (step, mut offset) = (fetch_step(isa, bytes * count, [tile.depth, tile.columns]), 0);
+        let rounds = (tile.depth / round(isa, tile.columns)).max(1);
+        let (step, mut offset) = ((bytes * count).div_ceil(rounds).min(64), 0);
         let mut run = if step == 0 { tile.b.as_ptr().cast() } else { start };
         tile.by_columns::<I, false>(
             isa,
             #[inline(always)]
-            || {
+            |_| {
                 prefetch(run.wrapping_add(offset));
                 offset += step;
                 let next = (run.wrapping_offset(stride), offset.wrapping_sub(bytes));
@@ -234,7 +311,7 @@ pub(crate) fn prefetch(address: *const u8) {
 
 impl Tile<'_> {
     #[inline(always)]
-    fn by_columns<I: Isa, const SQUARE_SIDE: bool>(self, isa: I, fetch: impl FnMut()) {
+    fn by_columns<I: Isa, const SQUARE_SIDE: bool>(self, isa: I, fetch: impl FnMut(usize)) {
         let lanes = isa.f32().len();
         match self.columns / lanes {
             1 => self.by_rows::<I, SQUARE_SIDE, 1>(isa, fetch),
@@ -248,7 +325,7 @@ impl Tile<'_> {
     fn by_rows<I: Isa, const SQUARE_SIDE: bool, const VECTORS: usize>(
         self,
         isa: I,
-        fetch: impl FnMut(),
+        fetch: impl FnMut(usize),
     ) {
         match self.rows {
             1 => self.multiply::<I, SQUARE_SIDE, 1, VECTORS>(isa, fetch),
@@ -265,7 +342,7 @@ impl Tile<'_> {
     fn multiply<I: Isa, const SQUARE_SIDE: bool, const ROWS: usize, const VECTORS: usize>(
         self,
         isa: I,
-        fetch: impl FnMut(),
+        fetch: impl FnMut(usize),
     ) {
         let ops = isa.f32();
         let (lanes, columns) = (ops.len(), VECTORS * ops.len());

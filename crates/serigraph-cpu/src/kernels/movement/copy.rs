@@ -6,7 +6,7 @@ use super::transpose::{LINE, Layout, Word, transpose_bytes};
 use crate::kernels::Scheduler;
 use crate::kernels::scheduler::{Shared, share};
 use crate::matrix::Matrix;
-use crate::strided::{by_size, copy_run};
+use crate::strided::{by_size, copy_row, copy_run};
 
 /// The most rows of a transposed source that are moved together.
 const TURNED_ROWS: usize = 64;
@@ -116,25 +116,6 @@ impl Copy {
                 offset += part_len(part);
             }
         });
-    }
-}
-
-/// Short rows go as two pieces that may overlap, sooner than a call is made.
-#[inline(always)]
-fn copy_row(source: &[u8], out: &mut [u8]) {
-    macro_rules! ends {
-        ($size:literal) => {{
-            let last = out.len() - $size;
-            out[..$size].copy_from_slice(&source[..$size]);
-            out[last..][..$size].copy_from_slice(&source[last..][..$size]);
-        }};
-    }
-    match out.len() {
-        16..=32 => ends!(16),
-        33..=64 => ends!(32),
-        65..=128 => ends!(64),
-        129..=256 => ends!(128),
-        _ => out.copy_from_slice(source),
     }
 }
 
