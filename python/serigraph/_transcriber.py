@@ -62,7 +62,7 @@ class Transcriber:
         language: str | None = None,
         cancel: _native.Cancel | None = None,
     ) -> Transcript:
-        """Transcribes a WAV, FLAC, MP3 or Ogg Vorbis file, or one channel of samples at `rate`.
+        """Transcribes a WAV, FLAC, MP3 or Ogg file, or one channel of samples at `rate`.
 
         Samples are floats from -1 to 1. Without a `language`, that of the first speech is taken.
         """

@@ -19,7 +19,9 @@ from runtimes import Arguments, Runtime
 MODELS = ["smollm-135m-int4", "smollm-360m-int4", "smollm-135m-fp32"]
 SENTENCES = (environment.FOLDER / "sentences.txt").read_text().splitlines()
 NEW_TOKENS = 128
-COPY = "Repeat this text exactly: " + " ".join(SENTENCES[:3] + SENTENCES[5:9])
+PASSAGE = " ".join(SENTENCES[:3] + SENTENCES[5:])
+COPY = f"{PASSAGE}\n\nHere is the same text again:\n\n{SENTENCES[0]}"
+"""As a raw prompt. Asked in a chat to repeat the passage, a small model stops after two lines."""
 OTHERS = ["Write a story about a lighthouse keeper.", "Explain how a bicycle's gears work."]
 # Each row's target for four-bit weights, and for others.
 TARGETS = {
@@ -90,9 +92,9 @@ class Trial:
         long: Arguments = ["--ignore-eos", "--no-speculation", "--max-tokens", "256"]
         four = rate(SENTENCES[:4], long), rate(SENTENCES[:1], long)
         self.figures["Four sequences, over our one"].append(four)
-        for name, prompts in [("on a copy", [COPY]), ("on other tasks", OTHERS)]:
+        for name, prompts, own in [("on a copy", [COPY], ["--raw"]), ("on other tasks", OTHERS, [])]:
             for prompt in prompts:
-                flags: Arguments = ["--max-tokens", str(NEW_TOKENS)]
+                flags: Arguments = ["--max-tokens", str(NEW_TOKENS), *own]
                 pair = rate([prompt], flags), rate([prompt], [*flags, "--no-speculation"])
                 self.figures[f"Guessing {name}, over none"].append(pair)
 

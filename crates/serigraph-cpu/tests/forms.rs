@@ -322,6 +322,76 @@ fn a_quantised_layer_adds_its_residual_on_the_way_to_bytes() {
 }
 
 #[test]
+fn a_depthwise_convolution_makes_its_own_input_from_bytes() {
+    let mut t = Test::default();
+    let (x, x_zero) = (t.input(U8, &[1, 2, 75, 75]), t.input(U8, &[1; 4]));
+    let operands = [x, t.weight(I8, &[35, 2, 1, 1]), x_zero, t.weight(I8, &[35, 1, 1, 1])];
+    let op = Op::QuantizedConv { windows: vec![window(1, 1, 0); 2], groups: 1, dtype: F32 };
+    let (sums, filters) = (t.b.push(op, &operands).unwrap(), t.weight(F32, &[35, 1, 3, 3]));
+    let wide = t.b.with_scalar(BinaryOp::Mul, sums, 1.0 / 1024.0).unwrap();
+    t.output(Op::Conv { windows: vec![window(3, 2, 1); 2], groups: 35 }, &[wide, filters]);
+    assert_eq!(t.kernels(), ["Conv"]);
+}
+
+#[test]
+fn floats_are_quantised_as_by_a_true_division() {
+    for (dtype, zero, scale) in
+        [(U8, 0, 0.1f32), (U8, 131, 0.023_529_412), (I8, -7, 3.0), (I8, 0, 7e-30)]
+    {
+        // Each tie with its neighbours, and what is no number.
+        let ties = (-300..300).map(|step| (step as f32 + 0.5) * scale);
+        let near = ties.flat_map(|tie| [tie.next_down(), tie, tie.next_up()]);
+        let x = Vec::from_iter(near.chain([f32::NAN, f32::INFINITY, f32::MIN]));
+        for is_fed in [false, true] {
+            let mut t = Test::default();
+            let mut y = t.input(F32, &[x.len(), 1]);
+            t.inputs[0] = Tensor::new([x.len(), 1], x.clone()).unwrap();
+            if is_fed {
+                let signs = Vec::from_iter((0..53).map(|at| [1.0f32, -1.0][at % 2]));
+                let signs = t.b.constant(Tensor::new([1, 53], signs).unwrap()).unwrap();
+                y = t.b.push(Op::MatMul, &[y, signs]).unwrap();
+            }
+            let scale = t.b.scalar(F32, Scalar::Float(scale.into())).unwrap();
+            let zero = t.b.scalar(dtype, Scalar::Int(zero)).unwrap();
+            let operands = t.b.broadcast_together(&[y, scale, zero]).unwrap();
+            t.output(Op::Quantize, &operands);
+            assert_eq!(t.kernels(), [if is_fed { "Gemm" } else { "Map" }]);
+        }
+    }
+}
+
+#[test]
+fn a_subnormal_weight_counts_where_an_output_shows_it_or_a_root_magnifies_it() {
+    for takes_root in [false, true] {
+        let mut t = Test::default();
+        let (x, w) = (t.input(F32, &[1, 2]), t.weight(F32, &[2, 9]));
+        t.inputs[0] = Tensor::new([1, 2], vec![1e38f32, 0.0]).unwrap();
+        t.weights.insert("w1", Tensor::new([2, 9], [[1e-39f32; 9], [1.0; 9]].concat()).unwrap());
+        match takes_root {
+            false => t.output(Op::MatMul, &[x, w]),
+            true => {
+                let y = t.b.push(Op::MatMul, &[x, w]).unwrap();
+                let y = t.b.unary(serigraph_graph::UnaryOp::Sqrt, y).unwrap();
+                t.output(Op::Reduce { op: ReduceOp::Sum, axes: vec![1] }, &[y]);
+            }
+        }
+        assert_eq!(t.kernels()[0], "Gemm");
+    }
+}
+
+#[test]
+fn shuffled_channels_stay_innermost_and_a_large_image_is_pooled_in_blocks() {
+    let mut t = Test::default();
+    let (x, w) = (t.input(F32, &[1, 2, 45, 45]), t.weight(F32, &[38, 2, 1, 1]));
+    let y = t.b.push(Op::Conv { windows: vec![window(1, 1, 0); 2], groups: 1 }, &[x, w]).unwrap();
+    let y = t.b.reshape(y, &[1, 2, 19, 45, 45]).unwrap();
+    let y = t.b.push(Op::Transpose(vec![0, 2, 1, 3, 4]), &[y]).unwrap();
+    let y = t.b.reshape(y, &[1, 38, 45, 45]).unwrap();
+    t.output(Op::Reduce { op: ReduceOp::Sum, axes: vec![2, 3] }, &[y]);
+    assert_eq!(t.kernels(), ["Conv", "Pool", "Pool"]);
+}
+
+#[test]
 fn a_large_mask_is_computed_inside_its_attention() {
     for (is_masked, width) in [(false, 400.0), (true, 40.0)] {
         let mut t = Test::default();

@@ -86,7 +86,7 @@ pub(crate) enum Format {
 pub(crate) struct TranscribeArgs {
     #[command(flatten)]
     pub(crate) task: TaskArgs,
-    /// WAV, FLAC, MP3 or Ogg Vorbis files
+    /// WAV, FLAC, MP3 or Ogg files
     #[arg(required = true)]
     pub(crate) audio: Vec<PathBuf>,
     /// The language that is spoken, such as en or de [default: that of each file's first speech]

@@ -15,6 +15,14 @@ fn end_with(d: &mut CaseBuilder, x: Value, part: char, rows: usize, columns: usi
         'g' => d.b.unary(UnaryOp::Gelu, x),
         't' => d.b.unary(UnaryOp::GeluTanh, x),
         's' => d.b.unary(UnaryOp::Sigmoid, x).and_then(|gate| d.b.binary(BinaryOp::Mul, x, gate)),
+        'h' => {
+            let line = d.b.with_scalar(BinaryOp::Mul, x, 0.25)?;
+            let line = d.b.with_scalar(BinaryOp::Add, line, 0.5)?;
+            let gate = d.b.with_scalar(BinaryOp::Max, line, 0.0)?;
+            let gate = d.b.with_scalar(BinaryOp::Min, gate, 1.0)?;
+            d.b.binary(BinaryOp::Mul, x, gate)
+        }
+        'x' => d.input(&[rows, columns]).and_then(|gate| d.b.binary(BinaryOp::Mul, x, gate)),
         '~' => d.b.unary(UnaryOp::Sigmoid, x),
         // A residual that is computed, so that the result may go over it.
         _ => {
@@ -26,9 +34,9 @@ fn end_with(d: &mut CaseBuilder, x: Value, part: char, rows: usize, columns: usi
 }
 
 pub(super) fn endings(cases: &mut Cases) -> Result<(), GraphError> {
-    let usual = ["", "*", "+r", "+>", "r+<", "*+r><g", "+t", "+s"];
+    let usual = ["", "*", "+r", "+>", "r+<", "*+r><g", "+t", "+s", "+h", "+sr", "tx"];
     for ending in usual.into_iter().chain(["+*", "+r+", "<>", "g+", "|>", "gt", "s+", "+~"]) {
-        for shape @ [rows, columns] in [[7, 115], [2, 3]] {
+        for shape @ [rows, columns] in [[7, 115], [13, 90], [2, 3]] {
             cases.add(format!("a product of {shape:?} that ends in `{ending}`"), |d| {
                 let operands = [d.input(&[rows, 5])?, d.weight(&[5, columns])?];
                 let product = d.b.push(Op::MatMul, &operands)?;

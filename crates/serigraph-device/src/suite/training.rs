@@ -49,6 +49,13 @@ fn attention_gradient(
         let biases = d.given(Tensor::new([2, 1, 1, keys], biases.collect())?)?;
         mask = Some(d.b.broadcast(biases, &[2, heads, queries, keys])?);
     }
+    if form.contains('c') {
+        // The last keys are hidden from every query.
+        let bias = |at: usize| if at % keys > at / keys + 2 { f32::MIN } else { 0.25 };
+        let biases =
+            d.given(Tensor::new([queries, keys], (0..queries * keys).map(bias).collect())?)?;
+        mask = Some(d.b.broadcast(biases, &[2, heads, queries, keys])?);
+    }
     let mut operands = vec![q, k, v, dy, d.input(&[2, heads, queries, 1])?];
     operands.extend(mask);
     let mut results = Vec::new();
@@ -63,10 +70,11 @@ fn attention_gradient(
 }
 
 pub(super) fn training(cases: &mut Cases) -> Result<(), GraphError> {
-    // Unscaled, masked, guarded, for the queries alone, and with early readers.
+    // Unscaled, masked, causal, guarded, for the queries alone, and with early readers.
     for (size @ [heads, queries, keys, depth, width], form) in [
         ([3, 20, 20, 8, 8], "m"),
         ([1, 140, 70, 17, 5], ""),
+        ([1, 140, 165, 5, 3], "c"),
         ([1, 7, 130, 66, 70], "mg"),
         ([2, 1, 2, 1, 1], "u"),
         ([2, 9, 33, 4, 3], "qm"),

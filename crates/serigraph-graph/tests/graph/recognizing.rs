@@ -11,6 +11,7 @@ use crate::table::{each, same};
 
 const ROOT_2_OVER_PI: f64 = 0.7978845608028654;
 const M: &str = "f64[2,3,4]";
+const WINDOWS: &str = "f64[6,2,4]; f64[6,4,5]; f64[6,5,3]; f64[2,1,5]";
 const QKV: &str = "f64[2,3,4]; f64[2,4,5]; f64[2,5,2]; f64[2,3,5]";
 
 fn shifted(x: X<'_>, axis: usize) -> X<'_> {
@@ -117,6 +118,8 @@ fn spellings() -> Vec<(&'static str, Formula, Option<Op>)> {
         (QKV, |x| softmax(x[3] + (x[0] * 0.5).matmul(0.25 * x[1])).matmul(x[2]), attention(0.125)),
         (QKV, |x| shares(shifted(x[0].matmul(x[1]) + x[3], 2).map(Exp), 2).matmul(x[2]), attention(1.0)),
         (QKV, |x| softmax(x[0].matmul(x[1]) + x[3] + x[3] * x[3]).matmul(x[2]), attention(1.0)),
+        (WINDOWS, |x| softmax((x[0].matmul(x[1]).reshape(&[3, 2, 2, 5]) + x[3]).reshape(&[6, 2, 5])).matmul(x[2]), attention(1.0)),
+        (WINDOWS, |x| softmax((x[0].matmul(x[1]).reshape(&[3, 2, 2, 5]) * x[3]).reshape(&[6, 2, 5])).matmul(x[2]), soft(2, false)),
         (QKV, |x| softmax(hiding(x[0].matmul(x[1]) + x[3])).matmul(x[2]), Some(Op::MaskedAttention { scale: Real(1.0), guarded: false })),
         (QKV, |x| softmax((x[0].matmul(x[1]) + x[3]) * 0.5).matmul(x[2]), soft(2, false)),
         (QKV, |x| softmax(x[0].matmul(x[1]) * x[3]).matmul(x[2]), soft(2, false)),

@@ -52,7 +52,7 @@ pub enum TaskError {
         "the model needs {needed} bytes to start, and the budget is {limit}; raise `memory` to that"
     )]
     Budget { needed: u64, limit: u64 },
-    #[error("cannot decode `{}`: {cause}; give a whole WAV, FLAC, MP3 or Ogg Vorbis file", path.display())]
+    #[error("cannot decode `{}`: {cause}; give a whole WAV, FLAC, MP3 or Ogg file", path.display())]
     Sound { path: PathBuf, cause: String },
     #[error("the sound {0}")]
     Samples(&'static str),

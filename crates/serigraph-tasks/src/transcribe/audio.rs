@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Async, FixedAsync, Indexing, Resampler, SincInterpolationParameters, WindowFunction};
 use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
-use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error as SoundError;
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream, ReadBytes, SeekBuffered};
 
+use super::codec::Codec;
 use crate::TaskError;
 
 const RATES: RangeInclusive<u32> = 1_000..=768_000;
@@ -44,13 +44,12 @@ enum Source<'a> {
 struct SoundFile {
     path: PathBuf,
     format: Box<dyn FormatReader>,
-    decoder: Box<dyn AudioDecoder>,
+    decoder: Codec,
     track: u32,
     rate: u32,
     /// The frames that its header promises, and those that have come.
     promised: u64,
     frames: u64,
-    interleaved: Vec<f32>,
 }
 
 fn undecodable(path: &Path, cause: impl ToString) -> TaskError {
@@ -82,7 +81,7 @@ fn skip_tags(stream: &mut MediaSourceStream<'_>) -> std::io::Result<()> {
 }
 
 impl<'a> Audio<'a> {
-    /// A WAV, FLAC, MP3 or Ogg Vorbis file, whatever its name.
+    /// A WAV, FLAC, MP3 or Ogg file, whatever its name.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, TaskError> {
         let path = path.as_ref();
         Self::decode(path, Box::new(File::open(path).map_err(TaskError::reading(path))?))
@@ -105,16 +104,8 @@ impl<'a> Audio<'a> {
         );
         let format = format.map_err(refuse)?;
         let (decoder, track, rate, promised) = SoundFile::track(path, &*format)?;
-        let file = SoundFile {
-            path: path.into(),
-            format,
-            decoder,
-            track,
-            rate,
-            promised,
-            frames: 0,
-            interleaved: Vec::new(),
-        };
+        let file =
+            SoundFile { path: path.into(), format, decoder, track, rate, promised, frames: 0 };
         let refusal =
             |_| undecodable(path, format!("it has {rate} samples a second, not 1,000 to 768,000"));
         Self::new(Source::File(file), rate).map_err(refusal)
@@ -155,22 +146,17 @@ impl fmt::Debug for Audio<'_> {
 
 impl SoundFile {
     /// The decoder, the number, the rate and the promised frames of its track.
-    fn track(
-        path: &Path,
-        format: &dyn FormatReader,
-    ) -> Result<(Box<dyn AudioDecoder>, u32, u32, u64), TaskError> {
+    fn track(path: &Path, format: &dyn FormatReader) -> Result<(Codec, u32, u32, u64), TaskError> {
         let (track, silent) =
             (format.default_track(TrackType::Audio), || undecodable(path, "it has no sound"));
         let track = track.ok_or_else(silent)?;
         let parameters =
             track.codec_params.as_ref().and_then(|it| it.audio()).ok_or_else(silent)?;
-        // Otherwise it would drop all that follows the first of several joined MP3 files.
-        let options = AudioDecoderOptions::default().gapless(parameters.codec != CODEC_ID_MP3);
-        let decoder = symphonia::default::get_codecs().make_audio_decoder(parameters, &options);
-        let decoder = decoder.map_err(|error| match error {
-            SoundError::Unsupported(_) => {
-                undecodable(path, "its codec, such as Opus, is not one that Serigraph has")
-            }
+        let decoder = Codec::new(parameters).map_err(|error| match error {
+            SoundError::Unsupported(_) => undecodable(
+                path,
+                "its codec, or its layout of channels, is not one that Serigraph has",
+            ),
             error => refusal(path, error),
         })?;
         let channels = parameters.channels.as_ref().map_or(1, |it| it.count()) as u64;
@@ -202,18 +188,13 @@ impl SoundFile {
         if packet.track_id != self.track {
             return Ok(true);
         }
-        let sound = self.decoder.decode(&packet).map_err(|error| refusal(&self.path, error))?;
-        if sound.spec().rate() != self.rate {
+        let old = samples.len();
+        let rate =
+            self.decoder.decode(&packet, samples).map_err(|error| refusal(&self.path, error))?;
+        if rate != self.rate {
             return Err(undecodable(&self.path, "its rate changes on the way"));
         }
-        let channels = sound.spec().channels().count().max(1);
-        sound.copy_to_vec_interleaved(&mut self.interleaved);
-        samples.extend(
-            self.interleaved
-                .chunks(channels)
-                .map(|frame| frame.iter().sum::<f32>() / channels as f32),
-        );
-        self.frames += sound.frames() as u64;
+        self.frames += (samples.len() - old) as u64;
         Ok(true)
     }
 
@@ -323,6 +304,24 @@ mod tests {
             .into_iter()
             .for_each(|wanted| sound.fill(&mut all, wanted).unwrap());
         all
+    }
+
+    /// libsndfile wrote the file: a second of this tone at half its height, in two channels.
+    #[test]
+    fn opus_keeps_its_length_and_its_phase_and_a_cut_file_is_refused() {
+        let file =
+            std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tone.opus"))
+                .unwrap();
+        let read = |bytes: &[u8]| {
+            let (mut sound, mut all) = (Audio::from_bytes(bytes.to_vec())?, Vec::new());
+            while sound.read(&mut all)? {}
+            Ok::<_, TaskError>(all)
+        };
+        let got = read(&file).unwrap();
+        assert_eq!(got.len(), 48_000);
+        let errors = got.iter().zip(tone(440.0, 48_000)).map(|(a, b)| (a - b / 2.0).abs());
+        assert!(errors.skip(4_000).take(40_000).fold(0.0, f32::max) < 0.05);
+        assert!(matches!(read(&file[..file.len() / 2]), Err(TaskError::Sound { .. })));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Writes down speech with a model of Whisper's kind.
 
 mod audio;
+mod codec;
 mod mel;
 mod transcript;
 mod vocabulary;

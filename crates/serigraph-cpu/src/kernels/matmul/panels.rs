@@ -382,3 +382,21 @@ fn flush(floats: &mut [i32]) {
         floats.iter_mut().filter(|bits| is_subnormal(**bits)).for_each(|bits| *bits = 0);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_subnormal_weights_beside_ordinary_ones_are_flushed() {
+        let flushed = |mut floats: [f32; 4]| {
+            flush(bytemuck::cast_slice_mut(&mut floats));
+            floats
+        };
+        assert_eq!(
+            flushed([1e-39, -1e-45, f32::MIN_POSITIVE, -0.5]),
+            [0.0, 0.0, f32::MIN_POSITIVE, -0.5]
+        );
+        assert_eq!(flushed([1e-39, -1e-45, 1e-30, 0.0]), [1e-39, -1e-45, 1e-30, 0.0]);
+    }
+}
