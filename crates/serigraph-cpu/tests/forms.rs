@@ -296,7 +296,7 @@ fn a_quantised_convolution_is_one_step_from_bytes_to_bytes() {
 
 #[test]
 fn a_quantised_layer_adds_its_residual_on_the_way_to_bytes() {
-    for (dtype, columns, floor) in [(U8, 48, 0.0), (I8, 32, -37.0), (U8, 21, 90.0)] {
+    for (dtype, columns, floor) in [(U8, 112, 0.0), (I8, 96, -37.0), (U8, 21, 90.0)] {
         let mut t = Test::default();
         let (x, zero) = (t.input(U8, &[13, 9]), t.input(U8, &[13, 1]));
         let operands = [x, t.weight(I8, &[9, columns]), zero, t.weight(I8, &[1, columns])];
@@ -347,8 +347,8 @@ fn floats_are_quantised_as_by_a_true_division() {
             let mut y = t.input(F32, &[x.len(), 1]);
             t.inputs[0] = Tensor::new([x.len(), 1], x.clone()).unwrap();
             if is_fed {
-                let signs = Vec::from_iter((0..53).map(|at| [1.0f32, -1.0][at % 2]));
-                let signs = t.b.constant(Tensor::new([1, 53], signs).unwrap()).unwrap();
+                let signs = Vec::from_iter((0..117).map(|at| [1.0f32, -1.0][at % 2]));
+                let signs = t.b.constant(Tensor::new([1, 117], signs).unwrap()).unwrap();
                 y = t.b.push(Op::MatMul, &[y, signs]).unwrap();
             }
             let scale = t.b.scalar(F32, Scalar::Float(scale.into())).unwrap();
@@ -361,21 +361,65 @@ fn floats_are_quantised_as_by_a_true_division() {
 }
 
 #[test]
-fn a_subnormal_weight_counts_where_an_output_shows_it_or_a_root_magnifies_it() {
+fn a_subnormal_tap_counts_where_an_output_shows_it_or_a_root_magnifies_it() {
     for takes_root in [false, true] {
         let mut t = Test::default();
-        let (x, w) = (t.input(F32, &[1, 2]), t.weight(F32, &[2, 9]));
-        t.inputs[0] = Tensor::new([1, 2], vec![1e38f32, 0.0]).unwrap();
-        t.weights.insert("w1", Tensor::new([2, 9], [[1e-39f32; 9], [1.0; 9]].concat()).unwrap());
+        let (x, w) = (t.input(F32, &[1, 2, 1]), t.weight(F32, &[9, 2, 1]));
+        t.inputs[0] = Tensor::new([1, 2, 1], vec![1e38f32, 0.0]).unwrap();
+        t.weights.insert("w1", Tensor::new([9, 2, 1], [1e-39f32, 1.0].repeat(9)).unwrap());
+        let conv = Op::Conv { windows: vec![window(1, 1, 0)], groups: 1 };
         match takes_root {
-            false => t.output(Op::MatMul, &[x, w]),
+            false => t.output(conv, &[x, w]),
             true => {
-                let y = t.b.push(Op::MatMul, &[x, w]).unwrap();
+                let y = t.b.push(conv, &[x, w]).unwrap();
                 let y = t.b.unary(serigraph_graph::UnaryOp::Sqrt, y).unwrap();
                 t.output(Op::Reduce { op: ReduceOp::Sum, axes: vec![1] }, &[y]);
             }
         }
-        assert_eq!(t.kernels()[0], "Gemm");
+        assert_eq!(t.kernels()[0], "Conv");
+    }
+}
+
+#[test]
+fn sums_of_integers_round_at_their_ties_as_the_model_spells_it() {
+    for (rows, is_scaled) in [(1, true), (64, true), (64, false)] {
+        let mut t = Test::default();
+        let zeros = [([rows, 1], U8), ([1, 200], I8)].map(|(shape, dtype)| {
+            t.b.constant(Tensor::zeros(TensorInfo::new(dtype, shape).unwrap()).unwrap()).unwrap()
+        });
+        let operands = [t.input(U8, &[rows, 1]), t.weight(I8, &[1, 200]), zeros[0], zeros[1]];
+        t.inputs[0] =
+            Tensor::new([rows, 1], Vec::from_iter((0..rows as u8).map(|row| row + 7))).unwrap();
+        let mut y = t.b.push(Op::QuantizedMatMul(F32), &operands).unwrap();
+        if is_scaled {
+            let gate = t.input(F32, &[rows, 200]);
+            y = t.b.binary(BinaryOp::Mul, y, gate).unwrap();
+        }
+        let scale = t.b.scalar(F32, Scalar::Int(14)).unwrap();
+        let zero = t.b.scalar(U8, Scalar::Int(128)).unwrap();
+        let operands = t.b.broadcast_together(&[y, scale, zero]).unwrap();
+        t.output(Op::Quantize, &operands);
+        assert_eq!(t.kernels(), ["IntegerGemm"]);
+    }
+}
+
+#[test]
+fn bytes_stay_bytes_through_a_join_and_a_max_pool() {
+    for dtype in [U8, I8] {
+        let mut t = Test::default();
+        let parts = [(21, 0.5), (50, 0.3)].map(|(channels, scale)| {
+            let x = t.input(dtype, &[2, 7, 9, channels]);
+            let x = t.b.cast(x, F32).and_then(|x| t.b.with_scalar(BinaryOp::Sub, x, 33.0)).unwrap();
+            t.b.with_scalar(BinaryOp::Mul, x, scale).unwrap()
+        });
+        let joined = t.b.push(Op::Concat { axis: 3 }, &parts).unwrap();
+        let windows = vec![window(1, 1, 0), window(3, 2, 1), window(2, 1, 2), window(1, 1, 0)];
+        let pooled = t.b.push(Op::WindowReduce { op: ReduceOp::Max, windows }, &[joined]).unwrap();
+        let scale = t.b.scalar(F32, Scalar::Float(0.5)).unwrap();
+        let zero = t.b.scalar(dtype, Scalar::Int(33)).unwrap();
+        let operands = t.b.broadcast_together(&[pooled, scale, zero]).unwrap();
+        t.output(Op::Quantize, &operands);
+        assert_eq!(t.kernels(), ["Map", "BytePool"]);
     }
 }
 

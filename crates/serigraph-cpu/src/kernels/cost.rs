@@ -115,6 +115,7 @@ impl FastKernel {
                 12.0 * source + vectors * lines.chain.cost()
             }
             Self::Map(map) => vectors * map.chain.cost(),
+            Self::BytePool(pool) => vectors * (STORE + 6.0 * pool.sliding.taps() as f64),
             Self::Pool(pool) => vectors * (STORE + 4.0 * pool.sliding.taps() as f64),
             Self::Copy(copy) if copy.parts.iter().all(|part| part.columns.stride <= 1) => {
                 STORE * vectors

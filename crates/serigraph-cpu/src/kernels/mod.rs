@@ -27,6 +27,7 @@ use serigraph_graph::{Fault, SharedBytes};
 pub(crate) use self::attention::cached::{CachedAttention, Heads, MergeParts};
 pub(crate) use self::attention::forward::{Attention, Mask};
 pub(crate) use self::attention::gradient::{AttentionGradient, Mixture, Scores};
+pub(crate) use self::conv::byte_pool::BytePool;
 pub(crate) use self::conv::pool::{Pool, Sliding, SlidingAxis};
 pub(crate) use self::conv::unpool::Unpool;
 pub(crate) use self::conv::{Before, Conv, FilterGradient, InnerProducts, PackFilters};
@@ -79,6 +80,7 @@ pub(crate) enum FastKernel {
     Iota(Iota),
     TypedProduct(Box<TypedProduct>),
     Pool(Pool),
+    BytePool(BytePool),
     IntegerGemm(Box<IntegerGemm>),
     PackPanels(Panels),
     Extremes(Extremes),
@@ -159,7 +161,7 @@ impl FastKernel {
             Self::TypedMap(kernel) => kernel.scratch_floats(),
             Self::WeightedSum(kernel) => kernel.scratch_floats(),
             Self::TypedProduct(kernel) => kernel.scratch_floats(),
-            Self::Draw(_) | Self::Iota(_) | Self::Copy(_) | Self::Pool(_) => 0,
+            Self::Draw(_) | Self::Iota(_) | Self::Copy(_) | Self::Pool(_) | Self::BytePool(_) => 0,
             Self::IntegerGemm(kernel) => kernel.scratch_floats(simd),
             Self::PackPanels(_) | Self::Extremes(_) | Self::Grid(_) | Self::Quantize(_) => 0,
         }
@@ -261,6 +263,7 @@ impl FastKernel {
             Self::Sort(kernel) => kernel.run(scheduler, reads, result),
             Self::Draw(kernel) => kernel.run(scheduler, reads, result),
             Self::Pool(kernel) => kernel.run(scheduler, reads, result),
+            Self::BytePool(kernel) => kernel.run(scheduler, reads, result),
             Self::PackPanels(panels) => panels.run(scheduler, reads[0], result),
             Self::Extremes(kernel) => kernel.run(scheduler, reads, result),
             Self::Grid(kernel) => kernel.run(reads, result),

@@ -242,3 +242,14 @@ pub(super) fn bounded<I: Isa>(isa: I, op: ReduceOp, x: I::F32, bound: I::F32) ->
         (_, false) => ops.select(bound, x, ops.lt(bound, x)),
     }
 }
+
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch is a hint that never faults, and SSE is part of x86-64.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

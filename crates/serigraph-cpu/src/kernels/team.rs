@@ -15,7 +15,7 @@ use std::{fmt, io, ptr, thread};
 use serigraph_device::Team;
 use serigraph_device::threads::{current_core, leave_core, lock};
 
-use super::matmul::tile::prefetch;
+use crate::kernels::simd::prefetch;
 use crate::pool::{Pool, Task};
 
 /// How long a helper looks for the next job, and a leader for the end of its own, before it sleeps.

@@ -1,15 +1,15 @@
 //! Lowers products and convolutions of 8-bit integers, and the quantisation that feeds them.
 
 use serigraph_core::DType;
-use serigraph_device::BufferId;
 use serigraph_device::lowering::{Dim, Source, View, row_major};
+use serigraph_device::{BufferId, Place};
 use serigraph_graph::{Graph, Node, Op, ReduceOp, Value, Window};
 
 use super::conv::sliding;
 use super::{Group, Lowering, Reads, Result};
 use crate::kernels::{
-    Before, Chain, Coding, Extremes, FastKernel, Floats, Grid, IntegerGemm, IntegerRows,
-    OneElement, Panels, Quantize,
+    Before, Coding, Extremes, FastKernel, Floats, Grid, IntegerGemm, IntegerRows, OneElement,
+    Panels, Quantize,
 };
 use crate::matrix::Matrix;
 
@@ -131,8 +131,11 @@ impl Lowering<'_> {
         let gives_integers =
             group.nodes.len() == 1 && graph.info(node.result()).dtype() == DType::I32;
         let chain = (!gives_integers)
-            .then(|| self.chain(group, &mut reads, order, order.len() - 1).map(Chain::of_integers))
+            .then(|| self.chain(group, &mut reads, order, order.len() - 1))
             .transpose()?;
+        let place = |slot: usize| &self.lowered.buffers[reads.0[slot].0].place;
+        let is_stored = |slot| matches!(place(slot), Place::Weight(_) | Place::Constant(_));
+        let chain = chain.map(|chain| chain.of_integers(is_stored));
         let bias = node.inputs().get(4).map(|&bias| self.view(bias)).transpose()?;
         let gemm = IntegerGemm {
             bias: bias.map(|view| reads.matrix(&view, &[], &[0])),

@@ -6,7 +6,9 @@ use serigraph_graph::{Node, Op, ReduceOp, Window};
 
 use super::formula::{Formula, Term};
 use super::{Group, Lowering, Reads, Result};
-use crate::kernels::{Action, FastKernel, LineOp, Lines, Moments, Pool, Sliding, SlidingAxis};
+use crate::kernels::{
+    Action, BytePool, FastKernel, LineOp, Lines, Moments, Pool, Sliding, SlidingAxis,
+};
 
 /// Pooling adds one element after another, which loses digits over very many.
 const MOST_TAPS: usize = 1 << 12;
@@ -28,14 +30,13 @@ fn channels_last(rank: usize, channels: usize) -> Vec<usize> {
     order
 }
 
-/// Reduces windows on all but the last axis of `order`, which is adjacent. They may pass the end.
+/// Windows on all but the last axis of `order`, which is adjacent. They may pass the end.
 fn pooling(
-    op: ReduceOp,
     view: &View,
     windows: &[Window],
     outputs: &[usize],
     order: &[usize],
-) -> (FastKernel, Reads) {
+) -> (Sliding, Reads) {
     let (&channels, others) = order.split_last().expect("the channels are an axis");
     let axis =
         |&i: &usize| SlidingAxis { window: windows[i], input: view.dims[i], outputs: outputs[i] };
@@ -46,7 +47,7 @@ fn pooling(
         axes: others.iter().map(axis).collect(),
         channels: view.dims[channels],
     };
-    (FastKernel::Pool(Pool { op, sliding }), reads)
+    (sliding, reads)
 }
 
 /// The axes of a dense tensor whose normalised lines run down its columns.
@@ -182,7 +183,8 @@ impl Lowering<'_> {
                 windows[axis] = Window { stride: size, ..Window::of_size(size) };
                 (shape[axis], room) = (shape[axis].div_ceil(size), room / size);
             }
-            let (kernel, reads) = pooling(op, &view, &windows, &shape, &order);
+            let (sliding, reads) = pooling(&view, &windows, &shape, &order);
+            let kernel = FastKernel::Pool(Pool { op, sliding });
             if is_last {
                 return self.finish(Group::of(&node), kernel, reads, &order);
             }
@@ -199,12 +201,23 @@ impl Lowering<'_> {
         let best = |&axis: &usize| (dims[axis].len > 1, dims[axis].stride == 1, dims[axis].len);
         let is_inner =
             |&axis: &usize| dims.len() > 1 && dims[axis].len > 1 && dims[axis].stride == 1;
-        let Some(channels) = unwindowed.max_by_key(best).filter(is_inner) else {
+        let dtype = self.graph.info(x).dtype();
+        let has_kernel = |&axis: &usize| match dtype {
+            DType::I8 | DType::U8 => {
+                op == ReduceOp::Max && dims[axis].len >= BytePool::FEWEST_CHANNELS
+            }
+            _ => dtype == DType::F32,
+        };
+        let Some(channels) = unwindowed.max_by_key(best).filter(is_inner).filter(has_kernel) else {
             return self.typed_pool(node, op, windows);
         };
         let order = channels_last(dims.len(), channels);
         let view = self.arranged(x, &order, |view| view.is_adjacent(&[channels]))?;
-        let (kernel, reads) = pooling(op, &view, windows, self.graph.shape(node.result()), &order);
+        let (sliding, reads) = pooling(&view, windows, self.graph.shape(node.result()), &order);
+        let kernel = match dtype {
+            DType::F32 => FastKernel::Pool(Pool { op, sliding }),
+            _ => FastKernel::BytePool(BytePool { sliding, signed: dtype.is_signed() }),
+        };
         self.finish(Group::of(&node), kernel, reads, &order)
     }
 }

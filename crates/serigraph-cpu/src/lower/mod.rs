@@ -31,7 +31,7 @@ use serigraph_device::lowering::{
 };
 use serigraph_device::{BackendError, BufferId, Kernel, Lowered, Packing, Place, Step, WeightSpec};
 use serigraph_graph::passes::from_inputs;
-use serigraph_graph::passes::{Fusion, fusion_groups, integer_products};
+use serigraph_graph::passes::{Fusion, fusion_groups, integer_products, quantized_moves};
 use serigraph_graph::reference::identity;
 use serigraph_graph::{Graph, Node, Op, Origin, Value};
 
@@ -56,6 +56,7 @@ pub(crate) fn lower(
 ) -> Result<Lowered> {
     let constant_weights = weights_are_constant(graph, constant_weights);
     let graph = forms::with_kernels(graph, constant_weights)?;
+    let graph = quantized_moves(&graph)?;
     let graph = &*integer_products(&graph)?;
     let sources = sources(graph, constant_weights);
     let ranges = Ranges::new(graph);
@@ -443,8 +444,7 @@ impl Lowering<'_> {
             }
             Op::Reduce { op, axes } if fast => self.reduce(node, *op, axes)?,
             Op::Reduce { op, axes } => self.typed_reduce(node, *op, axes)?,
-            Op::WindowReduce { op, windows } if fast => self.pool(node, *op, windows)?,
-            Op::WindowReduce { op, windows } => self.typed_pool(node, *op, windows)?,
+            Op::WindowReduce { op, windows } => self.pool(node, *op, windows)?,
             Op::AttentionGradient { scale, guarded, .. } => {
                 self.attention_gradient(node, scale.0, *guarded)?
             }

@@ -88,10 +88,7 @@ impl Lowering<'_> {
         let halves = narrow.as_ref().map(|narrow| narrow.2);
         let (right, panels) = match narrow {
             Some((buffer, panels, _)) => (buffer, panels),
-            None if is_packed => {
-                let exact = self.exact[node.result().index()];
-                self.packed(b, |start, dims| describe(start, dims).flushed_if(!exact))?
-            }
+            None if is_packed => self.packed(b, describe)?,
             None => self.view(b).map(|view| (view.buffer, describe(view.start, &view.dims)))?,
         };
         let (batches, shape) = (panels.batches(), panels.shape);

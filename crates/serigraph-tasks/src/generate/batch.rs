@@ -154,6 +154,9 @@ impl Batch {
             let (total, span) = (tokens.len(), self.stepper.span_of(tokens.len()));
             if std::mem::replace(&mut self.slots[slot].span, span) != span {
                 self.cut(slot, 0);
+                if self.sequences[at].is_new() {
+                    self.sequences[at].cached = 0;
+                }
             }
             match total - self.slots[slot].tokens.len() {
                 1 => ready.push((span, at, slot)),

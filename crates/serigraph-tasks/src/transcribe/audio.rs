@@ -92,7 +92,12 @@ impl<'a> Audio<'a> {
         Self::decode(Path::new("the sound"), Box::new(Cursor::new(bytes)))
     }
 
-    fn decode(path: &Path, source: Box<dyn MediaSource>) -> Result<Self, TaskError> {
+    fn decode(path: &Path, mut source: Box<dyn MediaSource>) -> Result<Self, TaskError> {
+        if source.is_seekable()
+            && let Some(cause) = super::ogg::fault(&mut source).map_err(TaskError::reading(path))?
+        {
+            return Err(undecodable(path, cause));
+        }
         let refuse = |error| refusal(path, error);
         let mut stream = MediaSourceStream::new(source, Default::default());
         skip_tags(&mut stream).map_err(|error| refuse(error.into()))?;

@@ -3,6 +3,7 @@
 mod audio;
 mod codec;
 mod mel;
+mod ogg;
 mod transcript;
 mod vocabulary;
 

@@ -354,6 +354,7 @@ impl<'a> Job<'a> {
         let (tuning, rows) = (self.tuning, self.data.training_rows());
         let (seed, largest) =
             (tuning.seed_in(&self.loader.options), self.batch().min(rows.max(self.data.held_out)));
+        tuning.check_patience(self.data.held_out)?;
         let epochs = tuning.epochs.unwrap_or(EPOCHS);
         let mut schedule =
             Schedule::new([rows, self.batch()], epochs, seed, tuning.shuffle.or(Some(seed)));

@@ -6,7 +6,7 @@ use std::time::Instant;
 use serigraph::{Error, Loss, Outcome, Trainer};
 
 use super::progress::Mean;
-use super::{Checkpoints, Epoch, Outline, Progress, Score, Step, Tuned, Tuning, TuningError};
+use super::{Checkpoints, Epoch, Outline, Progress, Score, Step, Tuned, Tuning};
 use crate::TaskError;
 
 /// Which rows are meant.
@@ -92,10 +92,7 @@ impl Run<'_, '_> {
     pub fn all(mut self) -> Result<Tuned, TaskError> {
         let (schedule, first, held_out) =
             (self.outline.schedule, self.trainer.steps(), self.outline.held_out);
-        if self.tuning.patience.is_some() && held_out == 0 {
-            let cause = "--patience needs held-out rows; give some with --validate";
-            return Err(TuningError::Setting(cause.into()).into());
-        }
+        self.tuning.check_patience(held_out)?;
         if held_out == 0 {
             self.checkpoints.best.found = None;
         }

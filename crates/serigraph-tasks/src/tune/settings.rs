@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use serigraph::{Loss, SessionOptions, Trainer};
 use serigraph::{Optimizer, TrainerBuilder};
 
+use super::TuningError;
+
 /// What a model is to learn from a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -170,6 +172,14 @@ impl Default for Tuning {
 
 #[doc(hidden)]
 impl Tuning {
+    pub(super) fn check_patience(&self, held_out: usize) -> Result<(), TuningError> {
+        if self.patience.is_some() && held_out == 0 {
+            let cause = "--patience needs held-out rows; give some with --validate";
+            return Err(TuningError::Setting(cause.into()));
+        }
+        Ok(())
+    }
+
     /// Its seed, or else that of the `options`.
     pub fn seed_in(&self, options: &SessionOptions) -> u64 {
         self.seed.or(options.paddle_settings().random_seed()).unwrap_or(0)

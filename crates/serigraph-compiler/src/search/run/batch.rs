@@ -389,5 +389,9 @@ fn best_size(of: &Rows<'_>, topology: Topology, compiler: &Compiler<'_>) -> usiz
     if granularity.runs_in_flight.is_none() && !context.config.deterministic && size < rows {
         size = size.min(shared_by(context.device.host_threads()));
     }
-    size.min(shared_by(topology.depth())).max(rows_for(granularity.least_flops.into()))
+    // A second worker with less than the least would leave the first to do most of the rows alone.
+    match rows_for(granularity.least_flops.into()) {
+        least if granularity.runs_in_flight.is_none() && rows / 2 < least => least.max(rows),
+        least => size.min(shared_by(topology.depth())).max(least),
+    }
 }

@@ -14,9 +14,9 @@ use serigraph_graph::Attending;
 use crate::kernels::Simd;
 use crate::kernels::elementwise::curves::{exp_of_negative, tanh};
 use crate::kernels::elementwise::lines::greatest;
-use crate::kernels::matmul::tile::{TILE_ROWS, Tile, Transposed, prefetch};
+use crate::kernels::matmul::tile::{TILE_ROWS, Tile, Transposed};
 use crate::kernels::scheduler::carve;
-use crate::kernels::simd::load_or;
+use crate::kernels::simd::{load_or, prefetch};
 
 /// The most keys of a block.
 pub(super) const KEYS: usize = 48;

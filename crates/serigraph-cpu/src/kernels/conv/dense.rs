@@ -9,7 +9,8 @@ use rten_simd::{Isa, SimdOp};
 
 use super::tap_offsets::{Input, TapOffsets, tiles};
 use super::writer::TileWriter;
-use crate::kernels::matmul::tile::{Fetch, TILE_ROWS, add_products};
+use crate::kernels::matmul::depth::{Fetch, add_products};
+use crate::kernels::matmul::tile::TILE_ROWS;
 
 /// Multiplies some taps of a block of windows by one packed panel, a tile at a time.
 pub(super) struct Dense<'a> {

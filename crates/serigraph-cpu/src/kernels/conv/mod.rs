@@ -2,6 +2,8 @@
 //! the other kernels that slide windows.
 
 mod before;
+pub(super) mod byte_pool;
+mod byte_windows;
 mod dense;
 mod depthwise;
 mod direct;

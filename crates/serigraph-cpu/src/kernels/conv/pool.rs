@@ -37,7 +37,7 @@ impl SlidingAxis {
 
     /// The same as the first distance and the evenly spaced taps from there, if there are any.
     #[inline(always)]
-    fn even_taps(&self, output: usize) -> Option<(isize, Dim)> {
+    pub(super) fn even_taps(&self, output: usize) -> Option<(isize, Dim)> {
         let Window { size, stride, dilation, padding } = self.window;
         let first = (output * stride).wrapping_sub(padding.before);
         if padding.between == 0
@@ -55,7 +55,7 @@ impl SlidingAxis {
     }
 }
 
-/// Windows over every axis of a `float32` tensor but its channels. There is at least one.
+/// Windows over every axis of a tensor but its channels. There is at least one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Sliding {
     pub(crate) slot: usize,
@@ -88,7 +88,12 @@ impl Sliding {
 
 /// Calls `visit` with the place of each tap of window `position` over `axes`, in row-major order.
 /// Those in the padding are left out.
-fn for_each_tap(axes: &[SlidingAxis], position: usize, at: usize, visit: &mut impl FnMut(usize)) {
+pub(super) fn for_each_tap(
+    axes: &[SlidingAxis],
+    position: usize,
+    at: usize,
+    visit: &mut impl FnMut(usize),
+) {
     let Some((axis, inner)) = axes.split_first() else { return visit(at) };
     let inner_positions: usize = inner.iter().map(|axis| axis.outputs).product();
     for distance in axis.taps_on_input(position / inner_positions) {

@@ -19,7 +19,7 @@ impl SlidingAxis {
     }
 
     /// The outputs whose windows are clear of the outer padding.
-    fn windows_inside(&self) -> Range<usize> {
+    pub(super) fn windows_inside(&self) -> Range<usize> {
         let Window { size, stride, dilation, padding } = self.window;
         let starts = (padding.before + self.input.len).saturating_sub((size - 1) * dilation);
         padding.before.div_ceil(stride)..starts.div_ceil(stride)
@@ -48,49 +48,6 @@ impl Sliding {
     /// The lines along the last axis that a window has.
     pub(crate) fn window_lines(&self) -> usize {
         self.taps() / self.axes[self.axes.len() - 1].window.size
-    }
-
-    /// Copies some windows of bytes, tap after tap, with `fill` for the padding. Each gets `stride`
-    /// bytes of `out`, and what follows the last may be written too.
-    pub(crate) fn copy_windows(
-        &self,
-        positions: Range<usize>,
-        (source, fill): (&[u8], u8),
-        starts: &mut [usize],
-        (mut out, stride): (&mut [u8], usize),
-    ) {
-        /// So many bytes are copied sooner than a call for fewer is made.
-        const SHORT: usize = 32;
-        let (across, channels) = (&self.axes[self.axes.len() - 1], self.channels.len);
-        let (size, starts) = (across.window.size, &mut starts[..self.window_lines()]);
-        let is_joined = self.joined_taps(channels) == size && across.window.padding.between == 0;
-        let whole = if is_joined { across.windows_inside() } else { 0..0 };
-        let put = |place: usize, len: usize, out: &mut [u8]| {
-            let from = source.get(place..).and_then(<[u8]>::first_chunk::<SHORT>);
-            match (len, from, out.first_chunk_mut()) {
-                (..=SHORT, Some(from), Some(out)) => *out = *from,
-                _ if place == OUTSIDE => out[..len].fill(fill),
-                _ => out[..len].copy_from_slice(&source[place..][..len]),
-            }
-        };
-        for (line, outputs) in self.lines(positions) {
-            self.line_starts(line, starts);
-            for output in outputs {
-                let (is_whole, first) = (whole.contains(&output), across.place(output, 0));
-                for (number, start) in starts.iter().enumerate() {
-                    let out = &mut out[number * size * channels..];
-                    if is_whole {
-                        put(start.saturating_add(first), size * channels, out);
-                        continue;
-                    }
-                    for tap in 0..size {
-                        let place = start.saturating_add(across.place(output, tap));
-                        put(place, channels, &mut out[tap * channels..]);
-                    }
-                }
-                out = &mut out[stride..];
-            }
-        }
     }
 }
 

@@ -70,13 +70,15 @@ impl Chain {
         let saves = code.iter().filter(|step| step.action == Action::Save);
         let registers = saves.map(|step| usize::from(step.register) + 1).max().unwrap_or(0);
         let epilogue = Epilogue::of(&code).filter(|_| dtype == DType::F32);
-        let requantize = Requantize::of(&code, &loads, dtype, false);
+        let requantize = Requantize::of(&code, &loads, dtype);
         Self { code, loads, registers, dtype, epilogue, requantize }
     }
 
-    /// The same, for what is fed sums of integers. They are never NaN, and their scales may be moved.
-    pub(crate) fn of_integers(self) -> Self {
-        Self { requantize: Requantize::of(&self.code, &self.loads, self.dtype, true), ..self }
+    /// The same, for what is fed sums of integers. Their scales may be moved, where these are in
+    /// slots that are `stored`, and so the same for any batch.
+    pub(crate) fn of_integers(self, is_stored: impl Fn(usize) -> bool) -> Self {
+        let is_stored = |index: u16| is_stored(self.loads[usize::from(index) - 1].0.slot);
+        Self { requantize: self.requantize.map(|form| form.of_integers(is_stored)), ..self }
     }
 
     pub(crate) fn code(&self) -> &[Instruction] {

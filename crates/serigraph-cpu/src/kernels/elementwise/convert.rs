@@ -75,6 +75,40 @@ pub(super) unsafe fn store_bytes<I: Isa>(isa: I, x: I::I32, start: *mut u8) {
     }
 }
 
+/// Stores four vectors of integers that are in the range of `int8`, or else of `uint8`.
+///
+/// # Safety
+///
+/// Four vectors' worth of bytes must be writable at `start`.
+#[inline(always)]
+pub(super) unsafe fn store_four<I: Isa>(isa: I, x: [I::I32; 4], signed: bool, start: *mut u8) {
+    // Packing works within each 128 bits, so the words are then put back in order.
+    on_x86!(
+        isa,
+        {
+            let [a, b, c, d]: [__m512i; 4] = transmute_copy(&x);
+            let (low, high) = (_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d));
+            let bytes =
+                if signed { _mm512_packs_epi16(low, high) } else { _mm512_packus_epi16(low, high) };
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            _mm512_storeu_si512(start.cast(), _mm512_permutexvar_epi32(order, bytes))
+        },
+        {
+            let [a, b, c, d]: [__m256i; 4] = transmute_copy(&x);
+            let (low, high) = (_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            let bytes =
+                if signed { _mm256_packs_epi16(low, high) } else { _mm256_packus_epi16(low, high) };
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            _mm256_storeu_si256(start.cast(), _mm256_permutevar8x32_epi32(bytes, order))
+        }
+    );
+    let _ = signed;
+    for (at, x) in x.into_iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { store_bytes(isa, x, start.add(at * isa.f32().len())) };
+    }
+}
+
 /// # Safety
 ///
 /// A vector's worth of `float16` must be readable at `start`.

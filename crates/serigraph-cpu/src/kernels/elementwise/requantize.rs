@@ -3,19 +3,18 @@
 
 #![allow(clippy::needless_range_loop, reason = "plain loops unroll into registers")]
 
+use std::hint::black_box;
+
 use rten_simd::ops::{BitOps, FloatOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
 use serigraph_core::DType;
 
-use super::convert::{load_bytes, store_bytes};
+use super::convert::{load_bytes, store_bytes, store_four};
 use super::instruction::{Action, Instruction, Source};
 use super::strip::{Place, TAME, at_least, quotient};
 use crate::kernels::simd::{load_or, store_up_to};
 use crate::matrix::Matrix;
-
-/// A floor and a ceiling, which are whole numbers.
-type Levels = [f32; 2];
 
 /// What is the same for every row.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -28,40 +27,61 @@ enum Setting {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Requantize {
     /// What is fed is multiplied by the first, added to the second, and multiplied by the third.
-    affine: [Setting; 3],
-    /// It multiplies the third.
-    scale: f32,
-    middle: Middle,
-    levels: Levels,
+    affine: [Option<Setting>; 3],
+    /// It multiplies the third, in place of the first grid's division.
+    inverse: f32,
+    residual: Option<Residual>,
+    grid: Grid,
     /// The result is the level times `factor`, plus `zero`. It is stored as a byte or a float.
     factor: f32,
     zero: f32,
 }
 
-/// How that is brought to steps of the result's grid.
+/// Brings a value to steps of a grid, less its zero point, that are yet to be rounded.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-enum Middle {
-    /// The scale has done it.
-    Nothing,
-    /// Exactly, for floats. A NaN goes to the level `nan`.
-    Divide { by: f32, nan: f32 },
-    /// `round(x within levels) · factor + bytes · step + offset`.
-    Add { levels: Levels, factor: f32, bytes: u16, step: f32, offset: f32 },
+struct Grid {
+    /// The values of its lowest level and its highest.
+    bounds: [f32; 2],
+    /// Its scale and the inverse, unless those are 1.
+    divisor: Option<[f32; 2]>,
+    /// The level of a NaN, unless that is the lowest.
+    nan: Option<f32>,
 }
 
-/// The levels of a [`Action::Quantize`], less its zero point.
-fn levels(step: &Instruction) -> Levels {
-    let [_, zero, low, _] = step.numbers;
-    [low - zero, low + 255.0 - zero]
+impl Grid {
+    /// That of an [`Action::Quantize`], whose operand is first brought `within` these bounds.
+    fn of(step: &Instruction, within: [f32; 2]) -> Option<Self> {
+        let [by, zero, low, _] = step.numbers;
+        if step.action != Action::Quantize || !TAME.contains(&by) || zero.is_nan() {
+            return None;
+        }
+        // Rounding keeps order, so bounds before it become bounds after it.
+        let levels =
+            within.map(|x| (x / by).round_ties_even().clamp(low - zero, low + 255.0 - zero));
+        Some(Self {
+            bounds: levels.map(|level| level * by),
+            divisor: (by != 1.0).then_some([by, by.recip()]),
+            nan: Some(-zero).filter(|&nan| nan != levels[0]),
+        })
+    }
+}
+
+const UNBOUNDED: [f32; 2] = [f32::NEG_INFINITY, f32::INFINITY];
+
+/// Rounds to a first grid, multiplies by `factor`, and adds any bytes that `load` reads.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Residual {
+    grid: Grid,
+    factor: f32,
+    load: Option<Instruction>,
 }
 
 impl Requantize {
-    /// If `code` has this form. Where it is fed sums of integers, it multiplies in place of dividing.
+    /// If `code` has this form. It then gives the very bits that the instructions do.
     pub(super) fn of(
         code: &[Instruction],
         loads: &[(Matrix, DType)],
         dtype: DType,
-        are_integers: bool,
     ) -> Option<Self> {
         // A depthwise layer takes its input as floats, less their zero point.
         let (code, offset) = match code {
@@ -71,25 +91,22 @@ impl Requantize {
             _ => (code, 0.0),
         };
         let [first, middle @ .., last] = code else { return None };
-        let is_grid =
-            |step: &Instruction| step.action == Action::Quantize && TAME.contains(&step.numbers[0]);
         let is_stored = matches!(dtype, DType::U8 | DType::I8 | DType::F32);
-        if (first.source, first.index) != (Source::Floats, 0) || !is_grid(last) || !is_stored {
+        if (first.source, first.index) != (Source::Floats, 0) || !is_stored {
             return None;
         }
-        let [divisor, own_zero, _, factor] = last.numbers;
+        let [_, own_zero, _, factor] = last.numbers;
         let [factor, zero] = match factor {
             0.0 if offset.fract() == 0.0 && offset.abs() < 256.0 => [1.0, own_zero - offset],
             _ if offset == 0.0 && dtype == DType::F32 => [factor, 0.0],
             _ => return None,
         };
-        // Rounding keeps order, so bounds before it become bounds after it.
-        let (mut middle, levels) = match middle.split_last() {
-            Some((clamp, rest)) if clamp.action == Action::Clamp => {
-                let ([low, high], [floor, ceiling, ..]) = (levels(last), clamp.numbers);
-                (rest, [floor, ceiling].map(|x| (x / divisor).round_ties_even().clamp(low, high)))
-            }
-            _ => (middle, levels(last)),
+        let (mut middle, grid) = match middle {
+            [
+                rest @ ..,
+                Instruction { action: Action::Clamp, numbers: [floor, ceiling, ..], .. },
+            ] => (rest, Grid::of(last, [*floor, *ceiling])?),
+            _ => (middle, Grid::of(last, UNBOUNDED)?),
         };
         let is_row = |index: u16| {
             let load = usize::from(index).checked_sub(1).map(|at| &loads[at].0);
@@ -97,36 +114,51 @@ impl Requantize {
                 load.rows.dims().iter().all(|dim| dim.len == 1 || dim.stride == 0)
             })
         };
-        let affine =
-            [(Action::Mul, 1.0), (Action::Add, 0.0), (Action::Mul, 1.0)].map(|(by, idle)| {
-                let setting = middle.first().filter(|step| step.action == by).and_then(|step| {
+        let affine = [Action::Mul, Action::Add, Action::Mul].map(|by| {
+            let setting =
+                middle.first().filter(|step| step.action == by).and_then(|step| {
                     match step.source {
                         Source::Number => Some(Setting::Number(step.numbers[0])),
                         Source::Floats if is_row(step.index) => Some(Setting::Row(step.index)),
                         _ => None,
                     }
                 });
-                middle = &middle[usize::from(setting.is_some())..];
-                setting.unwrap_or(Setting::Number(idle))
-            });
-        let (scale, middle) = match (middle, are_integers) {
-            ([], false) => (1.0, Middle::Divide { by: divisor, nan: -own_zero }),
-            ([], true) => (divisor.recip(), Middle::Nothing),
-            ([own, load], true)
-                if is_grid(own)
-                    && load.action == Action::Add
-                    && matches!(load.source, Source::Unsigned | Source::Signed)
-                    && TAME.contains(&own.numbers[3])
-                    && TAME.contains(&load.numbers[1]) =>
+            middle = &middle[usize::from(setting.is_some())..];
+            setting
+        });
+        let adds_bytes = |load: &Instruction| {
+            load.action == Action::Add && matches!(load.source, Source::Unsigned | Source::Signed)
+        };
+        let residual = match middle {
+            [] => None,
+            [own, load @ ..]
+                if own.numbers[3] != 0.0 && load.len() <= 1 && load.iter().all(adds_bytes) =>
             {
-                let (levels, bytes) = (self::levels(own), load.index);
-                let [factor, step] = [own.numbers[3], load.numbers[1]].map(|own| own / divisor);
-                let offset = -load.numbers[0] * step;
-                (own.numbers[0].recip(), Middle::Add { levels, factor, bytes, step, offset })
+                let (factor, load) = (own.numbers[3], load.first().copied());
+                Some(Residual { grid: Grid::of(own, UNBOUNDED)?, factor, load })
             }
             _ => return None,
         };
-        Some(Self { affine, scale, middle, levels, factor, zero })
+        Some(Self { affine, inverse: 1.0, residual, grid, factor, zero })
+    }
+
+    /// For sums of integers, which are never NaN. Where the operands that scale them are all
+    /// `stored`, one for each column, the division joins those scales.
+    pub(super) fn of_integers(mut self, is_stored: impl Fn(u16) -> bool) -> Self {
+        let row =
+            |setting| if let Some(Setting::Row(index)) = setting { Some(index) } else { None };
+        let [first, _, last] = self.affine.map(row);
+        let joins =
+            first.or(last).is_some() && self.affine.into_iter().filter_map(row).all(is_stored);
+        self.grid.nan = None;
+        let grid = self.residual.as_mut().map_or(&mut self.grid, |residual| &mut residual.grid);
+        grid.nan = None;
+        if let Some([by, inverse]) = grid.divisor.take_if(|_| joins) {
+            (grid.bounds, self.inverse) =
+                (grid.bounds.map(|x| (x / by).round_ties_even()), inverse);
+            self.affine[2] = self.affine[2].or(Some(Setting::Number(1.0)));
+        }
+        self
     }
 
     /// The loop over `extent`.
@@ -158,7 +190,11 @@ impl SimdOp for Rows<'_> {
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
         let (lanes, columns, mut left) = (isa.f32().len(), self.extent[1], 0);
-        while left + 2 * lanes <= columns {
+        while left + 4 * lanes <= columns {
+            self.down::<I, 4>(isa, left, lanes);
+            left += 4 * lanes;
+        }
+        if left + 2 * lanes <= columns {
             self.down::<I, 2>(isa, left, lanes);
             left += 2 * lanes;
         }
@@ -173,104 +209,128 @@ impl SimdOp for Rows<'_> {
 }
 
 impl Rows<'_> {
-    /// `N` vectors of `len` columns each from column `left` on, in every row.
+    /// `N` vectors of `len` columns each from column `left` on, in every row. Each part that is
+    /// there is done for all of them, so that they share the test for it.
     #[inline(always)]
     fn down<I: Isa, const N: usize>(&self, isa: I, left: usize, len: usize) {
-        let (ops, ints, form, out) = (isa.f32(), isa.i32(), *self.form, self.out);
+        let (ops, form, out) = (isa.f32(), self.form, self.out);
         let (lanes, fed) = (ops.len(), self.places[0]);
+        macro_rules! each {
+            ($x:ident[$at:ident] = $value:expr) => {
+                for $at in 0..N {
+                    $x[$at] = $value;
+                }
+            };
+        }
         macro_rules! floats {
-            ($start:expr, $vector:expr) => {{
-                let start = $start.cast::<f32>().wrapping_add(left + $vector * lanes);
+            ($start:expr) => {{
+                let (start, mut x) = ($start.cast::<f32>().wrapping_add(left), [ops.zero(); N]);
                 // SAFETY: each place holds the extent.
-                load_or(isa, unsafe { std::slice::from_raw_parts(start, len) }, 0.0)
+                let vector =
+                    |at: usize| unsafe { std::slice::from_raw_parts(start.add(at * lanes), len) };
+                each!(x[at] = load_or(isa, vector(at), 0.0));
+                x
             }};
         }
         let mut affine = [[ops.zero(); N]; 3];
         for part in 0..3 {
-            for vector in 0..N {
-                affine[part][vector] = match form.affine[part] {
-                    Setting::Number(number) => ops.splat(number),
-                    Setting::Row(index) => floats!(self.places[usize::from(index)].start, vector),
-                };
-            }
-        }
-        for vector in 0..N {
-            affine[2][vector] = ops.mul(affine[2][vector], ops.splat(form.scale));
-        }
-        let (factor, zero) = (ops.splat(form.factor), ops.splat(form.zero));
-        let (whole_zero, gives_floats) = (ops.to_int_trunc(zero), out.dtype == DType::F32);
-        macro_rules! within {
-            ($x:expr, $bounds:expr) => {
-                ops.min(at_least(isa, $x, ops.splat($bounds[0])), ops.splat($bounds[1]))
-            };
-        }
-        // `$steps` must lie within the levels.
-        macro_rules! each {
-            (|$x:ident, $row:ident, $column:ident| $steps:expr) => {
-                for $row in 0..self.extent[0] as isize {
-                    let line = out.start.wrapping_offset($row * out.down);
-                    for vector in 0..N {
-                        let $column = left + vector * lanes;
-                        let x = floats!(fed.start.wrapping_offset($row * fed.down), vector);
-                        let x = ops.mul_add(x, affine[0][vector], affine[1][vector]);
-                        let $x = ops.mul(x, affine[2][vector]);
-                        let steps = $steps;
-                        // SAFETY: the result's place holds the extent, and nothing else uses it.
-                        unsafe {
-                            if gives_floats {
-                                let y = ops.mul_add(ops.round_ties_even(steps), factor, zero);
-                                let start = line.cast::<f32>().add($column);
-                                store_up_to(isa, y, std::slice::from_raw_parts_mut(start, len));
-                                continue;
-                            }
-                            let (y, mut spare) =
-                                (ints.add(ops.to_int_round(steps), whole_zero), [0; 16]);
-                            if len == lanes {
-                                store_bytes(isa, y, line.add($column));
-                            } else {
-                                store_bytes(isa, y, spare.as_mut_ptr());
-                                line.add($column).copy_from(spare.as_ptr(), len);
-                            }
-                        }
-                    }
+            match form.affine[part] {
+                Some(Setting::Number(number)) => affine[part] = [ops.splat(number); N],
+                Some(Setting::Row(index)) => {
+                    affine[part] = floats!(self.places[usize::from(index)].start)
                 }
-            };
-        }
-        match form.middle {
-            Middle::Nothing => each!(|x, _row, column| within!(x, form.levels)),
-            Middle::Divide { by, nan } => {
-                let (bounds, is_floor) =
-                    (form.levels.map(|level| level * by), nan == form.levels[0]);
-                let [by, inverse, nan] = [ops.splat(by), ops.splat(by.recip()), ops.splat(nan)];
-                each!(|x, _row, column| {
-                    let steps = quotient(isa, within!(x, bounds), by, inverse);
-                    if is_floor { steps } else { ops.select(steps, nan, ops.eq(x, x)) }
-                })
+                None => {}
             }
-            Middle::Add { levels, factor, bytes, step, offset } => {
-                let other = self.places[usize::from(bytes)];
-                let [factor, step, offset] =
-                    [ops.splat(factor), ops.splat(step), ops.splat(offset)];
-                let is_signed = other.dtype == DType::I8;
-                each!(|x, row, column| {
-                    let mut spare = [0; 16];
+        }
+        let [first, bias, mut last] = affine;
+        each!(last[at] = ops.mul(last[at], ops.splat(form.inverse)));
+        let has = [form.affine[0].is_some(), form.affine[1].is_some(), form.affine[2].is_some()];
+        for row in 0..self.extent[0] as isize {
+            let mut x = floats!(fed.start.wrapping_offset(row * fed.down));
+            if has[0] {
+                each!(x[at] = ops.mul(x[at], first[at]));
+            }
+            if has[1] {
+                each!(x[at] = ops.add(x[at], bias[at]));
+            }
+            if has[2] {
+                each!(x[at] = ops.mul(x[at], last[at]));
+            }
+            if let Some(Residual { grid, factor, load }) = &form.residual {
+                x = grid.steps(isa, x);
+                each!(x[at] = ops.mul(ops.round_ties_even(x[at]), ops.splat(*factor)));
+                if let Some(Instruction { source, index, numbers: [zero, step, ..], .. }) = load {
+                    let (other, mut spare, mut y) = (&self.places[usize::from(*index)], [0; 16], x);
                     let mut start =
-                        other.start.wrapping_offset(row * other.down).wrapping_add(column);
+                        other.start.wrapping_offset(row * other.down).wrapping_add(left);
                     // SAFETY: the place holds the extent, and `spare` the widest vector.
-                    let bytes = unsafe {
+                    unsafe {
                         if len < lanes {
                             start.copy_to(spare.as_mut_ptr(), len);
                             start = spare.as_mut_ptr();
                         }
-                        match is_signed {
-                            true => load_bytes::<I, true>(isa, start),
-                            false => load_bytes::<I, false>(isa, start),
+                        match source {
+                            Source::Signed => {
+                                each!(y[at] = load_bytes::<I, true>(isa, start.add(at * lanes)))
+                            }
+                            _ => each!(y[at] = load_bytes::<I, false>(isa, start.add(at * lanes))),
                         }
-                    };
-                    let own = ops.round_ties_even(within!(x, levels));
-                    within!(ops.mul_add(own, factor, ops.mul_add(bytes, step, offset)), form.levels)
-                })
+                    }
+                    each!(y[at] = ops.mul(ops.sub(y[at], ops.splat(*zero)), ops.splat(*step)));
+                    each!(x[at] = ops.add(x[at], y[at]));
+                }
+            }
+            x = form.grid.steps(isa, x);
+            let (line, zero) = (out.start.wrapping_offset(row * out.down), ops.splat(form.zero));
+            // SAFETY: the result's place holds the extent, and nothing else uses it.
+            unsafe {
+                if out.dtype == DType::F32 {
+                    for at in 0..N {
+                        let y =
+                            ops.mul_add(ops.round_ties_even(x[at]), ops.splat(form.factor), zero);
+                        let start = line.cast::<f32>().add(left + at * lanes);
+                        store_up_to(isa, y, std::slice::from_raw_parts_mut(start, len));
+                    }
+                    continue;
+                }
+                let (mut words, zero) = ([ops.to_int_trunc(zero); N], ops.to_int_trunc(zero));
+                each!(words[at] = isa.i32().add(ops.to_int_round(x[at]), zero));
+                if let Some(&four) = words.first_chunk() {
+                    store_four(isa, four, out.dtype == DType::I8, line.add(left));
+                } else if len == lanes {
+                    for at in 0..N {
+                        store_bytes(isa, words[at], line.add(left + at * lanes));
+                    }
+                } else {
+                    let mut spare = [0; 16];
+                    store_bytes(isa, words[0], spare.as_mut_ptr());
+                    line.add(left).copy_from(spare.as_ptr(), len);
+                }
             }
         }
+    }
+}
+
+impl Grid {
+    #[inline(always)]
+    fn steps<I: Isa, const N: usize>(&self, isa: I, x: [I::F32; N]) -> [I::F32; N] {
+        let (ops, mut steps) = (isa.f32(), x);
+        for at in 0..N {
+            steps[at] =
+                ops.min(at_least(isa, x[at], ops.splat(self.bounds[0])), ops.splat(self.bounds[1]));
+        }
+        if let Some([by, inverse]) = &self.divisor {
+            for at in 0..N {
+                steps[at] = quotient(isa, steps[at], ops.splat(*by), ops.splat(*inverse));
+            }
+        }
+        if let Some(nan) = self.nan {
+            // Or the compiler would do this for every chain, and then choose.
+            let nan = ops.splat(black_box(nan));
+            for at in 0..N {
+                steps[at] = ops.select(steps[at], nan, ops.eq(x[at], x[at]));
+            }
+        }
+        steps
     }
 }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::kernels::matmul::tile::prefetch;
 use crate::kernels::scheduler::Shared;
+use crate::kernels::simd::prefetch;
 
 /// The start of a block of floats, and the distance between its rows.
 pub(crate) type Rows = (*mut f32, usize);

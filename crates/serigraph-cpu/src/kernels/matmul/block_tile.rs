@@ -11,8 +11,8 @@ use rten_simd::{Isa, SimdOp};
 use super::codes::VECTORS;
 use super::dots::{Dots, DotsOp, Singles};
 use super::panels::QUAD;
-use super::tile::prefetch;
 use crate::kernels::elementwise::convert::load_bytes;
+use crate::kernels::simd::prefetch;
 
 /// The codes that are unrolled. A run is one or two of these.
 pub(super) const UNIT: usize = 16;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serigraph_graph::SharedBytes;
 
 use super::dots::DotsOp;
-use super::int8_tile::{ByteRows, IntegerTile, WORDS_PER_CACHE_LINE};
+use super::int8_tile::{ByteRows, Correction, IntegerTile, WORDS_PER_CACHE_LINE};
 use super::panels::{PanelShape, QUAD};
 use super::tile::TILE_ROWS;
 use crate::kernels::elementwise::target::{Block, Target};
@@ -154,7 +154,7 @@ impl IntegerGemm {
             sums,
             self.chain.as_ref().map_or(0, |chain| chain.scratch_floats(simd)),
             3 * self.slab_panels() * self.shape.width,
-            copied.saturating_add(WORDS_PER_CACHE_LINE),
+            copied,
             lines.saturating_mul(2),
         ]
         .map(|len| len.div_ceil(WORDS_PER_CACHE_LINE).saturating_mul(WORDS_PER_CACHE_LINE))
@@ -435,7 +435,10 @@ impl IntegerGemm {
             }
             IntegerRows::Windows(sliding) => {
                 let (fill, lines) = (zero as u8 ^ flip, bytemuck::cast_slice_mut(lines));
-                sliding.copy_windows(rows, (source, fill), lines, (room, stride));
+                simd.run_loops(
+                    #[inline(always)]
+                    || sliding.copy_windows(rows, (source, fill), lines, (room, stride)),
+                );
             }
         }
         if flip != 0 {
@@ -445,38 +448,5 @@ impl IntegerGemm {
             );
         }
         ByteRows { bytes: room, stride, count }
-    }
-}
-
-/// What a row's sums still hold of the zero points, once a shared one of the rows has been taken off.
-struct Correction<'a> {
-    row: &'a [u8],
-    zero: i32,
-    shared_zero: i32,
-    column_zeros: &'a [i32],
-    column_totals: &'a [i32],
-}
-
-impl Correction<'_> {
-    /// `sums` hold the bits of integers, and get their values if it `converts`.
-    fn apply(self, simd: Simd, sums: &mut [f32], converts: bool) {
-        simd.run_loops(
-            #[inline(always)]
-            || {
-                let total = self.row.iter().fold(0i32, |sum, &byte| sum.wrapping_add(byte.into()));
-                let total = total.wrapping_sub(self.zero.wrapping_mul(self.row.len() as i32));
-                let columns = self.column_zeros.iter().zip(self.column_totals);
-                let more = self.zero - self.shared_zero;
-                for (sum, (zero, own)) in sums.iter_mut().zip(columns) {
-                    let excess = match more {
-                        0 => zero.wrapping_mul(total),
-                        _ => zero.wrapping_mul(total).wrapping_add(own.wrapping_mul(more)),
-                    };
-                    let exact = sum.to_bits().cast_signed().wrapping_sub(excess);
-                    *sum =
-                        if converts { exact as f32 } else { f32::from_bits(exact.cast_unsigned()) };
-                }
-            },
-        );
     }
 }

@@ -11,7 +11,9 @@ use rten_simd::{Isa, Simd as _};
 
 use super::dots::{Dots, DotsOp, Words};
 use super::panels::{Headroom, PanelShape, QUAD};
-use super::tile::{TILE_ROWS, prefetch};
+use super::tile::TILE_ROWS;
+use crate::kernels::Simd;
+use crate::kernels::simd::prefetch;
 
 pub(super) const WORDS_PER_CACHE_LINE: usize = 16;
 
@@ -232,13 +234,46 @@ impl Panel<'_> {
     }
 }
 
+/// What a row's sums still hold of the zero points, once a shared one of the rows has been taken off.
+pub(super) struct Correction<'a> {
+    pub(super) row: &'a [u8],
+    pub(super) zero: i32,
+    pub(super) shared_zero: i32,
+    pub(super) column_zeros: &'a [i32],
+    pub(super) column_totals: &'a [i32],
+}
+
+impl Correction<'_> {
+    /// `sums` hold the bits of integers, and get their values if it `converts`.
+    pub(super) fn apply(self, simd: Simd, sums: &mut [f32], converts: bool) {
+        simd.run_loops(
+            #[inline(always)]
+            || {
+                let total = self.row.iter().fold(0i32, |sum, &byte| sum.wrapping_add(byte.into()));
+                let total = total.wrapping_sub(self.zero.wrapping_mul(self.row.len() as i32));
+                let columns = self.column_zeros.iter().zip(self.column_totals);
+                let more = self.zero - self.shared_zero;
+                for (sum, (zero, own)) in sums.iter_mut().zip(columns) {
+                    let excess = match more {
+                        0 => zero.wrapping_mul(total),
+                        _ => zero.wrapping_mul(total).wrapping_add(own.wrapping_mul(more)),
+                    };
+                    let exact = sum.to_bits().cast_signed().wrapping_sub(excess);
+                    *sum =
+                        if converts { exact as f32 } else { f32::from_bits(exact.cast_unsigned()) };
+                }
+            },
+        );
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serigraph_core::{Capabilities, DType};
     use serigraph_device::lowering::Dim;
 
     use super::*;
-    use crate::kernels::{Panels, Simd};
+    use crate::kernels::Panels;
 
     #[test]
     fn every_multiplier_is_exact_at_each_headroom_and_where_sums_wrap() {

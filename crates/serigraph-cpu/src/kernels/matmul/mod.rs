@@ -3,6 +3,7 @@
 mod block_tile;
 pub(super) mod blocks;
 pub(crate) mod codes;
+pub(super) mod depth;
 mod dots;
 pub(super) mod expanding;
 pub(super) mod gemm;

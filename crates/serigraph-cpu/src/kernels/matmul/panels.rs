@@ -125,7 +125,7 @@ pub(crate) struct Panels {
     batch: Walk,
     rows: Walk,
     column_stride: isize,
-    /// Whether subnormal floats become zeros, in a panel that also has ordinary ones.
+    /// Whether subnormal floats become zeros, in a column that also has ordinary ones.
     flushes: bool,
 }
 
@@ -164,8 +164,8 @@ impl Panels {
         }
     }
 
-    /// The same weights, for sums whose smallest errors are `harmless`. Weight decay leaves many
-    /// subnormal ones, and Intel's processors take a hundred times as long to multiply by them.
+    /// The same filters, for sums whose smallest errors are `harmless`. Weight decay leaves many
+    /// subnormal ones, and Intel's processors take thirty times as long to multiply by them.
     pub(crate) fn flushed_if(self, harmless: bool) -> Self {
         Self { flushes: harmless, ..self }
     }
@@ -247,7 +247,7 @@ impl Panels {
                 DType::F32 => {
                     self.pack_slab(source, slab, packed);
                     if self.flushes {
-                        flush(bytemuck::cast_slice_mut(packed));
+                        flush(bytemuck::cast_slice_mut(packed), self.shape.panel(panel).1);
                     }
                 }
                 DType::F16 | DType::BF16 => {
@@ -370,16 +370,20 @@ impl Panels {
     }
 }
 
-/// Clears the subnormal ones among the bits of some floats, if they are as nothing beside another.
-fn flush(floats: &mut [i32]) {
+/// Clears the subnormal floats of a panel, given as their bits, in the columns where they are as nothing.
+fn flush(panel: &mut [i32], width: usize) {
     const ORDINARY: i32 = 1e-12f32.to_bits().cast_signed();
     let size = |bits: i32| bits & i32::MAX;
     let is_subnormal =
         |bits: i32| (1..f32::MIN_POSITIVE.to_bits().cast_signed()).contains(&size(bits));
-    if floats.iter().fold(false, |any, &bits| any | is_subnormal(bits))
-        && floats.iter().any(|&bits| size(bits) >= ORDINARY)
-    {
-        floats.iter_mut().filter(|bits| is_subnormal(**bits)).for_each(|bits| *bits = 0);
+    if !panel.iter().fold(false, |any, &bits| any | is_subnormal(bits)) {
+        return;
+    }
+    for column in 0..width {
+        if panel[column..].iter().step_by(width).any(|&bits| size(bits) >= ORDINARY) {
+            let own = panel[column..].iter_mut().step_by(width);
+            own.filter(|bits| is_subnormal(**bits)).for_each(|bits| *bits = 0);
+        }
     }
 }
 
@@ -389,14 +393,8 @@ mod tests {
 
     #[test]
     fn only_subnormal_weights_beside_ordinary_ones_are_flushed() {
-        let flushed = |mut floats: [f32; 4]| {
-            flush(bytemuck::cast_slice_mut(&mut floats));
-            floats
-        };
-        assert_eq!(
-            flushed([1e-39, -1e-45, f32::MIN_POSITIVE, -0.5]),
-            [0.0, 0.0, f32::MIN_POSITIVE, -0.5]
-        );
-        assert_eq!(flushed([1e-39, -1e-45, 1e-30, 0.0]), [1e-39, -1e-45, 1e-30, 0.0]);
+        let mut rows = [[1e-39, 1e-39], [-1e-45, 0.0], [f32::MIN_POSITIVE, 1e-30], [-0.5, 0.0]];
+        flush(bytemuck::cast_slice_mut(&mut rows), 2);
+        assert_eq!(rows, [[0.0, 1e-39], [0.0, 0.0], [f32::MIN_POSITIVE, 1e-30], [-0.5, 0.0]]);
     }
 }

@@ -117,7 +117,7 @@ mod x86 {
     };
 
     use super::{LINE, Layout, Word};
-    use crate::kernels::matmul::tile::prefetch;
+    use crate::kernels::simd::prefetch;
 
     /// # Safety
     ///
