@@ -92,7 +92,10 @@ class Trial:
         long: Arguments = ["--ignore-eos", "--no-speculation", "--max-tokens", "256"]
         four = rate(SENTENCES[:4], long), rate(SENTENCES[:1], long)
         self.figures["Four sequences, over our one"].append(four)
-        for name, prompts, own in [("on a copy", [COPY], ["--raw"]), ("on other tasks", OTHERS, [])]:
+        for name, prompts, own in [
+            ("on a copy", [COPY], ["--raw"]),
+            ("on other tasks", OTHERS, []),
+        ]:
             for prompt in prompts:
                 flags: Arguments = ["--max-tokens", str(NEW_TOKENS), *own]
                 pair = rate([prompt], flags), rate([prompt], [*flags, "--no-speculation"])

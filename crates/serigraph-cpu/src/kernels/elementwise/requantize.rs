@@ -225,10 +225,11 @@ impl Rows<'_> {
         macro_rules! floats {
             ($start:expr) => {{
                 let (start, mut x) = ($start.cast::<f32>().wrapping_add(left), [ops.zero(); N]);
-                // SAFETY: each place holds the extent.
-                let vector =
-                    |at: usize| unsafe { std::slice::from_raw_parts(start.add(at * lanes), len) };
-                each!(x[at] = load_or(isa, vector(at), 0.0));
+                for at in 0..N {
+                    // SAFETY: each place holds the extent.
+                    let own = unsafe { std::slice::from_raw_parts(start.add(at * lanes), len) };
+                    x[at] = load_or(isa, own, 0.0);
+                }
                 x
             }};
         }
