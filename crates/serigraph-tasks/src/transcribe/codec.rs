@@ -1,6 +1,6 @@
 //! Turns the packets of a track into one channel of samples.
 
-use opus_decoder::OpusDecoder;
+use ropus::{Channels, DecodeMode, Decoder};
 use symphonia::core::codecs::audio::well_known::{CODEC_ID_MP3, CODEC_ID_OPUS};
 use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error as SoundError;
@@ -9,11 +9,14 @@ use symphonia::core::packet::Packet;
 /// The rate at which Opus is decoded, whatever was encoded.
 const OPUS_RATE: u32 = 48_000;
 
+/// The samples of 120 ms.
+const LONGEST_PACKET: usize = 5760;
+
 pub(super) enum Codec {
     Library(Box<dyn AudioDecoder>, Vec<f32>),
     /// With the gain that its header asks for, and the samples at its start that are still to be dropped.
     Opus {
-        decoder: Box<OpusDecoder>,
+        decoder: Box<Decoder>,
         gain: f32,
         skip: usize,
     },
@@ -34,7 +37,7 @@ impl Codec {
         };
         let decibels = f32::from(i16::from_le_bytes([gain_low, gain_high])) / 256.0;
         let decoder =
-            OpusDecoder::new(OPUS_RATE, 1).map_err(|_| SoundError::Unsupported("Opus"))?;
+            Decoder::new(OPUS_RATE, Channels::Mono).map_err(|_| SoundError::Unsupported("Opus"))?;
         let skip = u16::from_le_bytes([skip_low, skip_high]).into();
         Ok(Self::Opus { decoder: decoder.into(), gain: 10f32.powf(decibels / 20.0), skip })
     }
@@ -55,8 +58,8 @@ impl Codec {
                 Ok(sound.spec().rate())
             }
             Self::Opus { decoder, gain, skip } => {
-                let mut own = [0.0; OpusDecoder::MAX_FRAME_SIZE_48K];
-                let count = decoder.decode_float(&packet.data, &mut own, false);
+                let mut own = [0.0; LONGEST_PACKET];
+                let count = decoder.decode_float(&packet.data, &mut own, DecodeMode::Normal);
                 let count = count.map_err(|_| SoundError::DecodeError("a packet is not Opus"))?;
                 let (first, end) =
                     (count.min(*skip), count.saturating_sub(packet.trim_end.get() as usize));
