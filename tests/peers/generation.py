@@ -19,9 +19,10 @@ from runtimes import Arguments, Runtime
 MODELS = ["smollm-135m-int4", "smollm-360m-int4", "smollm-135m-fp32"]
 SENTENCES = (environment.FOLDER / "sentences.txt").read_text().splitlines()
 NEW_TOKENS = 128
+# Two tasks that copy. A small model may give up on either after a line or two.
+REPEAT = "Repeat this text exactly: " + " ".join(SENTENCES[:3] + SENTENCES[5:9])
 PASSAGE = " ".join(SENTENCES[:3] + SENTENCES[5:])
-COPY = f"{PASSAGE}\n\nHere is the same text again:\n\n{SENTENCES[0]}"
-"""As a raw prompt. Asked in a chat to repeat the passage, a small model stops after two lines."""
+AGAIN = f"{PASSAGE}\n\nHere is the same text again:\n\n{SENTENCES[0]}"
 OTHERS = ["Write a story about a lighthouse keeper.", "Explain how a bicycle's gears work."]
 # Each row's target for four-bit weights, and for others.
 TARGETS = {
@@ -29,7 +30,8 @@ TARGETS = {
     "Generating after 2,048 tokens": (1.8, None),
     "A prompt of 512 tokens": (1.8, None),
     "Four sequences, over our one": (2.5, None),
-    "Guessing on a copy, over none": (1.5, None),
+    "Guessing on a repeat in a chat, over none": (1.5, None),
+    "Guessing on a text that begins again, over none": (1.5, None),
     "Guessing on other tasks, over none": (0.97, None),
     "Starts a second, to the first token": (2.0, None),
 }
@@ -93,7 +95,8 @@ class Trial:
         four = rate(SENTENCES[:4], long), rate(SENTENCES[:1], long)
         self.figures["Four sequences, over our one"].append(four)
         for name, prompts, own in [
-            ("on a copy", [COPY], ["--raw"]),
+            ("on a repeat in a chat", [REPEAT], []),
+            ("on a text that begins again", [AGAIN], ["--raw"]),
             ("on other tasks", OTHERS, []),
         ]:
             for prompt in prompts:

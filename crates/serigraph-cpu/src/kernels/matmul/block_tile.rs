@@ -12,7 +12,7 @@ use super::codes::VECTORS;
 use super::dots::{Dots, DotsOp, Singles};
 use super::panels::QUAD;
 use crate::kernels::elementwise::convert::load_bytes;
-use crate::kernels::simd::prefetch;
+use crate::kernels::simd::{prefetch, prefetch_near};
 
 /// The codes that are unrolled. A run is one or two of these.
 pub(super) const UNIT: usize = 16;
@@ -143,7 +143,8 @@ impl BlockTiles<'_> {
                             ([ints.splat(*start); VECTORS], [float(start); VECTORS]);
                     }
                     for line in 0..(2 * unit_words * width).div_ceil(16) {
-                        prefetch(fetch.wrapping_add(64 * line));
+                        let line = fetch.wrapping_add(64 * line);
+                        if N == 1 { prefetch_near(line) } else { prefetch(line) }
                     }
                     fetch = fetch.wrapping_add(fetch_step);
                     for _ in 0..units {
