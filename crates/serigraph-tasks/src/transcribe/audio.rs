@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::Cursor;
+use std::io::{Cursor, Seek};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
@@ -11,9 +11,12 @@ use rubato::{Async, FixedAsync, Indexing, Resampler, SincInterpolationParameters
 use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
 use symphonia::core::errors::Error as SoundError;
 use symphonia::core::formats::{FormatReader, TrackType};
-use symphonia::core::io::{MediaSource, MediaSourceStream, ReadBytes, SeekBuffered};
+use symphonia::core::io::{
+    MediaSource, MediaSourceStream, ReadBytes, ReadOnlySource, SeekBuffered,
+};
 
 use super::codec::Codec;
+use super::ogg::Checked;
 use crate::TaskError;
 
 const RATES: RangeInclusive<u32> = 1_000..=768_000;
@@ -61,6 +64,9 @@ fn refusal(path: &Path, error: SoundError) -> TaskError {
         SoundError::IoError(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
             undecodable(path, "it is cut short")
         }
+        SoundError::IoError(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+            undecodable(path, error)
+        }
         SoundError::IoError(error) => TaskError::reading(path)(error),
         SoundError::Unsupported(_) => undecodable(path, "its format is not known"),
         error => undecodable(path, format!("it is damaged ({error})")),
@@ -93,12 +99,13 @@ impl<'a> Audio<'a> {
     }
 
     fn decode(path: &Path, mut source: Box<dyn MediaSource>) -> Result<Self, TaskError> {
-        if source.is_seekable()
-            && let Some(cause) = super::ogg::fault(&mut source).map_err(TaskError::reading(path))?
-        {
-            return Err(undecodable(path, cause));
-        }
         let refuse = |error| refusal(path, error);
+        if source.is_seekable() {
+            let checked = Checked::new(&mut source).check().and_then(|()| source.rewind());
+            checked.map_err(|error| refuse(error.into()))?;
+        } else {
+            source = Box::new(ReadOnlySource::new(Checked::new(source)));
+        }
         let mut stream = MediaSourceStream::new(source, Default::default());
         skip_tags(&mut stream).map_err(|error| refuse(error.into()))?;
         let format = symphonia::default::get_probe().probe(
@@ -327,6 +334,17 @@ mod tests {
         let errors = got.iter().zip(tone(440.0, 48_000)).map(|(a, b)| (a - b / 2.0).abs());
         assert!(errors.skip(4_000).take(40_000).fold(0.0, f32::max) < 0.05);
         assert!(matches!(read(&file[..file.len() / 2]), Err(TaskError::Sound { .. })));
+
+        let piped = |bytes: &[u8]| {
+            let pipe = Box::new(ReadOnlySource::new(Cursor::new(bytes.to_vec())));
+            let (mut sound, mut all) = (Audio::decode(Path::new("-"), pipe)?, Vec::new());
+            while sound.read(&mut all)? {}
+            Ok::<_, TaskError>(all)
+        };
+        assert_eq!(piped(&file).unwrap()[..48_000], got);
+        let mut damaged = file.clone();
+        damaged[file.len() - 9] ^= 1;
+        assert!(piped(&damaged).unwrap_err().to_string().contains("checksum"));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Turns the packets of a track into one channel of samples.
 
-use ropus::{Channels, DecodeMode, Decoder};
+use ropus::OpusMSDecoder;
 use symphonia::core::codecs::audio::well_known::{CODEC_ID_MP3, CODEC_ID_OPUS};
 use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error as SoundError;
@@ -16,7 +16,8 @@ pub(super) enum Codec {
     Library(Box<dyn AudioDecoder>, Vec<f32>),
     /// With the gain that its header asks for, and the samples at its start that are still to be dropped.
     Opus {
-        decoder: Box<Decoder>,
+        decoder: Box<OpusMSDecoder>,
+        channels: usize,
         gain: f32,
         skip: usize,
     },
@@ -30,16 +31,35 @@ impl Codec {
             let decoder = symphonia::default::get_codecs().make_audio_decoder(parameters, &options);
             return Ok(Self::Library(decoder?, Vec::new()));
         }
-        // Section 5.1 of RFC 7845. Family 0 is one stream, whose channels the decoder mixes.
-        let header = parameters.extra_data.as_deref().and_then(|it| it.get(10..19));
-        let Some(&[skip_low, skip_high, _, _, _, _, gain_low, gain_high, 0]) = header else {
-            return Err(SoundError::Unsupported("several streams of Opus"));
+        // Section 5.1 of RFC 7845.
+        let (header, malformed) =
+            (parameters.extra_data.as_deref(), "its Opus header is malformed");
+        let Some(
+            &[channels, skip_low, skip_high, _, _, _, _, gain_low, gain_high, ref layout @ ..],
+        ) = header.and_then(|it| it.get(9..))
+        else {
+            return Err(SoundError::DecodeError(malformed));
         };
+        let (streams, coupled, mapping) = match *layout {
+            // One stream, whose channels the decoder mixes.
+            [0, ..] => (1, 0, &[0][..]),
+            [1 | 255, streams, coupled, ref rest @ ..] if rest.len() >= channels.into() => {
+                (streams, coupled, &rest[..channels.into()])
+            }
+            _ => return Err(SoundError::Unsupported("a layout of Opus")),
+        };
+        let channels = mapping.len();
+        let decoder = OpusMSDecoder::new(
+            OPUS_RATE as i32,
+            channels as i32,
+            streams.into(),
+            coupled.into(),
+            mapping,
+        );
+        let decoder = decoder.map_err(|_| SoundError::DecodeError(malformed))?.into();
         let decibels = f32::from(i16::from_le_bytes([gain_low, gain_high])) / 256.0;
-        let decoder =
-            Decoder::new(OPUS_RATE, Channels::Mono).map_err(|_| SoundError::Unsupported("Opus"))?;
         let skip = u16::from_le_bytes([skip_low, skip_high]).into();
-        Ok(Self::Opus { decoder: decoder.into(), gain: 10f32.powf(decibels / 20.0), skip })
+        Ok(Self::Opus { decoder, channels, gain: 10f32.powf(decibels / 20.0), skip })
     }
 
     /// Adds the samples of `packet` to `samples`, and gives their rate.
@@ -57,14 +77,19 @@ impl Codec {
                 samples.extend(interleaved.chunks(channels).map(mixed));
                 Ok(sound.spec().rate())
             }
-            Self::Opus { decoder, gain, skip } => {
-                let mut own = [0.0; LONGEST_PACKET];
-                let count = decoder.decode_float(&packet.data, &mut own, DecodeMode::Normal);
-                let count = count.map_err(|_| SoundError::DecodeError("a packet is not Opus"))?;
+            Self::Opus { decoder, channels, gain, skip } => {
+                let (mut own, data) = (vec![0; LONGEST_PACKET * *channels], &packet.data[..]);
+                let len = i32::try_from(data.len()).unwrap_or(-1);
+                let count = decoder.decode(Some(data), len, &mut own, LONGEST_PACKET as i32, false);
+                let count =
+                    count.map_err(|_| SoundError::DecodeError("a packet is not Opus"))? as usize;
                 let (first, end) =
                     (count.min(*skip), count.saturating_sub(packet.trim_end.get() as usize));
                 *skip -= first;
-                samples.extend(own[first..end.max(first)].iter().map(|sample| sample * *gain));
+                let share = *gain / 32768.0 / *channels as f32;
+                let mixed =
+                    |frame: &[i16]| frame.iter().map(|&it| f32::from(it)).sum::<f32>() * share;
+                samples.extend(own.chunks(*channels).take(end).skip(first).map(mixed));
                 Ok(OPUS_RATE)
             }
         }

@@ -2,7 +2,7 @@
 //! their sound would be lost without a word.
 
 use std::collections::HashMap;
-use std::io::{self, BufReader, Read, Seek};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 use symphonia::core::checksum::Crc32;
 use symphonia::core::io::Monitor;
@@ -13,53 +13,88 @@ const MAGIC: &[u8] = b"OggS";
 const FIRST: u8 = 2;
 const LAST: u8 = 4;
 
-/// What is wrong with `file`, if it is Ogg. It is left at its start.
-pub(super) fn fault(file: &mut (impl Read + Seek)) -> io::Result<Option<&'static str>> {
-    let found = match walk(BufReader::new(&mut *file)) {
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Some("it is cut short"),
-        found => found?,
-    };
-    file.rewind().map(|()| found)
+/// The bytes of a file. If it is Ogg, a page that is not sound fails as [`io::ErrorKind::InvalidData`].
+pub(super) struct Checked<R> {
+    file: BufReader<R>,
+    page: Cursor<Vec<u8>>,
+    /// The next page of each open stream. A capture of a broadcast skips some after its headers.
+    open: HashMap<[u8; 4], Option<u32>>,
+    /// Whether the rest is no pages, and passes unseen.
+    has_ended: bool,
 }
 
-/// The layout of a page is in section 6 of RFC 3533.
-fn walk(mut file: impl Read) -> io::Result<Option<&'static str>> {
-    // The next page of each open stream. A capture of a broadcast skips some after its headers.
-    let (mut open, mut page) = (HashMap::<[u8; 4], Option<u32>>::new(), Vec::new());
-    loop {
+fn fault<T>(cause: &'static str) -> io::Result<T> {
+    Err(io::Error::new(io::ErrorKind::InvalidData, cause))
+}
+
+impl<R: Read> Checked<R> {
+    pub(super) fn new(file: R) -> Self {
+        let (file, open) = (BufReader::new(file), HashMap::new());
+        Self { file, page: Cursor::default(), open, has_ended: false }
+    }
+
+    /// Reads all the pages, so that a file is refused before any work is done on it.
+    pub(super) fn check(mut self) -> io::Result<()> {
+        while !self.has_ended {
+            self.next_page()?;
+        }
+        Ok(())
+    }
+
+    /// The layout of a page is in section 6 of RFC 3533.
+    fn next_page(&mut self) -> io::Result<()> {
+        self.page.set_position(0);
+        let page = self.page.get_mut();
         page.clear();
-        file.by_ref().take(MAGIC.len() as u64).read_to_end(&mut page)?;
+        let mut extend = |page: &mut Vec<u8>, more: usize| {
+            Ok::<_, io::Error>(self.file.by_ref().take(more as u64).read_to_end(page)? == more)
+        };
+        extend(page, MAGIC.len())?;
         if page != MAGIC {
             // A recorder may never mark the end, and a tag may follow one that is marked.
-            let is_whole = page.is_empty() || open.is_empty();
-            return Ok((!is_whole).then_some("it is damaged (a page is unreadable)"));
+            self.has_ended = page.is_empty() || self.open.is_empty();
+            return if self.has_ended {
+                Ok(())
+            } else {
+                fault("it is damaged (a page is unreadable)")
+            };
         }
-        let mut extend = |page: &mut Vec<u8>, more: usize| {
-            let old = page.len();
-            page.resize(old + more, 0);
-            file.read_exact(&mut page[old..])
-        };
-        extend(&mut page, 23)?;
-        let segments = page[26].into();
-        extend(&mut page, segments)?;
-        let body = page[27..].iter().map(|&len| usize::from(len)).sum();
-        extend(&mut page, body)?;
+        let body = |page: &[u8]| page[27..].iter().map(|&len| usize::from(len)).sum();
+        let mut extend_by = |more: &dyn Fn(&[u8]) -> usize| extend(page, more(page));
+        if !(extend_by(&|_| 23)? && extend_by(&|page| page[26].into())? && extend_by(&body)?) {
+            return fault("it is cut short");
+        }
         let [stream, number, checksum] =
             [14, 18, 22].map(|at| [0, 1, 2, 3].map(|byte| page[at + byte]));
         let (number, mut crc) = (u32::from_le_bytes(number), Crc32::new(0));
-        page[22..26].fill(0);
-        crc.process_buf_bytes(&page);
+        [&page[..22], &[0; 4], &page[26..]]
+            .into_iter()
+            .for_each(|part| crc.process_buf_bytes(part));
         if crc.crc() != u32::from_le_bytes(checksum) {
-            return Ok(Some("it is damaged (a page fails its checksum)"));
+            return fault("it is damaged (a page fails its checksum)");
         }
         let has_sound = page[6..14] != [0; 8];
-        let expected = open.insert(stream, has_sound.then(|| number.wrapping_add(1))).flatten();
+        let expected =
+            self.open.insert(stream, has_sound.then(|| number.wrapping_add(1))).flatten();
         if page[5] & FIRST == 0 && expected.is_some_and(|next| next != number) {
-            return Ok(Some("it is damaged (a page is missing)"));
+            return fault("it is damaged (a page is missing)");
         }
         if page[5] & LAST != 0 {
-            open.remove(&stream);
+            self.open.remove(&stream);
         }
+        Ok(())
+    }
+}
+
+impl<R: Read> Read for Checked<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.page.fill_buf()?.is_empty() {
+            if self.has_ended {
+                return self.file.read(into);
+            }
+            self.next_page()?;
+        }
+        self.page.read(into)
     }
 }
 
@@ -78,7 +113,13 @@ mod tests {
 
     #[test]
     fn every_flipped_byte_cut_page_and_lost_page_is_found() {
-        let is_whole = |bytes: &[u8]| fault(&mut io::Cursor::new(bytes)).unwrap().is_none();
+        let is_whole = |bytes: &[u8]| {
+            let mut passed = Vec::new();
+            let is_whole = Checked::new(bytes).read_to_end(&mut passed).is_ok();
+            assert_eq!(Checked::new(bytes).check().is_ok(), is_whole);
+            assert!(!is_whole || passed == bytes);
+            is_whole
+        };
         let pages = [page(0, FIRST), page(1, 0), page(2, 0), page(3, LAST)];
         let file = pages.concat();
         assert!(
