@@ -419,7 +419,7 @@ fn bytes_stay_bytes_through_a_join_and_a_max_pool() {
         let zero = t.b.scalar(dtype, Scalar::Int(33)).unwrap();
         let operands = t.b.broadcast_together(&[pooled, scale, zero]).unwrap();
         t.output(Op::Quantize, &operands);
-        assert_eq!(t.kernels(), ["Map", "BytePool"]);
+        assert_eq!(t.kernels(), ["Lookup", "BytePool"]);
     }
 }
 
@@ -552,4 +552,101 @@ fn a_long_weighted_sum_takes_the_reduction_that_keeps_its_digits() {
     let terms = t.b.binary(BinaryOp::Mul, picked, weights).unwrap();
     t.output(Op::Reduce { op: ReduceOp::Sum, axes: vec![0] }, &[terms]);
     assert_eq!(t.kernels(), ["Gather", "Map", "Lines"]);
+}
+
+fn dequantized(t: &mut Test, x: Value, scale: f64) -> Value {
+    let x = t.b.cast(x, F32).and_then(|x| t.b.with_scalar(BinaryOp::Sub, x, 33.0)).unwrap();
+    t.b.with_scalar(BinaryOp::Mul, x, scale).unwrap()
+}
+
+fn output_bytes(t: &mut Test, x: Value, dtype: DType) {
+    let scale = t.b.scalar(F32, Scalar::Float(0.375)).unwrap();
+    let zero = t.b.scalar(dtype, Scalar::Int(20)).unwrap();
+    let operands = t.b.broadcast_together(&[x, scale, zero]).unwrap();
+    t.output(Op::Quantize, &operands);
+}
+
+#[test]
+fn a_function_from_adjacent_bytes_to_bytes_is_a_table() {
+    for (from, to, step, kernel) in
+        [(U8, U8, 1, "Lookup"), (I8, U8, 1, "Lookup"), (U8, I8, 1, "Lookup"), (I8, I8, 2, "Map")]
+    {
+        let mut t = Test::default();
+        let x = t.input(from, &[9000]);
+        let x = t.b.slice_axis(x, 0, serigraph_graph::SliceAxis { start: 7, step, len: 4003 });
+        let x = dequantized(&mut t, x.unwrap(), 0.125);
+        let floor = t.b.unary(serigraph_graph::UnaryOp::Floor, x).unwrap();
+        let y = t.b.binary(BinaryOp::Mul, x, floor).unwrap();
+        let y = t.b.with_scalar(BinaryOp::Rem, y, 61.0).unwrap();
+        output_bytes(&mut t, y, to);
+        assert_eq!(t.kernels(), [kernel]);
+    }
+}
+
+#[test]
+fn two_tensors_of_bytes_are_added_on_the_way_to_bytes() {
+    for (left, right, shape) in [(U8, U8, [3, 1001]), (I8, U8, [7, 5]), (U8, I8, [1, 70])] {
+        let mut t = Test::default();
+        let (a, b) = (t.input(left, &shape), t.input(right, &shape));
+        let (a, b) = (dequantized(&mut t, a, 0.1), dequantized(&mut t, b, 0.3));
+        let sum = t.b.binary(BinaryOp::Add, a, b).unwrap();
+        output_bytes(&mut t, sum, left);
+        assert_eq!(t.kernels(), ["Map"]);
+    }
+}
+
+#[test]
+fn dequantised_bytes_are_summed_as_integers() {
+    for (dtype, shape, axes) in [
+        (U8, [3, 700, 2], vec![1, 2]),
+        (I8, [3, 700, 2], vec![1, 2]),
+        (U8, [2, 600, 3], vec![1]),
+        (I8, [2, 9, 300], vec![1]),
+        (U8, [5, 4, 3], vec![0, 2]),
+    ] {
+        let mut t = Test::default();
+        let x = t.input(dtype, &shape);
+        let x = dequantized(&mut t, x, 0.25);
+        t.output(Op::Reduce { op: ReduceOp::Sum, axes }, &[x]);
+        assert_eq!(t.kernels()[0], "ByteSums");
+    }
+}
+
+#[test]
+fn a_short_axis_that_operands_turn_or_repeat_is_mapped_in_one_step() {
+    for [rows, parts, columns] in [[70, 2, 32], [9, 3, 37], [8, 4, 5000]] {
+        let mut t = Test::default();
+        let (x, angles) =
+            (t.input(F32, &[2, rows, parts, columns]), t.input(F32, &[rows, 1, columns]));
+        let backwards = serigraph_graph::SliceAxis { start: parts - 1, step: -1, len: parts };
+        let turned = t.b.slice_axis(x, 2, backwards).unwrap();
+        let product = t.b.binary(BinaryOp::Mul, turned, angles).unwrap();
+        t.output(Op::Binary(BinaryOp::Add), &[x, product]);
+        assert_eq!(t.kernels(), ["Map"]);
+    }
+}
+
+#[test]
+fn a_matrix_that_many_rows_take_is_packed_once() {
+    for (rows, kernels) in [(800, &["PackPanels", "Gemm"][..]), (700, &["Gemm"])] {
+        let mut t = Test::default();
+        let (a, b) = (t.input(F32, &[rows, 101]), t.input(F32, &[250, 101]));
+        let b = t.b.transpose_matrices(b).unwrap();
+        t.output(Op::MatMul, &[a, b]);
+        assert_eq!(t.kernels(), kernels);
+    }
+}
+
+#[test]
+fn weights_of_16_bits_are_widened_for_any_rows_and_columns() {
+    for dtype in [DType::F16, DType::BF16] {
+        for (rows, columns) in (1..=7).zip([151, 64, 100, 112, 72, 81, 130]) {
+            let mut t = Test::default();
+            let stored = if rows % 2 == 0 { dtype } else { F32 };
+            let (a, b) = (t.input(F32, &[rows, 401]), t.weight(stored, &[401, columns]));
+            let b = t.b.cast(b, dtype).and_then(|b| t.b.cast(b, F32)).unwrap();
+            t.output(Op::MatMul, &[a, b]);
+            assert_eq!(t.kernels(), ["Gemm"]);
+        }
+    }
 }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::{Deref, Range};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
-use serigraph_core::{Tensor, TensorError, TensorId, TensorInfo};
+use serigraph_core::{DType, Tensor, TensorError, TensorId, TensorInfo};
 
 use crate::GraphError;
 
@@ -154,6 +154,7 @@ impl fmt::Debug for SharedBytes {
 pub struct Weight {
     info: TensorInfo,
     bytes: SharedBytes,
+    half_type: OnceLock<Option<DType>>,
 }
 
 impl Weight {
@@ -162,7 +163,7 @@ impl Weight {
         if bytes.len() != info.bytes() {
             return Err(TensorError::Length { info, bytes: bytes.len() });
         }
-        Ok(Self { info, bytes })
+        Ok(Self { info, bytes, half_type: OnceLock::new() })
     }
 
     /// The element type and shape.
@@ -179,11 +180,41 @@ impl Weight {
     pub fn to_tensor(&self) -> Result<Tensor, TensorError> {
         Tensor::from_bytes(self.info.clone(), &self.bytes).inspect(|_| self.bytes.release())
     }
+
+    /// The type of 16 bits that holds each element exactly, if they are `float32` and there is one.
+    pub(crate) fn exact_half_type(&self) -> Option<DType> {
+        const PART_BYTES: usize = 64 << 10;
+        // Adding a half rounds to the steps of the subnormal numbers.
+        let is_float16 = |x: f32| {
+            (x.to_bits() & 0x1fff == 0) & (x.abs() <= 65504.0) & (x.abs() + 0.5 - 0.5 == x.abs())
+        };
+        let find = |dtype: DType| {
+            let mut part = vec![0; PART_BYTES];
+            (0..self.bytes.len()).step_by(PART_BYTES).all(|start| {
+                // A copy keeps the file's pages out of the budget. Packing reports a failure to read.
+                let part = &mut part[..PART_BYTES.min(self.bytes.len() - start)];
+                let is_read = self.bytes.read_at(start, part).is_ok();
+                let floats = part.as_chunks().0.iter().map(|&x| f32::from_ne_bytes(x));
+                is_read
+                    && match dtype {
+                        DType::BF16 => floats.fold(0, |bits, x| bits | x.to_bits()) as u16 == 0,
+                        _ => floats.fold(0, |misses, x| misses | u32::from(!is_float16(x))) == 0,
+                    }
+            })
+        };
+        let candidates = [DType::BF16, DType::F16].into_iter();
+        let mut candidates = candidates.filter(|_| self.info.dtype() == DType::F32);
+        *self.half_type.get_or_init(|| candidates.find(|&dtype| find(dtype)))
+    }
 }
 
 impl From<Tensor> for Weight {
     fn from(tensor: Tensor) -> Self {
-        Self { info: tensor.info().clone(), bytes: SharedBytes::new(tensor) }
+        Self {
+            info: tensor.info().clone(),
+            bytes: SharedBytes::new(tensor),
+            half_type: OnceLock::new(),
+        }
     }
 }
 

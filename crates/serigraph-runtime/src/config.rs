@@ -67,6 +67,8 @@ pub struct Config {
     segment_planner: OnceLock<Arc<serigraph_compiler::Config>>,
     /// Whether work on weights alone is done when they are packed. A trainer's change at each step.
     packs_ahead: bool,
+    /// Whether it runs a decoder.
+    pub(crate) is_decoder: bool,
 }
 
 impl Config {
@@ -138,7 +140,16 @@ impl Config {
             planner,
             segment_planner: OnceLock::new(),
             packs_ahead: !trains,
+            is_decoder: false,
         })
+    }
+
+    /// Whether its steps wait for weights that never change, and so gain from narrower ones.
+    pub(crate) fn halves_weights(&self) -> bool {
+        self.is_decoder
+            && self.device.target().device_type() == DeviceType::Cpu
+            && self.options.constant_weights()
+            && self.options.updatable_named_buffers().is_empty()
     }
 
     /// What the backend is told.

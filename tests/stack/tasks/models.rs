@@ -43,7 +43,9 @@ pub(crate) enum Dialect {
 fn numbers(name: &str, len: usize) -> Vec<f32> {
     let mut rng =
         fastrand::Rng::with_seed(name.bytes().fold(0, |all, byte| all * 31 + u64::from(byte)));
-    (0..len).map(|_| rng.f32() - 0.5).collect()
+    // The last matrix is exact in 16 bits, and so is held in them.
+    let steps = if name == "out" { 2048.0 } else { 16_777_216.0 };
+    (0..len).map(|_| ((rng.f32() - 0.5) * steps).round() / steps).collect()
 }
 
 fn base(opset: i64) -> ModelWriter {

@@ -114,7 +114,9 @@ impl FastKernel {
                 let source = (lines.source.rows.len() * lines.source.columns.len) as f64 / lanes;
                 12.0 * source + vectors * lines.chain.cost()
             }
-            Self::Map(map) => vectors * map.chain.cost(),
+            Self::Map(map) => vectors * map.chains[0].cost(),
+            Self::Lookup(_) => bytes as f64,
+            Self::ByteSums(sums) => sums.sizes.iter().product::<usize>() as f64 / 8.0,
             Self::BytePool(pool) => vectors * (STORE + 6.0 * pool.sliding.taps() as f64),
             Self::Pool(pool) => vectors * (STORE + 4.0 * pool.sliding.taps() as f64),
             Self::Copy(copy) if copy.parts.iter().all(|part| part.columns.stride <= 1) => {

@@ -32,6 +32,7 @@ pub(crate) use self::conv::pool::{Pool, Sliding, SlidingAxis};
 pub(crate) use self::conv::unpool::Unpool;
 pub(crate) use self::conv::{Before, Conv, FilterGradient, InnerProducts, PackFilters};
 pub(crate) use self::cost::{TASK_COST, calibrate};
+pub(crate) use self::elementwise::bytes::{ByteSums, Lookup};
 pub(crate) use self::elementwise::chain::Chain;
 pub(crate) use self::elementwise::draw::{Counter, Draw};
 pub(crate) use self::elementwise::fold::{Fold, Span};
@@ -81,6 +82,8 @@ pub(crate) enum FastKernel {
     TypedProduct(Box<TypedProduct>),
     Pool(Pool),
     BytePool(BytePool),
+    ByteSums(ByteSums),
+    Lookup(Box<Lookup>),
     IntegerGemm(Box<IntegerGemm>),
     PackPanels(Panels),
     Extremes(Extremes),
@@ -151,7 +154,8 @@ impl FastKernel {
             Self::Unpool(kernel) => kernel.scratch_floats(),
             Self::Gemm(kernel) => kernel.scratch_floats(simd),
             Self::Lines(kernel) => kernel.scratch_floats(simd),
-            Self::Map(kernel) => kernel.chain.scratch_floats(simd),
+            Self::Map(kernel) => kernel.scratch_floats(simd),
+            Self::ByteSums(_) | Self::Lookup(_) => 0,
             Self::Moments(kernel) => kernel.scratch_floats(),
             Self::Gather(kernel) => kernel.addresses.scratch_floats(),
             Self::Scatter(kernel) => kernel.addresses.scratch_floats(),
@@ -179,7 +183,7 @@ impl FastKernel {
             Self::Lines(Lines { source, chain, .. }) => {
                 (slot != source.slot || source.is_dense()) && chain.can_overwrite(slot)
             }
-            Self::Map(kernel) => kernel.chain.can_overwrite(slot),
+            Self::Map(kernel) => kernel.can_overwrite(slot),
             Self::BlockGemm(kernel) => kernel.can_overwrite(slot),
             Self::IntegerGemm(kernel) => kernel.can_overwrite(slot),
             Self::Scatter(kernel) => kernel.can_overwrite(slot),
@@ -264,6 +268,8 @@ impl FastKernel {
             Self::Draw(kernel) => kernel.run(scheduler, reads, result),
             Self::Pool(kernel) => kernel.run(scheduler, reads, result),
             Self::BytePool(kernel) => kernel.run(scheduler, reads, result),
+            Self::ByteSums(kernel) => kernel.run(scheduler, reads[0], result),
+            Self::Lookup(kernel) => kernel.run(scheduler, reads[0], result),
             Self::PackPanels(panels) => panels.run(scheduler, reads[0], result),
             Self::Extremes(kernel) => kernel.run(scheduler, reads, result),
             Self::Grid(kernel) => kernel.run(reads, result),

@@ -197,6 +197,7 @@ impl Subtask {
 }
 
 /// A result that several threads fill, each its own elements.
+#[derive(Clone, Copy)]
 pub(super) struct Shared<'a, T> {
     start: *mut T,
     len: usize,

@@ -17,6 +17,9 @@ const SHORT_ROW: usize = 32;
 /// An operand that is read fewer times does not repay a step that copies it.
 const LEAST_REPEATS: usize = 256;
 
+/// The most chains that one map has.
+const MOST_BESIDE: usize = 4;
+
 impl Group<'_> {
     fn members(&self) -> impl Iterator<Item = &Node> {
         let anchor = self.anchor.map(Node::result);
@@ -46,6 +49,21 @@ impl Layout {
         }
         Self { order, shape }
     }
+}
+
+/// Takes the last of a map's axes `down` away from the others, if it is so short, as the halves of
+/// a rotation are, that the rows would come a few at a time. Each of its positions then gets a chain.
+fn side_by_side<'a>(
+    formula: &mut Formula,
+    down: &'a [usize],
+    shape: &[usize],
+) -> (&'a [usize], Option<usize>) {
+    let mut long = (0..down.len()).rev().filter(|&at| shape[down[at]] > 1);
+    let (Some(last), Some(before)) = (long.next(), long.next()) else { return (down, None) };
+    let (inner, outer) = (down[last], down[before]);
+    let pays = shape[inner] <= MOST_BESIDE.min(shape[outer] / 2)
+        && formula.views().any(|view| view.walk(&[outer, inner]).single().is_none());
+    if pays { (&down[..last], Some(inner)) } else { (down, None) }
 }
 
 impl Lowering<'_> {
@@ -130,10 +148,21 @@ impl Lowering<'_> {
         self.lengthen_rows(group, &mut formula, &order, &shape)?;
         let (down, across) =
             order.split_at(row_axes(Vec::from_iter(formula.views().map(|view| &*view)), &order));
+        let (down, beside) = side_by_side(&mut formula, down, &shape);
         let [rows, columns] = [down, across].map(|axes| axes.iter().map(|&i| shape[i]).product());
-        let mut reads = Reads::default();
-        let chain = formula.chain(result, &mut reads, [down, across]);
-        self.finish_as(group, FastKernel::Map(Map { rows, columns, chain }), reads, &shape, &order)
+        let (mut reads, mut chains) = (Reads::default(), Vec::new());
+        for _ in 0..beside.map_or(1, |axis| shape[axis]) {
+            chains.push(formula.chain(result, &mut reads, [down, across]));
+            for (view, axis) in formula.views().zip(beside.into_iter().cycle()) {
+                view.start = view.start.wrapping_add_signed(view.dims[axis].stride);
+            }
+        }
+        let lookup = chains[0].as_lookup(self.simd).filter(|_| chains.len() == 1);
+        let kernel = match lookup {
+            Some(lookup) => FastKernel::Lookup(lookup.into()),
+            None => FastKernel::Map(Map { rows, columns, chains }),
+        };
+        self.finish_as(group, kernel, reads, &shape, &order)
     }
 
     /// An operand with a number for each small group of channels would keep a map's rows as short as

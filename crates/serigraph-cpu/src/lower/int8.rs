@@ -58,8 +58,7 @@ impl Lowering<'_> {
         }
         let view = self.view(right)?;
         let panels = describe(view.start, &view.dims);
-        let (kernel, reads) = (FastKernel::PackPanels(panels.clone()), Reads(vec![view.buffer]));
-        Ok((self.step(graph.producer(right).origin(), kernel, reads, panels.bytes())?.0, panels))
+        Ok((self.pack_in_run(graph.producer(right).origin(), view.buffer, &panels)?, panels))
     }
 
     /// Where zero points lie, unless they are all 0.

@@ -26,9 +26,7 @@ impl Lowering<'_> {
             } else {
                 let view = self.view(r)?;
                 let panels = describe(view.start, &view.dims);
-                let (kernel, reads) =
-                    (FastKernel::PackPanels(panels.clone()), Reads(vec![view.buffer]));
-                (self.step(node.origin(), kernel, reads, panels.bytes())?.0, panels)
+                (self.pack_in_run(node.origin(), view.buffer, &panels)?, panels)
             };
         let lens = operands.get(4).map(|&lens| self.whole_buffer(lens)).transpose()?;
         let kernel = Recurrent {

@@ -67,6 +67,9 @@ pub(crate) fn lower(
         if forms::packs_blocks(node, &|x| is_stored[x.index()]) {
             return Some(node.inputs()[..1].to_vec());
         }
+        if let Some(bytes) = typed::summed_bytes(graph, node) {
+            return Some(vec![bytes]);
+        }
         let weighted = || Some(Weighted::of(graph, &sources, node)?.reads());
         masks.reads(node).or_else(|| Some(draw::drawn(graph, node)?.2)).or_else(weighted)
     };

@@ -3,7 +3,7 @@
 use serigraph_core::DType;
 use serigraph_device::lowering::{Dim, Source, View, Walk, dense_dims, pick, row_major};
 use serigraph_device::{BufferId, Packing};
-use serigraph_graph::{Node, Op, Value, Window};
+use serigraph_graph::{Node, Op, Origin, Value, Window};
 
 use super::{Group, Lowering, Reads, Result, encode};
 use crate::kernels::{
@@ -37,6 +37,17 @@ impl Lowering<'_> {
         Ok((self.weight(stored, packing, panels.bytes())?, panels))
     }
 
+    /// Adds a step that packs what lies in `buffer`.
+    pub(super) fn pack_in_run(
+        &mut self,
+        origin: &Origin,
+        buffer: BufferId,
+        panels: &Panels,
+    ) -> Result<BufferId> {
+        let kernel = FastKernel::PackPanels(panels.clone());
+        Ok(self.step(origin, kernel, Reads(vec![buffer]), panels.bytes())?.0)
+    }
+
     /// Packs a weight that was stored as 16-bit floats at that width.
     fn packed_halves(
         &mut self,
@@ -51,12 +62,25 @@ impl Lowering<'_> {
         let (Op::Cast(_), &[stored]) = (node.op(), node.inputs()) else { return None };
         let dtype =
             Some(graph.info(stored).dtype()).filter(|it| it.is_float() && it.size() == 2)?;
-        let packed = self
-            .packed(stored, |start, dims| describe(start, &pick(dims, &order)).of_halves(dtype));
+        // Packing rounds sooner than a recipe does.
+        let source = match graph.producer(stored).inputs() {
+            &[wide]
+                if *graph.producer(stored).op() == Op::Cast(dtype)
+                    && graph.info(wide).dtype() == DType::F32
+                    && matches!(graph.producer(wide).op(), Op::Parameter { .. }) =>
+            {
+                wide
+            }
+            _ => stored,
+        };
+        let packed = self.packed(source, |start, dims| {
+            describe(start, &pick(dims, &order)).of_halves(dtype, graph.info(source).dtype())
+        });
         Some(packed.map(|(buffer, panels)| (buffer, panels, dtype)))
     }
 
-    /// A right-hand operand that is no constant weight is packed by the product itself.
+    /// A right-hand operand that is no constant weight is packed by the product itself, or by a step
+    /// before it if the rows are many.
     pub(super) fn matmul(&mut self, group: Group<'_>, node: &Node) -> Result<()> {
         let (a, b, simd) = (node.inputs()[0], node.inputs()[1], self.simd);
         let order = row_major(self.graph.info(a).rank());
@@ -86,7 +110,7 @@ impl Lowering<'_> {
         let is_packed = self.constant_weights && self.sources[b.index()] == Source::Weight;
         let narrow = is_packed.then(|| self.packed_halves(b, describe)).flatten().transpose()?;
         let halves = narrow.as_ref().map(|narrow| narrow.2);
-        let (right, panels) = match narrow {
+        let (mut right, panels) = match narrow {
             Some((buffer, panels, _)) => (buffer, panels),
             None if is_packed => self.packed(b, describe)?,
             None => self.view(b).map(|view| (view.buffer, describe(view.start, &view.dims)))?,
@@ -94,7 +118,11 @@ impl Lowering<'_> {
         let (batches, shape) = (panels.batches(), panels.shape);
         let left = Left { slot: reads.slot(a.buffer), start: a.start, stride, rows: len / batches };
         let chain = self.chain(group, &mut reads, &order, last)?;
-        let unpacked = (!is_packed).then_some(Unpacked::Floats(panels));
+        let is_reused = !is_packed && Gemm::packs_often(left.rows, shape);
+        if is_reused {
+            right = self.pack_in_run(node.origin(), right, &panels)?;
+        }
+        let unpacked = (!is_packed && !is_reused).then_some(Unpacked::Floats(panels));
         let gemm = Gemm { left, right: reads.slot(right), unpacked, halves, batches, shape, chain };
         self.finish(group, FastKernel::Gemm(gemm), reads, &order)
     }

@@ -2,10 +2,10 @@
 
 use serigraph_core::{DType, Scalar};
 use serigraph_device::lowering::{Dim, View, Walk, row_major};
-use serigraph_graph::{Node, Padding, ReduceOp, Value, Window};
+use serigraph_graph::{Graph, Node, Op, Padding, ReduceOp, Value, Window};
 
 use super::{Group, Lowering, Reads, Result};
-use crate::kernels::{FastKernel, Fold, Fourier, Span, TypedProduct};
+use crate::kernels::{ByteSums, FastKernel, Fold, Fourier, Span, TypedProduct};
 use crate::strided::Strided;
 
 /// A fold of `view`, which is dense in `order`, along `axes`, which are neighbours there.
@@ -23,6 +23,16 @@ fn fold(
     (FastKernel::Fold(Fold { op, dtype, start: view.start, sizes, span }), Reads(vec![view.buffer]))
 }
 
+/// The 8-bit integers that `node` sums as `int32`, which then need not be widened first.
+pub(super) fn summed_bytes(graph: &Graph, node: &Node) -> Option<Value> {
+    let (Op::Reduce { op: ReduceOp::Sum, .. }, &[wide]) = (node.op(), node.inputs()) else {
+        return None;
+    };
+    let cast = Some(graph.producer(wide)).filter(|cast| *cast.op() == Op::Cast(DType::I32))?;
+    let info = graph.info(cast.inputs()[0]);
+    (matches!(info.dtype(), DType::U8 | DType::I8) && info.elements() > 0).then(|| cast.inputs()[0])
+}
+
 impl Lowering<'_> {
     /// `value`, dense in its own layout, and the order of that.
     pub(super) fn compact(&mut self, value: Value) -> Result<(View, Vec<usize>)> {
@@ -31,14 +41,20 @@ impl Lowering<'_> {
     }
 
     pub(super) fn typed_reduce(&mut self, node: &Node, op: ReduceOp, axes: &[usize]) -> Result<()> {
-        let (x, info) = (node.inputs()[0], self.graph.info(node.inputs()[0]));
+        let bytes = summed_bytes(self.graph, node);
+        let x = bytes.unwrap_or(node.inputs()[0]);
+        let info = self.graph.info(x);
         let mut order = self.view(x)?.memory_order(row_major(info.rank()));
         // The reduced axes gather at the innermost of them.
         let end = order.iter().rposition(|axis| axes.contains(axis)).map_or(0, |last| last + 1);
         order[..end].sort_by_key(|axis| axes.contains(axis));
         let view = self.arranged(x, &order, |view| view.is_adjacent(&order))?;
         let span = Span::Windows(Window::of_size(view.walk(axes).len()), 1);
-        let (kernel, reads) = fold(op, info.dtype(), &view, &order, axes, span);
+        let (mut kernel, reads) = fold(op, info.dtype(), &view, &order, axes, span);
+        if let (Some(_), FastKernel::Fold(Fold { start, sizes, .. })) = (bytes, &kernel) {
+            let signed = info.dtype().is_signed();
+            kernel = FastKernel::ByteSums(ByteSums { start: *start, sizes: *sizes, signed });
+        }
         self.finish(Group::of(&node), kernel, reads, &order)
     }
 

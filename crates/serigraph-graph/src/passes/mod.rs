@@ -4,6 +4,7 @@ mod boundary;
 mod expand;
 mod finite;
 mod fusion;
+mod halve;
 mod integer;
 mod merge;
 mod narrow;
@@ -34,10 +35,11 @@ pub use widen::widen;
 
 pub use crate::ir::Sensitivity;
 
-/// The rewrites by which the compiler obeys the options on numbers. They are not stable.
+/// The rewrites by which the compiler obeys the options on numbers, and chooses their width. They are not stable.
 #[doc(hidden)]
 pub mod numerics {
     pub use super::finite::check_finite;
+    pub use super::halve::halve_exact_weights;
     pub use super::narrow::{first_wide_integer, narrow_integers};
     pub use super::unstable::{softmax_without_maximum, variance_in_one_pass};
 }

@@ -1,5 +1,5 @@
-//! Keeps 8-bit tensors at their width through the joins and the max pools that an exporter spelled
-//! in floats.
+//! Keeps 8-bit tensors at their width through the joins, the max pools and the sums that an exporter
+//! spelled in floats.
 
 use std::borrow::Cow;
 
@@ -11,7 +11,11 @@ use crate::{BinaryOp, Graph, GraphError, Node, Op, ReduceOp, Value};
 /// Deeper moves are left in floats, which keeps the pass linear.
 const DEEPEST: usize = 3;
 
-/// Quantises the dequantised operands of such moves in place of their results, which changes no bit.
+/// A sum of more bytes might not fit `int32`.
+const MOST_SUMMED: usize = 1 << 22;
+
+/// Quantises the dequantised operands of such moves in place of their results, which changes no bit,
+/// and dequantises a sum in place of its terms, which only saves roundings.
 pub fn quantized_moves(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
     let grid = |node: &Node| {
         let (Op::Quantize, &[x, scale, zero]) = (&node.op, &node.inputs[..]) else { return None };
@@ -24,12 +28,27 @@ pub fn quantized_moves(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
         (suits && moved(graph, x, node, DEEPEST) && Grid::beneath(graph, x).is_none())
             .then_some(grid)
     };
-    if !graph.nodes.iter().any(|node| grid(node).is_some()) {
+    let sum = |node: &Node| {
+        let Op::Reduce { op: ReduceOp::Sum, axes } = &node.op else { return None };
+        let (grid, integers) = Grid::beneath(graph, node.inputs[0])?;
+        let count: usize = axes.iter().map(|&axis| graph.shape(integers)[axis]).product();
+        ((2..=MOST_SUMMED).contains(&count) && moved(graph, node.inputs[0], node, 0))
+            .then_some((grid, integers, count))
+    };
+    if !graph.nodes.iter().any(|node| grid(node).is_some() || sum(node).is_some()) {
         return Ok(Cow::Borrowed(graph));
     }
-    let rewritten = rewrite(graph, |new, node| match grid(node) {
-        Some(grid) => one(grid.apply(graph, new, node.inputs[0])?),
-        None => new.keep(node),
+    let rewritten = rewrite(graph, |new, node| match (grid(node), sum(node)) {
+        (Some(grid), _) => one(grid.apply(graph, new, node.inputs[0])?),
+        (_, Some((grid, integers, count))) => {
+            let (integers, b) = (new.get(integers), &mut new.builder);
+            let wide = b.cast(integers, DType::I32)?;
+            let sums = b.push(node.op.clone(), &[wide])?;
+            let centered = b.with_scalar(BinaryOp::Sub, sums, grid.zero * count as f64)?;
+            let floats = b.cast(centered, DType::F32)?;
+            one(b.with_scalar(BinaryOp::Mul, floats, grid.scale)?)
+        }
+        _ => new.keep(node),
     })?;
     Ok(Cow::Owned(prune(rewritten)))
 }

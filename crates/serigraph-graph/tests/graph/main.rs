@@ -5,6 +5,7 @@ mod evaluating;
 mod expanding;
 mod expression;
 mod fusing;
+mod halving;
 mod merging;
 mod primitives;
 mod recognizing;

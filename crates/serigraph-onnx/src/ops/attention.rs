@@ -1,6 +1,6 @@
 //! Attention in its several forms, and rotary positions.
 
-use serigraph_core::DType;
+use serigraph_core::{DType, Tensor};
 use serigraph_graph::{Op, Real, ReduceOp, SliceAxis, UnaryOp, Value};
 
 use super::normalization::softmax;
@@ -280,19 +280,26 @@ pub(super) fn rotated(
     if 2 * pairs > size {
         refuse!("it cannot turn {} of each head's {size} elements", 2 * pairs);
     }
-    let (step, second) = if interleaved { (2, 1) } else { (1, pairs) };
-    let mut half = |start| n.slice_axis(x, 3, SliceAxis { start, step, len: pairs });
-    let (a, b, lowered) = (half(0)?, half(second)?, n.unary(UnaryOp::Neg, sin)?);
-    let mut paired = |halves: [Value; 2]| {
-        if !interleaved {
-            return n.join(&halves, 3);
-        }
-        let pairs = n.stack(&halves, 4)?;
-        n.merge_axes(pairs, 3)
-    };
-    let (swapped, cos, sin) = (paired([b, a])?, paired([cos; 2])?, paired([lowered, sin])?);
     let turned = n.part(x, 3, 0, 2 * pairs)?;
-    let mut y = n.formula([turned, swapped], |[x, swapped]| x * cos + swapped * sin)?;
+    let mut y = if interleaved {
+        let mut half = |start| n.slice_axis(x, 3, SliceAxis { start, step: 2, len: pairs });
+        let (a, b, lowered) = (half(0)?, half(1)?, n.unary(UnaryOp::Neg, sin)?);
+        let mut paired = |halves: [Value; 2]| {
+            let pairs = n.stack(&halves, 4)?;
+            n.merge_axes(pairs, 3)
+        };
+        let (swapped, cos, sin) = (paired([b, a])?, paired([cos; 2])?, paired([lowered, sin])?);
+        n.formula([turned, swapped], |[x, swapped]| x * cos + swapped * sin)?
+    } else {
+        // The halves are an axis, so that swapping them copies nothing.
+        let halves = n.split_axis(turned, 3, 2)?;
+        let swapped = n.reverse_if(true, halves, 3)?;
+        let signs = n.constant(Tensor::new([2, 1], vec![-1.0f32, 1.0])?)?;
+        let (signs, cos, sin) =
+            (n.cast_like(signs, x)?, n.insert_axis(cos, 3)?, n.insert_axis(sin, 3)?);
+        let y = n.formula([halves, swapped], |[x, swapped]| x * cos + swapped * sin * signs)?;
+        n.merge_axes(y, 3)?
+    };
     if 2 * pairs < size {
         let rest = n.part(x, 3, 2 * pairs, size - 2 * pairs)?;
         y = n.join(&[y, rest], 3)?;

@@ -20,6 +20,7 @@ pub(crate) use self::idle::Lane;
 use crate::cancel::Cancel;
 use crate::config::{Config, HostLimits, Settings, SharedLimits, Subject};
 use crate::progress::ProgressCallback;
+use crate::stepping::Interface;
 use crate::{Error, host};
 
 thread_local! {
@@ -84,7 +85,9 @@ pub fn join(
     if let Some(Executor(shared)) = &shared {
         (limits.shared, limits.room) = (Some(shared.limits), shared.limit);
     }
-    let config = Config::new(settings, subject, limits)?;
+    let mut config = Config::new(settings, subject, limits)?;
+    config.is_decoder =
+        matches!(subject, Subject::Inference(model) if Interface::of_decoder(model).is_ok());
     let own = SharedLimits { threads: config.device.host_threads().max(1), memory: None };
     let executor = shared.unwrap_or_else(|| Executor::within(own, config.budget.limit));
     let id = executor.0.admission.as_ref().map_or(0, Admission::ticket);

@@ -1,11 +1,13 @@
 //! A run's schedule, with its programs on their devices.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use serigraph_compiler::{Earlier, RunSchedule};
+use serigraph_compiler::{CompileError, Earlier, RunSchedule};
 use serigraph_core::{TensorId, TensorInfo};
 use serigraph_device::{LoadedProgram, Place, Program};
+use serigraph_graph::passes::numerics::halve_exact_weights;
 use serigraph_graph::{Graph, SharedBytes, Weights, overhead};
 use serigraph_onnx::OnnxError;
 use serigraph_onnx::internal::{Rest, Segment};
@@ -80,7 +82,13 @@ impl Planned {
                 .segment_compiler(nodes, held.saturating_add(config.budget.beside_a_segment())),
         };
         compiler.earlier = earlier;
-        let graph = compiler.optimize(imported, weights)?;
+        let mut graph = compiler.optimize(imported, weights)?;
+        if config.halves_weights()
+            && let Cow::Owned(halved) =
+                halve_exact_weights(&graph, weights).map_err(CompileError::from)?
+        {
+            graph = halved;
+        }
         tracing::debug!(
             imported = imported.nodes().len(),
             optimized = graph.nodes().len(),

@@ -77,6 +77,15 @@ pub(crate) struct CachedAttention {
     pub(crate) bias: Option<(usize, [usize; 2])>,
 }
 
+/// Some queries of one head of the cache, against the keys at some positions.
+struct Piece {
+    head: usize,
+    /// The rows of the cache that the head has.
+    past: Range<usize>,
+    queries: Range<usize>,
+    keys: Range<usize>,
+}
+
 impl CachedAttention {
     fn scratch_parts(&self, simd: Simd) -> [usize; 3] {
         let Heads { depth, width, .. } = self.heads;
@@ -103,6 +112,32 @@ impl CachedAttention {
             0 => Ok(0..0),
             _ => Ok(within(start, size)?..within(start.saturating_add(len), size)?),
         }
+    }
+
+    /// The positions of the keys that a query sees, after a past of `len`.
+    fn seen(&self, len: usize, query: usize) -> Range<usize> {
+        let end = len + if self.new.is_some() { query / self.heads.each + 1 } else { 0 };
+        end.saturating_sub(self.how.window.unwrap_or(usize::MAX))..end
+    }
+
+    fn locate(&self, reads: &[&[u8]], piece: usize) -> Result<Piece, Fault> {
+        let heads = self.heads;
+        let (part, panel) = (piece % heads.parts(), piece / heads.parts() % heads.panels());
+        let head = piece / heads.parts() / heads.panels();
+        let past = self.past(reads, head)?;
+        let queries = panel * heads.panel..heads.queries().min((panel + 1) * heads.panel);
+        let all =
+            self.seen(past.len(), queries.start).start..self.seen(past.len(), queries.end - 1).end;
+        let own = share(all.len(), heads.parts(), part);
+        Ok(Piece { head, past, queries, keys: all.start + own.start..all.start + own.end })
+    }
+
+    /// The bytes of the cache's keys for the block of a piece that starts at position `first`.
+    fn cached_keys<'a>(&self, reads: &[&'a [u8]], piece: &Piece, first: usize) -> &'a [u8] {
+        let end = piece.keys.end.min(piece.past.len()).min(first + KEYS);
+        let at =
+            |position| (piece.past.start + position) * self.heads.depth * self.cache_type.size();
+        &reads[self.cache[0]][at(first.min(end))..at(end)]
     }
 
     pub(crate) fn run(
@@ -138,24 +173,21 @@ impl CachedAttention {
         out: &mut [f32],
     ) -> Result<(), Fault> {
         let heads @ Heads { each, tokens, depth, width, .. } = self.heads;
-        let (part, panel) = (piece % heads.parts(), piece / heads.parts() % heads.panels());
-        let head = piece / heads.parts() / heads.panels();
-        let (past, window) = (self.past(reads, head)?, self.how.window.unwrap_or(usize::MAX));
+        let pieces = heads.partial_floats() / heads.piece_floats();
+        let later = (piece + 1 < pieces).then(|| self.locate(reads, piece + 1).ok()).flatten();
+        let later =
+            later.map_or(&[][..], |later| self.cached_keys(reads, &later, later.keys.start));
+        let piece = self.locate(reads, piece)?;
+        let (head, past) = (piece.head, &piece.past);
         let query = |number: usize| {
-            let (token, own) = (number / each, head * each + number % each);
-            let end = past.len() + if self.new.is_some() { token + 1 } else { 0 };
+            let (own, seen) = (head * each + number % each, self.seen(past.len(), number));
             let bias = self.bias.map_or(&[][..], |(slot, [tables, len])| {
-                &bytemuck::cast_slice(reads[slot])[own % tables * len..][len - end..len]
+                &bytemuck::cast_slice(reads[slot])[own % tables * len..][len - seen.end..len]
             });
-            let (floats, seen) =
-                (self.queries.row(reads, own * tokens + token), end.saturating_sub(window)..end);
-            Query { floats, seen, bias }
+            Query { floats: self.queries.row(reads, own * tokens + number / each), seen, bias }
         };
-        let numbers = panel * heads.panel..heads.queries().min((panel + 1) * heads.panel);
-        let queries = smallvec::SmallVec::<[_; 8]>::from_iter(numbers.map(query));
-        let all = queries[0].seen.start..queries[queries.len() - 1].seen.end;
-        let own = share(all.len(), heads.parts(), part);
-        let (mut next, end) = (all.start + own.start, all.start + own.end);
+        let queries = smallvec::SmallVec::<[_; 8]>::from_iter(piece.queries.clone().map(query));
+        let (mut next, end) = (piece.keys.start, piece.keys.end);
 
         let [state, wide_keys, wide_values] = carve(scratch, self.scratch_parts(simd));
         let mut running = Running::new(simd, self.how, &queries, width, state);
@@ -186,7 +218,11 @@ impl CachedAttention {
                     },
                 ),
             };
-            running.take(Keys { positions: next..stop, keys, values });
+            let upcoming = match self.cached_keys(reads, &piece, stop) {
+                [] if next < past.len() => later,
+                own => own,
+            };
+            running.take(Keys { positions: next..stop, keys, values, upcoming });
             next = stop;
         }
         running.store(out);

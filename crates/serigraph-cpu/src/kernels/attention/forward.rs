@@ -12,7 +12,7 @@ use crate::kernels::elementwise::curves::exp_of_negative;
 use crate::kernels::elementwise::lines::{SUM_BLOCK, exponentiate, greatest, sum_of_squares};
 use crate::kernels::elementwise::target::{Block, Target};
 use crate::kernels::matmul::panels::PanelShape;
-use crate::kernels::matmul::tile::{TILE_ROWS, Tile};
+use crate::kernels::matmul::tile::{Runs, TILE_ROWS, Tile};
 use crate::kernels::scheduler::{Shared, carve, share};
 use crate::kernels::simd::{first_lanes, load_or};
 use crate::kernels::{Chain, Panels, Scheduler, Simd};
@@ -205,9 +205,14 @@ impl Attention {
             self.scale.abs() * sum_of_squares(simd, keys).sqrt()
                 + 0.0 * sum_of_squares(simd, values)
         });
-        for first in rows.clone().step_by(TILE_ROWS) {
+        let tiles = rows.len().div_ceil(TILE_ROWS);
+        let [next_keys, next_values] =
+            [&self.keys, &self.values].map(|panels| Upcoming::new(panels, reads, head + 1, tiles));
+        for (number, first) in rows.clone().step_by(TILE_ROWS).enumerate() {
             let count = TILE_ROWS.min(rows.end - first);
             let queries = &queries[self.queries.at(first, 0)..];
+            let later = queries.as_ptr().wrapping_add(TILE_ROWS * self.query_stride);
+            Runs::of_floats(later, [TILE_ROWS, depth], self.query_stride).fetch();
             let tile = Block { rows: first..first + count, columns: 0..key_shape.columns };
             let masks = self.mask.as_ref().map(|mask| mask.rows(simd, reads, tile.clone(), biases));
             let largest_score = LazyCell::new(|| {
@@ -224,6 +229,7 @@ impl Attention {
             });
             let extent = Extent { rows: count, depth: 0..depth, columns: seen.clone() };
             multiply(simd, extent, queries, self.query_stride, keys, key_shape, scores);
+            next_keys.fetch(number);
             if let Some(hidden) = &self.hidden {
                 let flags =
                     hidden.rows(simd, reads, Block { columns: seen.clone(), ..tile }, flags);
@@ -249,6 +255,7 @@ impl Attention {
                     *sum = 1.0;
                 }
             }
+            next_values.fetch(number);
             let size = Extent { rows: count, depth: seen, columns: 0..value_shape.columns };
             multiply(simd, size, scores, stride, values, value_shape, mixed);
             for (row, mixed) in
@@ -256,6 +263,33 @@ impl Attention {
             {
                 finish(first + row, mixed, sums[row].recip());
             }
+        }
+    }
+}
+
+/// A later head's matrix, which is fetched a part with each tile. A head's rows are short and far
+/// apart, so the processor does not foresee them.
+pub(super) struct Upcoming(Option<(Runs, usize)>);
+
+impl Upcoming {
+    /// More in one part would make the tile wait.
+    const MOST_BYTES: usize = 4 << 10;
+
+    pub(super) fn new(
+        (panels, slot): &(Panels, usize),
+        reads: &[&[u8]],
+        head: usize,
+        tiles: usize,
+    ) -> Self {
+        let parts =
+            panels.matrix_runs(reads[*slot], head).map(|runs| (runs, runs.count.div_ceil(tiles)));
+        Self(parts.filter(|(runs, each)| runs.bytes * each <= Self::MOST_BYTES))
+    }
+
+    #[inline]
+    pub(super) fn fetch(&self, tile: usize) {
+        if let Some((runs, each)) = self.0 {
+            runs.part(each, tile).fetch();
         }
     }
 }
@@ -358,7 +392,7 @@ impl SimdOp for Powers<'_> {
         let mut totals = [0.0; TILE_ROWS];
         if !self.stable {
             for row in 0..TILE_ROWS {
-                totals[row] = exponentiate(isa, lines[row], 0.0);
+                totals[row] = exponentiate(isa, lines[row], 0.0, || {});
             }
             return totals;
         }

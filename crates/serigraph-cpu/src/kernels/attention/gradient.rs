@@ -7,11 +7,12 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use serde::{Deserialize, Serialize};
 use serigraph_device::lowering::Walk;
+use smallvec::SmallVec;
 
-use super::forward::{KeysSeen, Method, Powers};
+use super::forward::{KeysSeen, Method, Powers, Upcoming};
 use crate::kernels::elementwise::lines::sum_of_squares;
 use crate::kernels::matmul::panels::PanelShape;
-use crate::kernels::matmul::tile::{TILE_ROWS, Tile, Transposed};
+use crate::kernels::matmul::tile::{Runs, TILE_ROWS, Tile, Transposed};
 use crate::kernels::scheduler::{Shared, share};
 use crate::kernels::{Panels, Scheduler, Simd};
 use crate::matrix::Matrix;
@@ -205,11 +206,21 @@ impl AttentionGradient {
             self.scale.abs() * sum_of_squares(method.simd, keys).sqrt()
                 + 0.0 * sum_of_squares(method.simd, values)
         });
+        let all_tiles = queries.div_ceil(TILE_ROWS);
+        let rights = [&self.scores.right, &self.gains.right].into_iter();
+        // The mixtures that are not transposed take the keys again.
+        let rights =
+            rights.chain(self.mixtures.iter().filter(|it| it.transposed).map(|it| &it.right));
+        let upcoming: SmallVec<[_; 4]> =
+            rights.map(|right| Upcoming::new(right, reads, head + 1, all_tiles)).collect();
+        let mut parts = (0..all_tiles).flat_map(|tile| upcoming.iter().map(move |it| (it, tile)));
+        let mut fetch = || parts.next().into_iter().for_each(|(it, tile)| it.fetch(tile));
         for block in (0..blocks).map(|block| share(queries, blocks, block)) {
             let own = head * queries + block.start..head * queries + block.end;
             let seen = self.keys_seen(method, reads, own, &reach);
             for tile in tiles(block.len()) {
                 let (first, at) = (head * queries + block.start + tile.start, tile.start * stride);
+                fetch();
                 self.fill(
                     method,
                     reads,
@@ -235,7 +246,18 @@ impl AttentionGradient {
                 for tile in tiles(used).chain(unused) {
                     let a = (&left[tile.start * if transposed { 1 } else { stride }..], stride);
                     let sums = &mut sums[if transposed { tile.start * width } else { 0 }..];
+                    let done =
+                        if !transposed || block.end == queries { tile.clone() } else { 0..0 };
+                    let place =
+                        |row: usize| *start + mixture.rows.at(0, first + row) * shape.columns;
+                    if !done.is_empty() && tile.end + TILE_ROWS <= rows {
+                        let [from, next] = [tile.end, tile.end + 1].map(place);
+                        let stride = next.wrapping_sub(from);
+                        Runs::of_floats(result.pointer(from, 0), [TILE_ROWS, columns], stride)
+                            .fetch();
+                    }
                     if tile.start < used {
+                        fetch();
                         let (b, depth) = ((*right, shape), depth.clone());
                         Product { rows: tile.len(), a, transposed, b, depth, columns }.sum_into(
                             method.simd,
@@ -243,11 +265,9 @@ impl AttentionGradient {
                             width,
                         );
                     }
-                    let done = if !transposed || block.end == queries { tile } else { 0..0 };
                     for (row, sums) in done.zip(sums.chunks_exact(width)) {
-                        let at = *start + mixture.rows.at(0, first + row) * shape.columns;
                         // SAFETY: the row is of this head, and has its own place.
-                        let out = unsafe { result.slice(at, shape.columns) };
+                        let out = unsafe { result.slice(place(row), shape.columns) };
                         out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * mixture.scale);
                     }
                 }

@@ -37,6 +37,8 @@ pub(super) struct Keys<'a> {
     pub(super) positions: Range<usize>,
     pub(super) keys: (&'a [f32], usize),
     pub(super) values: (&'a [f32], usize),
+    /// The bytes of the keys that will be taken next, which are only prefetched.
+    pub(super) upcoming: &'a [u8],
 }
 
 pub(super) struct Running<'a> {
@@ -316,7 +318,7 @@ impl Along<'_, '_> {
         let scaled = state.scaled[first * padded..][..N * padded].as_ptr();
         let keys = &keys[number * *stride..][..(K - 1) * *stride + depth];
         let (mut sums, mut loaded) = ([[ops.zero(); K]; N], [ops.zero(); K]);
-        for key in 0..K {
+        for key in 0..if first == 0 { K } else { 0 } {
             fetch(values.0, (number + key) * values.1, state.width);
         }
         macro_rules! add {
@@ -370,7 +372,7 @@ impl Along<'_, '_> {
         first: usize,
         columns: Range<usize>,
     ) {
-        let (ops, Self(state, Keys { positions, keys, values: (values, stride) })) =
+        let (ops, Self(state, Keys { positions, values: (values, stride), upcoming, .. })) =
             (isa.f32(), self);
         let (lanes, padded) = (ops.len(), state.width.next_multiple_of(ops.len()));
         let powers = &state.scores[first * KEYS..][..N * KEYS];
@@ -379,13 +381,20 @@ impl Along<'_, '_> {
         for query in 0..N {
             sums[query] = ops.load_many(&mixed[query * padded..]);
         }
+        // The first queries fetch the next keys, a share with each key and each vector of columns.
+        let each = upcoming.len().div_ceil(positions.len() * padded / lanes);
+        let mut later =
+            &upcoming[upcoming.len().min(columns.start / lanes * positions.len() * each)..];
+        later = if first == 0 { later } else { &[] };
         for number in 0..positions.len().min(KEYS) {
             let value = &values[number * *stride..][columns.clone()];
             let value: [_; VECTORS] = match VECTORS {
                 1 => [load_or(isa, value, 0.0); VECTORS],
                 _ => ops.load_many(value),
             };
-            fetch(keys.0, (KEYS + number) * keys.1 + columns.start, VECTORS * lanes);
+            let (own, rest) = later.split_at(later.len().min(VECTORS * each));
+            own.iter().step_by(64).for_each(|line| prefetch(line));
+            later = rest;
             for query in 0..N {
                 let power = ops.splat(powers[query * KEYS + number]);
                 for vector in 0..VECTORS {

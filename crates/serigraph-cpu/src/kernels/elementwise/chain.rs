@@ -13,7 +13,7 @@ use super::instruction::{Action, Instruction, Source, shortened};
 use super::requantize::Requantize;
 use super::strip::{PIECES, Place, Strips};
 use super::target::{Block, Target};
-use crate::kernels::Simd;
+use crate::kernels::{Lookup, Simd};
 use crate::matrix::Matrix;
 
 /// An epilogue goes down the rows, so fewer are left to the strips.
@@ -89,6 +89,21 @@ impl Chain {
     pub(crate) fn linear_parts(&self) -> Option<([Option<&Matrix>; 3], Bounds)> {
         let (parts, bounds) = self.epilogue?.linear()?;
         Some((parts.map(|part| Some(&self.loads[usize::from(part?) - 1].0)), bounds))
+    }
+
+    /// The same work by a table, if it turns the adjacent bytes of one operand into bytes.
+    pub(crate) fn as_lookup(&self, simd: Simd) -> Option<Lookup> {
+        let [(matrix, dtype @ (DType::U8 | DType::I8))] = &self.loads[..] else { return None };
+        if self.dtype.size() != 1 || !(Matrix { start: 0, ..matrix.clone() }).is_dense() {
+            return None;
+        }
+        let (mut all, mut table) = (std::array::from_fn::<_, 256, _>(|at| at as u8), [[0; 16]; 16]);
+        let out = Place::dense(table.as_mut_ptr().cast(), all.len(), self.dtype);
+        let places = [out, Place::dense(all.as_mut_ptr(), all.len(), *dtype)];
+        let registers = &mut vec![0.0; self.scratch_floats(simd)];
+        // SAFETY: each place is a row of 256 adjacent bytes.
+        simd.run(unsafe { Strips::new(&self.code, &places, registers, out, [1, all.len()]) });
+        Some(Lookup { start: matrix.start, table })
     }
 
     pub(crate) fn scratch_floats(&self, simd: Simd) -> usize {

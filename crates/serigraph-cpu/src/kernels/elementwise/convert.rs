@@ -113,7 +113,7 @@ pub(super) unsafe fn store_four<I: Isa>(isa: I, x: [I::I32; 4], signed: bool, st
 ///
 /// A vector's worth of `float16` must be readable at `start`.
 #[inline(always)]
-pub(super) unsafe fn load_halves<I: Isa>(isa: I, start: *const u8) -> I::F32 {
+pub(crate) unsafe fn load_halves<I: Isa>(isa: I, start: *const u8) -> I::F32 {
     on_x86!(
         isa,
         _mm512_cvtph_ps(_mm256_loadu_si256(start.cast())),
@@ -122,6 +122,25 @@ pub(super) unsafe fn load_halves<I: Isa>(isa: I, start: *const u8) -> I::F32 {
     let mut lanes = Lanes::default();
     // SAFETY: the caller's promise.
     unsafe { read(DType::F16, start, 2, &mut lanes[..isa.f32().len()]) };
+    isa.f32().load(&lanes)
+}
+
+/// # Safety
+///
+/// A vector's worth of `bfloat16` must be readable at `start`.
+#[inline(always)]
+pub(crate) unsafe fn load_brain_floats<I: Isa>(isa: I, start: *const u8) -> I::F32 {
+    on_x86!(
+        isa,
+        _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(start.cast()))),
+        _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(start.cast())))
+    );
+    let mut lanes = Lanes::default();
+    for (at, lane) in lanes[..isa.f32().len()].iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        let upper = unsafe { start.cast::<u16>().add(at).read_unaligned() };
+        *lane = f32::from_bits(u32::from(upper) << 16);
+    }
     isa.f32().load(&lanes)
 }
 

@@ -8,7 +8,7 @@ use serigraph_graph::ReduceOp;
 
 use super::target::{Block, Target};
 use crate::kernels::scheduler::share;
-use crate::kernels::simd::{across, combine, identity, load_or};
+use crate::kernels::simd::{across, combine, identity, load_or, prefetch};
 use crate::kernels::{Chain, Scheduler, Simd};
 use crate::matrix::Matrix;
 
@@ -124,7 +124,7 @@ impl SimdOp for Powers<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        exponentiate(isa, self.0, 0.0);
+        exponentiate(isa, self.0, 0.0, || {});
     }
 }
 
@@ -191,14 +191,20 @@ pub(crate) fn sum_of_squares(simd: Simd, values: &[f32]) -> f32 {
 }
 
 /// Replaces each element of a line of whole vectors by `e^(x - max)`, and returns their sum.
-/// Padding must be minus infinity.
+/// Padding must be minus infinity. It calls `fetch` for each vector.
 #[inline(always)]
-pub(crate) fn exponentiate<I: Isa>(isa: I, line: &mut [f32], max: f32) -> f32 {
+pub(crate) fn exponentiate<I: Isa>(
+    isa: I,
+    line: &mut [f32],
+    max: f32,
+    mut fetch: impl FnMut(),
+) -> f32 {
     let ops = isa.f32();
     let (max, mut total) = (ops.splat(max), ops.zero());
     for block in line.chunks_mut(SUM_BLOCK * ops.len()) {
         let mut sum = ops.zero();
         for vector in block.chunks_exact_mut(ops.len()) {
+            fetch();
             let power = Exp::apply(isa, ops.sub(ops.load(vector), max));
             sum = ops.add(sum, power);
             ops.store(power, vector);
@@ -270,15 +276,35 @@ impl SimdOp for Line<'_> {
                 rescale(isa, source, mean, scale, -rest * scale, line);
             }
             LineOp::Softmax { log } => {
-                let mut max = ops.splat(f32::NEG_INFINITY);
-                for (source, out) in source.chunks(ops.len()).zip(line.chunks_exact_mut(ops.len()))
-                {
+                // Four maxima, since each waits for its last result.
+                let (mut most, four) = ([ops.splat(f32::NEG_INFINITY); 4], 4 * ops.len());
+                for (source, out) in source.chunks_exact(four).zip(line.chunks_exact_mut(four)) {
+                    for (at, vector) in ops.load_many::<4>(source).into_iter().enumerate() {
+                        most[at] = ops.max(most[at], vector);
+                        ops.store(vector, &mut out[at * ops.len()..]);
+                    }
+                }
+                let mut max = ops.max(ops.max(most[0], most[1]), ops.max(most[2], most[3]));
+                let done = source.len() - source.len() % four;
+                let rest = line[done..].chunks_exact_mut(ops.len());
+                for (source, out) in source[done..].chunks(ops.len()).zip(rest) {
                     let vector = load_or(isa, source, f32::NEG_INFINITY);
                     max = ops.max(max, vector);
                     ops.store(vector, out);
                 }
                 let max = if unstable.softmax { 0.0 } else { greatest::<I>(max) };
-                let sum = exponentiate(isa, line, max);
+                // The arithmetic hides the fetching of the next row, which usually follows.
+                let mut upcoming = source.as_ptr_range().end;
+                let sum = exponentiate(
+                    isa,
+                    line,
+                    max,
+                    #[inline(always)]
+                    || {
+                        prefetch(upcoming.cast());
+                        upcoming = upcoming.wrapping_add(ops.len());
+                    },
+                );
                 if log {
                     rescale(isa, source, max, 1.0, -sum.ln(), line);
                 } else {

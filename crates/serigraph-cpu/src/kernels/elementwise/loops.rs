@@ -320,7 +320,7 @@ pub(crate) fn cast(simd: Simd, from: DType, to: DType, x: &[u8], out: &mut [u8])
         || by_type!(from, from_type,
             DType::F32 if to == DType::I32 => each!(out, |x: f32| -> i32 { truncated(x) }),
             DType::F32 if to == DType::BF16 => each!(out, |x: f32| -> bf16 { bf16::from_f32(x) }),
-            DType::BF16 if to == DType::F32 => each!(out, |x: bf16| -> f32 { x.to_f32() }),
+            DType::BF16 if to == DType::F32 => each!(out, |x: bf16| -> f32 { f32::from_bits(u32::from(x.to_bits()) << 16) }),
             DType::F32 => from_type!(f32),
             DType::F64 => from_type!(f64),
             DType::Bool => by_type!(to, from_bool,

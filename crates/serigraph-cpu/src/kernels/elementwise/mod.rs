@@ -1,5 +1,6 @@
 //! Work on each element or each line, alone or fused into the kernel that feeds it.
 
+pub(super) mod bytes;
 pub(super) mod chain;
 pub(super) mod convert;
 pub(super) mod curves;

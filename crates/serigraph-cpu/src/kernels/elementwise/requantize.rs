@@ -26,11 +26,16 @@ enum Setting {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Requantize {
+    /// The bytes that it dequantises, in place of what is fed.
+    bytes: Option<Instruction>,
     /// What is fed is multiplied by the first, added to the second, and multiplied by the third.
     affine: [Option<Setting>; 3],
     /// It multiplies the third, in place of the first grid's division.
     inverse: f32,
-    residual: Option<Residual>,
+    /// A first grid to round to, and what its steps are multiplied by.
+    own: Option<(Grid, f32)>,
+    /// The bytes that it then adds.
+    residual: Option<Instruction>,
     grid: Grid,
     /// The result is the level times `factor`, plus `zero`. It is stored as a byte or a float.
     factor: f32,
@@ -68,14 +73,6 @@ impl Grid {
 
 const UNBOUNDED: [f32; 2] = [f32::NEG_INFINITY, f32::INFINITY];
 
-/// Rounds to a first grid, multiplies by `factor`, and adds any bytes that `load` reads.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Residual {
-    grid: Grid,
-    factor: f32,
-    load: Option<Instruction>,
-}
-
 impl Requantize {
     /// If `code` has this form. It then gives the very bits that the instructions do.
     pub(super) fn of(
@@ -92,7 +89,10 @@ impl Requantize {
         };
         let [first, middle @ .., last] = code else { return None };
         let is_stored = matches!(dtype, DType::U8 | DType::I8 | DType::F32);
-        if (first.source, first.index) != (Source::Floats, 0) || !is_stored {
+        let is_bytes =
+            |load: &Instruction| matches!(load.source, Source::Unsigned | Source::Signed);
+        let bytes = Some(*first).filter(is_bytes);
+        if bytes.is_none() && (first.source, first.index) != (Source::Floats, 0) || !is_stored {
             return None;
         }
         let [_, own_zero, _, factor] = last.numbers;
@@ -126,20 +126,18 @@ impl Requantize {
             middle = &middle[usize::from(setting.is_some())..];
             setting
         });
-        let adds_bytes = |load: &Instruction| {
-            load.action == Action::Add && matches!(load.source, Source::Unsigned | Source::Signed)
+        let (own, middle) = match middle {
+            [own, rest @ ..] if own.action == Action::Quantize && own.numbers[3] != 0.0 => {
+                (Some((Grid::of(own, UNBOUNDED)?, own.numbers[3])), rest)
+            }
+            _ => (None, middle),
         };
         let residual = match middle {
             [] => None,
-            [own, load @ ..]
-                if own.numbers[3] != 0.0 && load.len() <= 1 && load.iter().all(adds_bytes) =>
-            {
-                let (factor, load) = (own.numbers[3], load.first().copied());
-                Some(Residual { grid: Grid::of(own, UNBOUNDED)?, factor, load })
-            }
+            [load] if load.action == Action::Add && is_bytes(load) => Some(*load),
             _ => return None,
         };
-        Some(Self { affine, inverse: 1.0, residual, grid, factor, zero })
+        Some(Self { bytes, affine, inverse: 1.0, own, residual, grid, factor, zero })
     }
 
     /// For sums of integers, which are never NaN. Where the operands that scale them are all
@@ -148,10 +146,12 @@ impl Requantize {
         let row =
             |setting| if let Some(Setting::Row(index)) = setting { Some(index) } else { None };
         let [first, _, last] = self.affine.map(row);
-        let joins =
-            first.or(last).is_some() && self.affine.into_iter().filter_map(row).all(is_stored);
+        let is_rounded_first = self.own.is_some() || self.residual.is_none();
+        let joins = is_rounded_first
+            && first.or(last).is_some()
+            && self.affine.into_iter().filter_map(row).all(is_stored);
         self.grid.nan = None;
-        let grid = self.residual.as_mut().map_or(&mut self.grid, |residual| &mut residual.grid);
+        let grid = self.own.as_mut().map_or(&mut self.grid, |own| &mut own.0);
         grid.nan = None;
         if let Some([by, inverse]) = grid.divisor.take_if(|_| joins) {
             (grid.bounds, self.inverse) =
@@ -209,6 +209,41 @@ impl SimdOp for Rows<'_> {
 }
 
 impl Rows<'_> {
+    /// `N` vectors of `len` bytes each, as `load` reads them.
+    #[inline(always)]
+    fn dequantized<I: Isa, const N: usize>(
+        &self,
+        isa: I,
+        load: &Instruction,
+        [row, left]: [usize; 2],
+        len: usize,
+    ) -> [I::F32; N] {
+        let (ops, place) = (isa.f32(), &self.places[usize::from(load.index)]);
+        let (mut x, mut spare) = ([ops.zero(); N], [0; 16]);
+        let mut start = place.start.wrapping_offset(row as isize * place.down).wrapping_add(left);
+        // SAFETY: the place holds the extent, and `spare` the widest vector.
+        unsafe {
+            if len < ops.len() {
+                start.copy_to(spare.as_mut_ptr(), len);
+                start = spare.as_mut_ptr();
+            }
+            if load.source == Source::Signed {
+                for at in 0..N {
+                    x[at] = load_bytes::<I, true>(isa, start.add(at * ops.len()));
+                }
+            } else {
+                for at in 0..N {
+                    x[at] = load_bytes::<I, false>(isa, start.add(at * ops.len()));
+                }
+            }
+        }
+        let [zero, step, ..] = load.numbers;
+        for at in 0..N {
+            x[at] = ops.mul(ops.sub(x[at], ops.splat(zero)), ops.splat(step));
+        }
+        x
+    }
+
     /// `N` vectors of `len` columns each from column `left` on, in every row. Each part that is
     /// there is done for all of them, so that they share the test for it.
     #[inline(always)]
@@ -247,7 +282,10 @@ impl Rows<'_> {
         each!(last[at] = ops.mul(last[at], ops.splat(form.inverse)));
         let has = [form.affine[0].is_some(), form.affine[1].is_some(), form.affine[2].is_some()];
         for row in 0..self.extent[0] as isize {
-            let mut x = floats!(fed.start.wrapping_offset(row * fed.down));
+            let mut x = match &form.bytes {
+                Some(load) => self.dequantized::<I, N>(isa, load, [row as usize, left], len),
+                None => floats!(fed.start.wrapping_offset(row * fed.down)),
+            };
             if has[0] {
                 each!(x[at] = ops.mul(x[at], first[at]));
             }
@@ -257,29 +295,13 @@ impl Rows<'_> {
             if has[2] {
                 each!(x[at] = ops.mul(x[at], last[at]));
             }
-            if let Some(Residual { grid, factor, load }) = &form.residual {
+            if let Some((grid, factor)) = &form.own {
                 x = grid.steps(isa, x);
                 each!(x[at] = ops.mul(ops.round_ties_even(x[at]), ops.splat(*factor)));
-                if let Some(Instruction { source, index, numbers: [zero, step, ..], .. }) = load {
-                    let (other, mut spare, mut y) = (&self.places[usize::from(*index)], [0; 16], x);
-                    let mut start =
-                        other.start.wrapping_offset(row * other.down).wrapping_add(left);
-                    // SAFETY: the place holds the extent, and `spare` the widest vector.
-                    unsafe {
-                        if len < lanes {
-                            start.copy_to(spare.as_mut_ptr(), len);
-                            start = spare.as_mut_ptr();
-                        }
-                        match source {
-                            Source::Signed => {
-                                each!(y[at] = load_bytes::<I, true>(isa, start.add(at * lanes)))
-                            }
-                            _ => each!(y[at] = load_bytes::<I, false>(isa, start.add(at * lanes))),
-                        }
-                    }
-                    each!(y[at] = ops.mul(ops.sub(y[at], ops.splat(*zero)), ops.splat(*step)));
-                    each!(x[at] = ops.add(x[at], y[at]));
-                }
+            }
+            if let Some(load) = &form.residual {
+                let y = self.dequantized::<I, N>(isa, load, [row as usize, left], len);
+                each!(x[at] = ops.add(x[at], y[at]));
             }
             x = form.grid.steps(isa, x);
             let (line, zero) = (out.start.wrapping_offset(row * out.down), ops.splat(form.zero));

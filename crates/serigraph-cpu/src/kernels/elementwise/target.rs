@@ -20,6 +20,8 @@ pub(crate) struct Target<'a> {
     bytes: Shared<'a, u8>,
     pub(super) columns: usize,
     first_row: usize,
+    /// The columns that lie before a block's column 0.
+    skipped: usize,
 }
 
 impl<'a> Target<'a> {
@@ -29,14 +31,24 @@ impl<'a> Target<'a> {
 
     /// One that holds only the rows from `first_row` on.
     pub(crate) fn from_row(first_row: usize, result: &'a mut [u8], columns: usize) -> Self {
-        Self { bytes: Shared::new(result), columns, first_row }
+        Self { bytes: Shared::new(result), columns, first_row, skipped: 0 }
+    }
+
+    /// The same, without its first `skipped` columns.
+    pub(super) fn beyond(&self, skipped: usize) -> Self {
+        Self { skipped, ..*self }
+    }
+
+    #[inline(always)]
+    fn at(&self, row: usize, column: usize) -> usize {
+        (row - self.first_row) * self.columns + self.skipped + column
     }
 
     /// Where a block of elements of `size` bytes starts.
     #[inline]
     pub(crate) fn start(&self, Block { rows, columns }: &Block, size: usize) -> *mut u8 {
-        assert!(columns.end <= self.columns && rows.start >= self.first_row);
-        let first = (rows.start - self.first_row) * self.columns + columns.start;
+        assert!(self.skipped + columns.end <= self.columns && rows.start >= self.first_row);
+        let first = self.at(rows.start, columns.start);
         self.bytes.pointer(first * size, ((rows.len() - 1) * self.columns + columns.len()) * size)
     }
 
@@ -54,7 +66,7 @@ impl<'a> Target<'a> {
         let start = self.bytes.pointer(0, 0).cast::<f32>();
         for row in rows.clone() {
             for column in columns.clone().step_by(LINE_FLOATS) {
-                prefetch(start.wrapping_add(row * self.columns + column).cast());
+                prefetch(start.wrapping_add(self.at(row, column)).cast());
             }
         }
     }
@@ -67,8 +79,7 @@ impl<'a> Target<'a> {
     #[inline(always)]
     #[allow(clippy::mut_from_ref, reason = "the caller vouches that the slice is unique")]
     pub(crate) unsafe fn floats(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
-        let first = (row - self.first_row) * self.columns + columns.start;
-        let size = size_of::<f32>();
+        let (first, size) = (self.at(row, columns.start), size_of::<f32>());
         // SAFETY: the caller's promise.
         bytemuck::cast_slice_mut(unsafe { self.bytes.slice(first * size, columns.len() * size) })
     }

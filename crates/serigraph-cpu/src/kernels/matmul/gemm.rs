@@ -8,6 +8,7 @@ use serigraph_core::DType;
 use serigraph_graph::SharedBytes;
 
 use super::expanding::Expanding;
+use super::halves::Widening;
 use super::panels::{PanelShape, Slab};
 use super::tile::{Fetching, TILE_ROWS, Tile};
 use crate::kernels::elementwise::loops::cast;
@@ -20,16 +21,16 @@ use crate::kernels::{Chain, Panels, Scheduler, Simd};
 const BLOCK_FLOATS: usize = 64 << 10;
 
 /// The tiles of a block, one below another. Fewer would not repay the fetching of a panel.
-const BLOCK_TILES: RangeInclusive<usize> = 8..=32;
+const BLOCK_TILES: RangeInclusive<usize> = 22..=32;
 
 /// The tiles of a block that packs its own panels. It needs many to repay that.
-const PACKING_TILES: usize = 44;
+const PACKING_TILES: usize = 64;
+
+/// A larger result does not fit the second-level caches: 2 MiB.
+const CACHED_FLOATS: usize = 512 << 10;
 
 /// A deep panel is used a slab at a time, so that it shares that cache with the next: 96 KiB each.
 const SLAB_FLOATS: usize = 24 << 10;
-
-/// A slab that is widened for one tile stays in the first-level cache: 8 KiB.
-const WIDENED_FLOATS: usize = 2 << 10;
 
 /// The panels of an off-chip weight that are read at a time stay in that cache too: 512 KiB.
 const PIECE_FLOATS: usize = 128 << 10;
@@ -64,7 +65,7 @@ pub(crate) struct Gemm {
     pub(crate) right: usize,
     /// If they are not packed there, how each task packs them, a slab at a time.
     pub(crate) unpacked: Option<Unpacked>,
-    /// Their type, if they are packed as 16-bit floats, which each task widens a slab at a time.
+    /// Their type, if they are packed as 16-bit floats, which are widened as they are needed.
     pub(crate) halves: Option<DType>,
     pub(crate) batches: usize,
     pub(crate) shape: PanelShape,
@@ -79,6 +80,14 @@ struct Task {
 }
 
 impl Gemm {
+    /// Whether so many `rows` would pack a matrix from outside the cache again and again, though a
+    /// packed copy adds at most a quarter to the largest operand or the result.
+    pub(crate) fn packs_often(rows: usize, shape: PanelShape) -> bool {
+        rows > 2 * PACKING_TILES * TILE_ROWS
+            && rows / 4 >= shape.depth.min(shape.columns)
+            && shape.words() > SLAB_FLOATS
+    }
+
     /// The most tiles, one below another, that a task has.
     fn block_tiles(&self) -> usize {
         let fitting = BLOCK_FLOATS / (self.shape.depth * TILE_ROWS);
@@ -90,9 +99,13 @@ impl Gemm {
         most.min(self.left.rows.div_ceil(TILE_ROWS))
     }
 
+    /// The type of its 16-bit floats, if one tile takes each of them, and so widens them itself.
+    fn widened_by_tile(&self) -> Option<DType> {
+        self.halves.filter(|_| self.left.rows <= TILE_ROWS)
+    }
+
     fn slabs(&self, simd: Simd) -> usize {
-        let is_used_once = self.halves.is_some() && self.left.rows <= TILE_ROWS;
-        let most = if is_used_once { WIDENED_FLOATS } else { SLAB_FLOATS };
+        let most = if self.widened_by_tile().is_some() { usize::MAX } else { SLAB_FLOATS };
         (self.shape.depth * simd.tile_columns()).div_ceil(most).min(self.shape.depth)
     }
 
@@ -105,7 +118,7 @@ impl Gemm {
     fn scratch_parts(&self, simd: Simd) -> [usize; 2] {
         let (slabs, width) = (self.slabs(simd), self.shape.panel(0).1);
         let tiles = if slabs == 1 { self.chain_tiles() } else { self.block_tiles() };
-        let is_made = self.unpacked.is_some() || self.halves.is_some();
+        let is_made = self.unpacked.is_some() || self.halves != self.widened_by_tile();
         let slab = if is_made { self.shape.depth.div_ceil(slabs) } else { 0 };
         [tiles * TILE_ROWS * width, slab * width]
     }
@@ -214,6 +227,8 @@ impl Gemm {
         // A tile of one or two rows would wait for its loads, so the rows are shared evenly.
         let (short, taller) = (task.rows.len() / tiles, task.rows.len() % tiles);
         let (slabs, chain_tiles) = (self.slabs(simd), self.chain_tiles());
+        // A large result, or one that training keeps, goes to memory that is not in the cache.
+        let is_far = self.unpacked.is_some() || rows * self.shape.columns > CACHED_FLOATS;
         let next = |panel: usize, slab: usize| {
             let (panel, rows) =
                 (panel + (slab + 1) / slabs, share(depth, slabs, (slab + 1) % slabs));
@@ -237,6 +252,7 @@ impl Gemm {
                         panels.pack_slab(reads[self.right], own, packed);
                         (&packed[..len], &[][..], runs)
                     }
+                    _ if self.widened_by_tile().is_some() => (&right[start..], &[][..], None),
                     (None, Some(dtype)) => {
                         let (own, later) = right[start + ks.start * width / 2..].split_at(len / 2);
                         let wide = bytemuck::cast_slice_mut(&mut packed[..len]);
@@ -259,8 +275,7 @@ impl Gemm {
                         rows: first_row + top..first_row + row + rows,
                         columns: columns.clone(),
                     };
-                    // The results that training keeps go to memory that is not in the cache.
-                    if slab + 1 == slabs && self.unpacked.is_some() {
+                    if slab + 1 == slabs && is_far {
                         target.prefetch(&block(row));
                     }
                     let product = Tile {
@@ -275,9 +290,12 @@ impl Gemm {
                         accumulate: slab > 0,
                         upcoming: upcoming.next().unwrap_or_default(),
                     };
-                    match runs {
-                        Some((runs, each)) => simd.run(Fetching(product, runs.part(each, tile))),
-                        None => simd.run(product),
+                    match (runs, self.widened_by_tile()) {
+                        (Some((runs, each)), _) => {
+                            simd.run(Fetching(product, runs.part(each, tile)))
+                        }
+                        (_, Some(dtype)) => simd.run(Widening(product, dtype)),
+                        _ => simd.run(product),
                     }
                     waiting += 1;
                     if slab + 1 < slabs || waiting < chain_tiles && tile + 1 < tiles {

@@ -7,6 +7,7 @@ pub(super) mod depth;
 mod dots;
 pub(super) mod expanding;
 pub(super) mod gemm;
+mod halves;
 pub(super) mod int8;
 mod int8_tile;
 pub(super) mod panels;

@@ -3,13 +3,15 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use serigraph_core::DType;
+use serigraph_core::{Capabilities, DType};
 use serigraph_device::WeightPart;
 use serigraph_device::lowering::{Dim, Walk};
 use serigraph_graph::index::strides;
 
 use super::tile::Runs;
+use crate::kernels::elementwise::loops::cast;
 use crate::kernels::movement::transpose::{Layout, Word, transpose};
+use crate::kernels::scheduler::{Shared, share};
 use crate::kernels::{Scheduler, Simd};
 use crate::strided::{copy_row, copy_run};
 
@@ -127,6 +129,8 @@ pub(crate) struct Panels {
     column_stride: isize,
     /// Whether subnormal floats become zeros, in a column that also has ordinary ones.
     flushes: bool,
+    /// Whether 16-bit floats are rounded from a source of `float32`.
+    narrows: bool,
 }
 
 /// Some rows of one panel of one matrix.
@@ -161,6 +165,7 @@ impl Panels {
             rows,
             column_stride: columns.stride,
             flushes: false,
+            narrows: false,
         }
     }
 
@@ -178,10 +183,10 @@ impl Panels {
         Self { shape, dtype, ..self }
     }
 
-    /// The same matrices, made of the 16-bit floats `dtype`.
-    pub(crate) fn of_halves(self, dtype: DType) -> Self {
+    /// The same matrices, packed as the 16-bit floats `dtype`. The source has those, or `float32`.
+    pub(crate) fn of_halves(self, dtype: DType, source: DType) -> Self {
         let shape = PanelShape { packed_rows: self.shape.depth.div_ceil(2), ..self.shape };
-        Self { shape, dtype, ..self }
+        Self { shape, dtype, narrows: source == DType::F32, ..self }
     }
 
     /// The same matrices, in panels that are all `width` columns wide.
@@ -241,20 +246,23 @@ impl Panels {
     /// Packs one matrix. `source` needs no alignment, so that it can be a model's own file.
     pub(crate) fn pack(&self, source: &[u8], batch: usize, packed: &mut [f32]) {
         for panel in 0..self.shape.count() {
-            let packed = &mut packed[self.shape.span(panel..panel + 1)];
-            let slab = Slab { batch, panel, rows: 0..self.shape.depth };
-            match self.dtype {
-                DType::F32 => {
-                    self.pack_slab(source, slab, packed);
-                    if self.flushes {
-                        flush(bytemuck::cast_slice_mut(packed), self.shape.panel(panel).1);
-                    }
+            self.pack_panel(source, batch, panel, &mut packed[self.shape.span(panel..panel + 1)]);
+        }
+    }
+
+    fn pack_panel(&self, source: &[u8], batch: usize, panel: usize, packed: &mut [f32]) {
+        let slab = Slab { batch, panel, rows: 0..self.shape.depth };
+        match self.dtype {
+            DType::F32 => {
+                self.pack_slab(source, slab, packed);
+                if self.flushes {
+                    flush(bytemuck::cast_slice_mut(packed), self.shape.panel(panel).1);
                 }
-                DType::F16 | DType::BF16 => {
-                    self.pack_halves(source, slab, bytemuck::cast_slice_mut(packed))
-                }
-                _ => self.pack_integers(source, slab, bytemuck::cast_slice_mut(packed)),
             }
+            DType::F16 | DType::BF16 => {
+                self.pack_halves(source, slab, bytemuck::cast_slice_mut(packed))
+            }
+            _ => self.pack_integers(source, slab, bytemuck::cast_slice_mut(packed)),
         }
     }
 
@@ -303,6 +311,19 @@ impl Panels {
     fn pack_halves(&self, source: &[u8], slab: Slab, packed: &mut [[u8; 2]]) {
         let (start, (columns, width)) = (self.corner(&slab), self.shape.panel(slab.panel));
         packed.fill([0; 2]);
+        if self.narrows {
+            const ROWS: usize = 64;
+            let mut wide = vec![0.0; ROWS * width];
+            for first in slab.rows.clone().step_by(ROWS) {
+                let rows = first..slab.rows.end.min(first + ROWS);
+                let wide = &mut wide[..rows.len() * width];
+                let out = packed[first * width..][..wide.len()].as_flattened_mut();
+                self.pack_slab(source, Slab { rows, ..slab }, wide);
+                let simd = Simd::widest(Capabilities::all());
+                cast(simd, DType::F32, self.dtype, bytemuck::cast_slice(wide), out);
+            }
+            return;
+        }
         for (row, packed) in slab.rows.zip(packed.chunks_exact_mut(width)) {
             let (first, packed) = (self.rows.at(start, row), &mut packed[..columns.len()]);
             copy_run(source.as_chunks().0, first, self.column_stride, packed);
@@ -340,7 +361,19 @@ impl Panels {
 
     /// The memory that packing `slab` will read, if that is in runs.
     pub(crate) fn runs(&self, source: &[u8], slab: Slab) -> Option<Runs> {
-        let (rows, columns) = (self.rows.single()?, self.shape.panel(slab.panel).0.len());
+        let columns = self.shape.panel(slab.panel).0.len();
+        self.runs_across(source, slab, columns)
+    }
+
+    /// The same for a whole matrix, if there is one of that number.
+    pub(crate) fn matrix_runs(&self, source: &[u8], batch: usize) -> Option<Runs> {
+        let slab =
+            (batch < self.batches()).then_some(Slab { batch, panel: 0, rows: 0..self.shape.depth });
+        self.runs_across(source, slab?, self.shape.columns)
+    }
+
+    fn runs_across(&self, source: &[u8], slab: Slab, columns: usize) -> Option<Runs> {
+        let rows = self.rows.single()?;
         let (len, stride, count) = match self.is_transposed() {
             true => (slab.rows.len(), self.column_stride, columns),
             false if self.column_stride == 1 => (columns, rows.stride, slab.rows.len()),
@@ -351,21 +384,26 @@ impl Panels {
         Some(Runs { start, bytes: len * size, stride, count })
     }
 
-    fn pack_range(&self, source: &[u8], batches: Range<usize>, packed: &mut [f32]) {
-        for (batch, packed) in batches.zip(packed.chunks_exact_mut(self.shape.words())) {
+    pub(crate) fn pack_all(&self, source: &[u8], packed: &mut [f32]) {
+        for (batch, packed) in (0..self.batches()).zip(packed.chunks_exact_mut(self.shape.words()))
+        {
             self.pack(source, batch, packed);
         }
     }
 
-    pub(crate) fn pack_all(&self, source: &[u8], packed: &mut [f32]) {
-        self.pack_range(source, 0..self.batches(), packed);
-    }
-
     /// Packs them all, as a step of a run.
     pub(crate) fn run(&self, scheduler: &mut Scheduler<'_>, source: &[u8], result: &mut [u8]) {
-        let (work, result) = (result.len(), bytemuck::cast_slice_mut(result));
-        scheduler.run_chunks(result, self.batches(), work, |batches, packed, _| {
-            self.pack_range(source, batches, packed);
+        let (each, all) = (self.shape.count(), self.batches() * self.shape.count());
+        let tasks = scheduler.tasks_for(result.len()).min(all);
+        let result = Shared::new(bytemuck::cast_slice_mut::<_, f32>(result));
+        scheduler.run(tasks, |task, _| {
+            for (batch, panel) in share(all, tasks, task).map(|at| (at / each, at % each)) {
+                let span = self.shape.span_in_batch(batch, panel..panel + 1);
+                // SAFETY: each panel is in one task's share.
+                self.pack_panel(source, batch, panel, unsafe {
+                    result.slice(span.start, span.len())
+                });
+            }
         });
     }
 }

@@ -106,6 +106,22 @@ impl Runs {
         let start = self.start.wrapping_offset(self.stride.wrapping_mul(first as isize));
         Self { start, count: each.min(self.count - first), ..self }
     }
+
+    /// `count` rows of `len` floats from `start` on, which lie `stride` floats apart.
+    #[inline]
+    pub(crate) fn of_floats(start: *const f32, [count, len]: [usize; 2], stride: usize) -> Self {
+        let [bytes, stride] = [len, stride].map(|floats| floats.wrapping_mul(size_of::<f32>()));
+        Self { start: start.cast(), bytes, stride: stride as isize, count }
+    }
+
+    /// Fetches them all now.
+    #[inline]
+    pub(crate) fn fetch(self) {
+        for run in 0..self.count as isize {
+            let start = self.start.wrapping_offset(self.stride.wrapping_mul(run));
+            (0..self.bytes).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
+        }
+    }
 }
 
 impl SimdOp for Tile<'_> {

@@ -63,6 +63,12 @@ impl Addresses {
         let mut unset = &mut *offsets;
         for_each_run(&self.picks, 0, picks.clone(), |first, run| {
             let own = unset.split_off_mut(..run.len).expect("the runs make up the block");
+            if run.stride == 0 {
+                return simd.run_loops(
+                    #[inline(always)]
+                    || own.fill(first as i64),
+                );
+            }
             let mut offset = first as i64;
             for place in own {
                 (*place, offset) = (offset, offset.wrapping_add(run.stride as i64));
@@ -82,13 +88,23 @@ impl Addresses {
             let are_allowed = simd.run_loops(
                 #[inline(always)]
                 || {
-                    let mut all = true;
-                    for (offset, &index) in offsets.iter_mut().zip(wide) {
-                        all &= (low <= index) & (index < high);
-                        let index = index.wrapping_add((index >> 63) & size as i64);
-                        *offset = offset.wrapping_add(index.wrapping_mul(stride as i64));
+                    // Its sign is that of any index's distance from either end.
+                    let mut outside = 0;
+                    macro_rules! add {
+                        ($stride:expr) => {
+                            for (offset, &index) in offsets.iter_mut().zip(wide) {
+                                outside |= index.wrapping_sub(low) | (high - 1).wrapping_sub(index);
+                                let index = index.wrapping_add((index >> 63) & size as i64);
+                                *offset = offset.wrapping_add(index.wrapping_mul($stride));
+                            }
+                        };
                     }
-                    all
+                    // AVX2 has no product of 64 bits.
+                    match stride {
+                        1 => add!(1),
+                        _ => add!(stride as i64),
+                    }
+                    outside >= 0
                 },
             );
             if let Some(&index) =
@@ -123,9 +139,14 @@ pub(crate) struct Gather {
 
 fn pick<const SIZE: usize>(table: &[u8], place: usize, offsets: &[i64], out: &mut [u8]) {
     let table = table.as_chunks::<SIZE>().0;
-    for (out, &offset) in out.as_chunks_mut().0.iter_mut().zip(offsets) {
+    let pick = |(out, &offset): (&mut [u8; SIZE], &i64)| {
         *out = table[place.wrapping_add_signed(offset as isize)];
-    }
+    };
+    // Eight at a time, so that counting them takes less than moving them.
+    let ((eights, out), (offsets, rest)) =
+        (out.as_chunks_mut().0.as_chunks_mut::<8>(), offsets.as_chunks::<8>());
+    eights.iter_mut().zip(offsets).for_each(|(out, own)| out.iter_mut().zip(own).for_each(pick));
+    out.iter_mut().zip(rest).for_each(pick);
 }
 
 impl Gather {
