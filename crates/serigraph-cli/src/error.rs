@@ -12,6 +12,12 @@ use serigraph_io::hub::HubError;
 
 pub(crate) use self::training::TrainingError;
 
+/// Exporters name axes by formulas, which a shell would split.
+fn shell_word(text: String) -> String {
+    let is_plain = text.chars().all(|it| it.is_alphanumeric() || "_=.-".contains(it));
+    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CliError {
     #[error("`{argument}` names no input; give NAME=FILE, with one of these names: {known}")]
@@ -24,7 +30,7 @@ pub(crate) enum CliError {
     Shapeless(String),
     #[error(
         "an executable is compiled for given shapes, but the model leaves sizes open; give {}, or sample inputs with -i",
-        Vec::from_iter(.0.iter().map(|name| format!("--dim {name}=N"))).join(" ")
+        Vec::from_iter(.0.iter().map(|name| format!("--dim {}", shell_word(format!("{name}=N"))))).join(" ")
     )]
     OpenAxes(BTreeSet<String>),
     #[error(

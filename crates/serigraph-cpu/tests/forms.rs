@@ -650,3 +650,32 @@ fn weights_of_16_bits_are_widened_for_any_rows_and_columns() {
         }
     }
 }
+
+#[test]
+fn what_a_sum_reaches_back_for_is_stored_though_a_chain_also_reads_it() {
+    let mut t = Test::default();
+    let (x, y) = (t.input(U8, &[3, 40]), t.input(U8, &[3, 40]));
+    let wide = t.b.binary(BinaryOp::Add, x, y).and_then(|sum| t.b.cast(sum, I32)).unwrap();
+    t.output(Op::Reduce { op: ReduceOp::Sum, axes: vec![1] }, &[wide]);
+    t.output(Op::Binary(BinaryOp::Mul), &[wide, wide]);
+
+    let (table, index) = (t.input(F32, &[128]), t.input(I8, &[3, 40]));
+    let weights = t.input(F32, &[3, 40]);
+    let weights = t.b.binary(BinaryOp::Mul, weights, weights).unwrap();
+    let picked = t.b.push(Op::Gather { axis: 0 }, &[table, index]).unwrap();
+    let terms = t.b.binary(BinaryOp::Mul, picked, weights).unwrap();
+    t.output(Op::Reduce { op: ReduceOp::Sum, axes: vec![0] }, &[terms]);
+    t.output(Op::Binary(BinaryOp::Add), &[terms, terms]);
+    let kernels = t.kernels();
+    assert!(["ByteSums", "WeightedSum"].iter().all(|kind| kernels.iter().any(|own| own == kind)));
+}
+
+#[test]
+fn joins_that_repeat_a_join_are_not_multiplied_out() {
+    let mut t = Test::default();
+    let x = t.input(U8, &[1]);
+    let x = dequantized(&mut t, x, 0.5);
+    let y = (0..3).try_fold(x, |x, _| t.b.push(Op::Concat { axis: 0 }, &[x; 20])).unwrap();
+    output_bytes(&mut t, y, U8);
+    assert_eq!(t.kernels(), ["Map", "Map"]);
+}

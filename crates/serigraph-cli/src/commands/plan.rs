@@ -18,7 +18,10 @@ pub(crate) fn plan(
     if let Some(flags) = &args.training {
         return super::train::plan(args, flags, &Ranks::of(cluster).or_imagined(), out);
     }
-    if args.model.model.is_dir() {
+    let reference = args.model.model.to_str().and_then(|text| text.strip_prefix("hf:"));
+    let is_repository =
+        reference.is_some_and(|it| it.trim_end_matches('/').matches('/').count() < 2);
+    if is_repository || args.model.model.is_dir() {
         return super::generate::plan(args, out);
     }
     let mut opened = Opened::new(&args.model, &Ranks::of(cluster).or_imagined())?;

@@ -31,7 +31,7 @@ use serigraph_device::lowering::{
 };
 use serigraph_device::{BackendError, BufferId, Kernel, Lowered, Packing, Place, Step, WeightSpec};
 use serigraph_graph::passes::from_inputs;
-use serigraph_graph::passes::{Fusion, fusion_groups, integer_products, quantized_moves};
+use serigraph_graph::passes::{Fusion, fusion_groups_keeping, integer_products, quantized_moves};
 use serigraph_graph::reference::identity;
 use serigraph_graph::{Graph, Node, Op, Origin, Value};
 
@@ -76,6 +76,8 @@ pub(crate) fn lower(
     let computed = computed_from(graph, &sources, reads);
     let runs =
         |node: &Node| computed[node.result().index()] && !matches!(node.op(), Op::Input { .. });
+    let kept =
+        Vec::from_iter(graph.nodes().iter().filter(|node| runs(node)).filter_map(reads).flatten());
     let is_attention_gradient =
         |node: &&Node| matches!(node.op(), Op::AttentionGradient { .. }) && runs(node);
     let roles = roles::roles(&ranges, runs);
@@ -105,7 +107,7 @@ pub(crate) fn lower(
         lowering.define_dense(input, buffer);
     }
     let role = |node: &Node| roles[node.result().index()];
-    for nodes in fusion_groups(graph, LONGEST_CHAIN, role) {
+    for nodes in fusion_groups_keeping(graph, LONGEST_CHAIN, role, kept) {
         let root = nodes[nodes.len() - 1];
         let anchor = nodes.iter().copied().find(|node| role(node) == Fusion::Anchor);
         match role(root) {

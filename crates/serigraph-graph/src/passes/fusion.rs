@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{Graph, Node};
+use crate::{Graph, Node, Value};
 
 /// Most groups have one node.
 type Nodes<'g> = SmallVec<[&'g Node; 2]>;
@@ -29,6 +29,17 @@ pub fn fusion_groups(
     max_nodes: usize,
     role: impl Fn(&Node) -> Fusion,
 ) -> Vec<Nodes<'_>> {
+    fusion_groups_keeping(graph, max_nodes, role, [])
+}
+
+/// The same, where kernels reach past their own operands to read the values `kept`.
+#[doc(hidden)]
+pub fn fusion_groups_keeping(
+    graph: &Graph,
+    max_nodes: usize,
+    role: impl Fn(&Node) -> Fusion,
+    kept: impl IntoIterator<Item = Value>,
+) -> Vec<Nodes<'_>> {
     #[derive(Clone, Copy, PartialEq)]
     enum Readers {
         None,
@@ -36,8 +47,8 @@ pub fn fusion_groups(
         Others,
     }
     let mut readers = vec![Readers::None; graph.nodes.len()];
-    for output in &graph.outputs {
-        readers[graph.position(output.value)] = Readers::Others;
+    for value in graph.outputs.iter().map(|output| output.value).chain(kept) {
+        readers[graph.position(value)] = Readers::Others;
     }
     let is_apart = |node: &Node| role(node) == Fusion::Apart;
     let follows = anchors_followed(graph, &role);

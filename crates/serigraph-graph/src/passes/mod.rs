@@ -1,5 +1,6 @@
 //! Rewrites from graph to graph. The nodes that they add obey the shape rules.
 
+mod attention;
 mod boundary;
 mod expand;
 mod finite;
@@ -21,7 +22,7 @@ mod widen;
 
 pub use boundary::from_inputs;
 pub use expand::{expand, expand_nodes};
-pub use fusion::{Fusion, fusion_groups};
+pub use fusion::{Fusion, fusion_groups, fusion_groups_keeping};
 pub use integer::integer_products;
 pub use merge::merge_products;
 pub use pastless::without_past;

@@ -2,13 +2,14 @@
 //! spelled in floats.
 
 use std::borrow::Cow;
+use std::cell::LazyCell;
 
 use serigraph_core::{DType, Scalar};
 
 use super::rewrite::{Rewriter, one, prune, rewrite};
 use crate::{BinaryOp, Graph, GraphError, Node, Op, ReduceOp, Value};
 
-/// Deeper moves are left in floats, which keeps the pass linear.
+/// Deeper moves are left in floats. So are shared ones, which keeps the pass linear.
 const DEEPEST: usize = 3;
 
 /// A sum of more bytes might not fit `int32`.
@@ -17,6 +18,7 @@ const MOST_SUMMED: usize = 1 << 22;
 /// Quantises the dequantised operands of such moves in place of their results, which changes no bit,
 /// and dequantises a sum in place of its terms, which only saves roundings.
 pub fn quantized_moves(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
+    let uses = LazyCell::new(|| graph.use_counts());
     let grid = |node: &Node| {
         let (Op::Quantize, &[x, scale, zero]) = (&node.op, &node.inputs[..]) else { return None };
         let grid = Grid {
@@ -25,14 +27,14 @@ pub fn quantized_moves(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
             dtype: graph.info(zero).dtype(),
         };
         let suits = graph.info(x).dtype() == DType::F32 && grid.is_ordinary();
-        (suits && moved(graph, x, node, DEEPEST) && Grid::beneath(graph, x).is_none())
+        (suits && moved(graph, &uses, x, node, DEEPEST) && Grid::beneath(graph, x).is_none())
             .then_some(grid)
     };
     let sum = |node: &Node| {
         let Op::Reduce { op: ReduceOp::Sum, axes } = &node.op else { return None };
         let (grid, integers) = Grid::beneath(graph, node.inputs[0])?;
         let count: usize = axes.iter().map(|&axis| graph.shape(integers)[axis]).product();
-        ((2..=MOST_SUMMED).contains(&count) && moved(graph, node.inputs[0], node, 0))
+        ((2..=MOST_SUMMED).contains(&count) && moved(graph, &uses, node.inputs[0], node, 0))
             .then_some((grid, integers, count))
     };
     if !graph.nodes.iter().any(|node| grid(node).is_some() || sum(node).is_some()) {
@@ -54,12 +56,14 @@ pub fn quantized_moves(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
 }
 
 /// Whether `value` is dequantised, or made of such by at most `depth` moves beside `reader`.
-fn moved(graph: &Graph, value: Value, reader: &Node, depth: usize) -> bool {
+fn moved(graph: &Graph, uses: &[usize], value: Value, reader: &Node, depth: usize) -> bool {
     let node = graph.producer(value);
     node.origin.placement == reader.origin.placement
         && match node.op {
             Op::Concat { .. } | Op::WindowReduce { op: ReduceOp::Max, .. } => {
-                depth > 0 && node.inputs.iter().all(|&x| moved(graph, x, reader, depth - 1))
+                depth > 0
+                    && uses[value.0] == 1
+                    && node.inputs.iter().all(|&x| moved(graph, uses, x, reader, depth - 1))
             }
             _ => Grid::beneath(graph, value).is_some(),
         }

@@ -1,10 +1,11 @@
-//! Finds softmax, normalisation, GELU and attention in their spelled-out forms.
+//! Finds softmax, normalisation and GELU in their spelled-out forms.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use serigraph_core::{DType, Scalar};
+use serigraph_core::DType;
 
-use super::rewrite::{Taken, consume, prune};
+use super::attention::with_attention;
+use super::rewrite::prune;
 use super::unflatten::unflatten;
 use crate::ir::Operands;
 use crate::ir::narrowing::{is_narrow, nearest};
@@ -38,89 +39,11 @@ pub fn recognize(mut graph: Graph) -> Result<Graph, GraphError> {
     if graph.is_simplified() { Ok(graph) } else { graph.simplified() }
 }
 
-fn with_attention(graph: Graph) -> Result<Graph, GraphError> {
-    let uses = graph.use_counts();
-    let products = graph.nodes.iter().filter(|node| matches!(node.op, Op::MatMul));
-    let attention = |node: &Node| {
-        Some((node.result(), Matcher::new(&graph, node).attention(node.result(), &uses)?))
-    };
-    let mut found = Vec::from_iter(products.filter_map(attention)).into_iter().peekable();
-    if found.peek().is_none() {
-        return Ok(graph);
-    }
-    consume(graph, |b, Taken { op, operands, info, moved }| {
-        let Some((_, Attended { scale, guarded, operands, layers })) =
-            found.next_if(|it| it.0.index() == moved.len())
-        else {
-            return b.append(op, &operands, [info], b.origin().clone());
-        };
-        let new = |old: Value| moved[old.index()];
-        let mut operands = Vec::from(operands.map(new));
-        operands[1] = b.transpose_matrices(operands[1])?;
-        // What the layers make of scores of zero, and where they ignore the scores.
-        let (mut mask, mut hidden) = (None, None);
-        for layer in layers.into_iter().rev() {
-            mask = Some(match layer {
-                Layer::Add(term) => {
-                    mask.map_or(Ok(new(term)), |mask| b.binary(BinaryOp::Add, mask, new(term)))?
-                }
-                Layer::AddReshaped { term, like } => {
-                    let shape = b.graph().shape(new(like)).to_vec();
-                    let term = b.reshape(new(term), &shape)?;
-                    mask.map_or(Ok(term), |mask| b.binary(BinaryOp::Add, mask, term))?
-                }
-                Layer::Fill { condition, keeps, fill } => {
-                    let own =
-                        if keeps { b.unary(UnaryOp::Not, new(condition))? } else { new(condition) };
-                    hidden =
-                        Some(hidden.map_or(Ok(own), |hidden| b.binary(BinaryOp::Or, hidden, own))?);
-                    let kept = mask.map_or_else(|| b.scalar(info.dtype(), Scalar::Int(0)), Ok)?;
-                    b.elementwise(Op::Select, &[own, new(fill), kept])?
-                }
-            });
-        }
-        operands.extend(mask.into_iter().chain(hidden));
-        match hidden {
-            Some(_) => b.push(Op::MaskedAttention { scale, guarded }, &operands),
-            None => b.push(Op::Attention { scale, guarded }, &operands),
-        }
-    })
-}
-
-/// What a model does to its scores before their softmax.
-enum Layer {
-    Add(Value),
-    /// A sum in another shape than that of the scores `like`, as for the masks of shifted windows.
-    AddReshaped {
-        term: Value,
-        like: Value,
-    },
-    /// They become `fill` where `condition` is not `keeps`.
-    Fill {
-        condition: Value,
-        keeps: bool,
-        fill: Value,
-    },
-}
-
-/// No model masks its scores more often.
-const MOST_LAYERS: usize = 4;
-
-/// A spelled-out attention.
-struct Attended {
-    scale: Real,
-    guarded: bool,
-    /// The queries, the transposed keys and the values.
-    operands: [Value; 3],
-    /// The last comes first.
-    layers: Vec<Layer>,
-}
-
 /// A whole form and its one operand.
 type Form = Option<(Op, Value)>;
 
 pub(super) struct Matcher<'a> {
-    graph: &'a Graph,
+    pub(super) graph: &'a Graph,
     placement: Placement,
     /// How closely a constant of the matched type can be expected to hit an exact number.
     tolerance: f64,
@@ -139,23 +62,23 @@ impl<'a> Matcher<'a> {
         Self { graph, placement: root.origin.placement, tolerance, stored: &[] }
     }
 
-    fn node(&self, value: Value) -> Option<(&'a Op, &'a [Value])> {
+    pub(super) fn node(&self, value: Value) -> Option<(&'a Op, &'a [Value])> {
         let node = self.graph.producer(value);
         (node.origin.placement == self.placement).then_some((&node.op, &node.inputs))
     }
 
-    fn operands<const N: usize>(&self, value: Value, op: Op) -> Option<[Value; N]> {
+    pub(super) fn operands<const N: usize>(&self, value: Value, op: Op) -> Option<[Value; N]> {
         self.node(value).filter(|(found, _)| **found == op)?.1.try_into().ok()
     }
 
-    fn unary(&self, value: Value, op: UnaryOp) -> Option<Value> {
+    pub(super) fn unary(&self, value: Value, op: UnaryOp) -> Option<Value> {
         match self.node(value)? {
             (Op::Unary(own), &[x]) if *own == op => Some(x),
             _ => None,
         }
     }
 
-    fn binary(&self, value: Value, op: BinaryOp) -> Option<[Value; 2]> {
+    pub(super) fn binary(&self, value: Value, op: BinaryOp) -> Option<[Value; 2]> {
         match self.node(value)? {
             (Op::Binary(own), &[a, b]) if *own == op => Some([a, b]),
             _ => None,
@@ -173,7 +96,7 @@ impl<'a> Matcher<'a> {
         accept(a, b).or_else(|| accept(b, a))
     }
 
-    fn number(&self, value: Value) -> Option<f64> {
+    pub(super) fn number(&self, value: Value) -> Option<f64> {
         Some(self.graph.splat(value)?.to_f64())
     }
 
@@ -203,7 +126,7 @@ impl<'a> Matcher<'a> {
     }
 
     /// `value` as `x · factor`, for a constant factor.
-    fn scaled(&self, value: Value) -> Option<(Value, f64)> {
+    pub(super) fn scaled(&self, value: Value) -> Option<(Value, f64)> {
         let divided = || {
             let [x, divisor] = self.binary(value, BinaryOp::Div)?;
             Some((x, 1.0 / self.number(divisor)?))
@@ -333,79 +256,6 @@ impl<'a> Matcher<'a> {
             let (constant, factors) = self.factors(value, Some(x), 2);
             let matches = constant == 0.5 && (*factors == [x, gate] || *factors == [gate, x]);
             matches.then_some((Op::Unary(kind), x))
-        })
-    }
-
-    /// The `x` of `x is NaN ? 0 : x`, if nothing else reads it.
-    fn guarded(&self, value: Value, uses: &[usize]) -> Option<Value> {
-        let [is_nan, zero, x] = self.operands(value, Op::Select)?;
-        let is_number = self.unary(is_nan, UnaryOp::Not)?;
-        let private = [is_nan, is_number, x].map(|value| uses[value.0]) == [1, 1, 3];
-        let matches = self.binary(is_number, BinaryOp::Equal)? == [x, x];
-        (matches && private && self.number(zero)? == 0.0).then_some(x)
-    }
-
-    /// The product beneath `scores`, with its factor, after adding what lies between to `layers`.
-    fn unmasked(
-        &self,
-        scores: Value,
-        uses: &[usize],
-        layers: &mut Vec<Layer>,
-    ) -> Option<(Value, f64)> {
-        // Scores that something else reads would be computed twice.
-        let (op, x) = self.node(scores).filter(|_| uses[scores.0] == 1)?;
-        let choices = match (op, x) {
-            (Op::Binary(BinaryOp::Add), &[a, b]) => vec![(a, Layer::Add(b)), (b, Layer::Add(a))],
-            (Op::Select, &[condition, a, b]) => vec![
-                (a, Layer::Fill { condition, keeps: true, fill: b }),
-                (b, Layer::Fill { condition, keeps: false, fill: a }),
-            ],
-            (Op::Reshape(shape), &[sum]) if uses[sum.0] == 1 => {
-                let (like, term) = self.either(sum, BinaryOp::Add, |split, term| {
-                    let (op, x) = self.node(split).filter(|_| uses[split.0] == 1)?;
-                    let is_back =
-                        matches!(op, Op::Reshape(_)) && self.graph.shape(x[0]) == &shape[..];
-                    is_back.then(|| (x[0], term))
-                })?;
-                vec![(like, Layer::AddReshaped { term, like })]
-            }
-            _ => {
-                let (product, scale) = self.scaled(scores).unwrap_or((scores, 1.0));
-                self.operands::<2>(product, Op::MatMul).filter(|_| uses[product.0] == 1)?;
-                return Some((product, scale));
-            }
-        };
-        if layers.len() == MOST_LAYERS {
-            return None;
-        }
-        for (inner, layer) in choices {
-            layers.push(layer);
-            if let Some(found) = self.unmasked(inner, uses, layers) {
-                return Some(found);
-            }
-            layers.pop();
-        }
-        None
-    }
-
-    fn attention(&self, value: Value, uses: &[usize]) -> Option<Attended> {
-        let rank = self.graph.info(value).rank();
-        let [shares, v] = self.operands(value, Op::MatMul)?;
-        let (guarded, mut layers) = (self.guarded(shares, uses), Vec::new());
-        let softmax = Op::Softmax { axis: rank - 1, log: false };
-        let [scores] = self.operands(guarded.unwrap_or(shares), softmax)?;
-        let (product, scale) = self.unmasked(scores, uses, &mut layers)?;
-        let unscaled = |x| self.scaled(x).unwrap_or((x, 1.0));
-        let [(q, q_scale), (keys, key_scale)] = self.operands(product, Op::MatMul)?.map(unscaled);
-        let (operands, scale) = ([q, keys, v], scale * q_scale * key_scale);
-        let same_rank = operands.iter().all(|&x| self.graph.info(x).rank() == rank);
-        // Factors that are fine apart may overflow or vanish together.
-        let usable = same_rank && uses[shares.0] == 1 && (scale as f32).is_normal();
-        usable.then_some(Attended {
-            scale: Real(scale),
-            guarded: guarded.is_some(),
-            operands,
-            layers,
         })
     }
 }

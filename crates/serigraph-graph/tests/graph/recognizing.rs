@@ -62,6 +62,10 @@ pub(crate) fn wholes(graph: &Graph) -> Vec<Op> {
     graph.nodes().iter().map(|node| node.op().clone()).filter(whole).collect()
 }
 
+fn soft_last(x: X<'_>, axis: usize) -> X<'_> {
+    x.op(Op::Softmax { axis, log: false }, &[])
+}
+
 #[rustfmt::skip]
 fn spellings() -> Vec<(&'static str, Formula, Option<Op>)> {
     let soft = |axis, log| Some(Op::Softmax { axis, log });
@@ -121,7 +125,12 @@ fn spellings() -> Vec<(&'static str, Formula, Option<Op>)> {
         (WINDOWS, |x| softmax((x[0].matmul(x[1]).reshape(&[3, 2, 2, 5]) + x[3]).reshape(&[6, 2, 5])).matmul(x[2]), attention(1.0)),
         (WINDOWS, |x| softmax((x[0].matmul(x[1]).reshape(&[3, 2, 2, 5]) * x[3]).reshape(&[6, 2, 5])).matmul(x[2]), soft(2, false)),
         (QKV, |x| softmax(hiding(x[0].matmul(x[1]) + x[3])).matmul(x[2]), Some(Op::MaskedAttention { scale: Real(1.0), guarded: false })),
-        (QKV, |x| softmax((x[0].matmul(x[1]) + x[3]) * 0.5).matmul(x[2]), soft(2, false)),
+        (QKV, |x| softmax((x[0].matmul(x[1]) + x[3]) * 0.5).matmul(x[2]), attention(0.5)),
+        (QKV, |x| softmax(hiding(x[0].matmul(x[1]) * 0.5 + x[3]) / 4.0).matmul(x[2]), Some(Op::MaskedAttention { scale: Real(0.125), guarded: false })),
+        (WINDOWS, |x| softmax((x[0].matmul(x[1]) * 0.5).reshape(&[3, 2, 2, 5]) + x[3]).reshape(&[6, 2, 5]).matmul(x[2]), soft(2, false)),
+        (WINDOWS, |x| soft_last((x[0].matmul(x[1]) * 0.5).reshape(&[3, 2, 2, 5]) + x[3], 3).reshape(&[6, 2, 5]).matmul(x[2]), attention(0.5)),
+        (WINDOWS, |x| soft_last(x[0].matmul(x[1]).reshape(&[6, 10]), 1).reshape(&[6, 2, 5]).matmul(x[2]), soft(1, false)),
+        ("f64[2,3,4]; f64[1,4,5]; f64[2,5,2]", |x| softmax(x[0].matmul((x[1] * 0.5).broadcast(&[2, 4, 5]))).matmul(x[2]), attention(0.5)),
         (QKV, |x| softmax(x[0].matmul(x[1]) * x[3]).matmul(x[2]), soft(2, false)),
         (QKV, |x| softmax((x[0] * 1e200).matmul(x[1] * 1e200) * 0.0).matmul(x[2]), soft(2, false)),
         (QKV, |x| x[0].matmul(x[1]).op(Op::Softmax { axis: 1, log: false }, &[]).matmul(x[2]), soft(1, false)),

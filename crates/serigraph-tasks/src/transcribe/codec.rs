@@ -43,7 +43,7 @@ impl Codec {
         let (streams, coupled, mapping) = match *layout {
             // One stream, whose channels the decoder mixes.
             [0, ..] => (1, 0, &[0][..]),
-            [1 | 255, streams, coupled, ref rest @ ..] if rest.len() >= channels.into() => {
+            [1, streams, coupled, ref rest @ ..] if rest.len() >= channels.into() => {
                 (streams, coupled, &rest[..channels.into()])
             }
             _ => return Err(SoundError::Unsupported("a layout of Opus")),

@@ -19,7 +19,9 @@ pub(super) struct Checked<R> {
     page: Cursor<Vec<u8>>,
     /// The next page of each open stream. A capture of a broadcast skips some after its headers.
     open: HashMap<[u8; 4], Option<u32>>,
-    /// Whether the rest is no pages, and passes unseen.
+    /// Whether a stream that can be decoded has begun with those that are open, once any has begun.
+    is_known: Option<bool>,
+    /// Whether the rest is no pages.
     has_ended: bool,
 }
 
@@ -27,10 +29,30 @@ fn fault<T>(cause: &'static str) -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::InvalidData, cause))
 }
 
+/// Whether the library takes a stream with this first packet. It passes over the others.
+fn is_known(packet: &[u8]) -> bool {
+    packet.starts_with(b"OpusHead") && matches!(packet.get(18), Some(0 | 1))
+        || packet.starts_with(b"\x01vorbis")
+        || packet.starts_with(b"\x7fFLAC")
+}
+
+/// Whether a page starts anywhere in `rest`.
+fn has_page(rest: impl BufRead) -> io::Result<bool> {
+    let mut last = [0; MAGIC.len()];
+    for byte in rest.bytes() {
+        let byte = byte?;
+        if last == MAGIC && byte == 0 {
+            return Ok(true);
+        }
+        last = [last[1], last[2], last[3], byte];
+    }
+    Ok(false)
+}
+
 impl<R: Read> Checked<R> {
     pub(super) fn new(file: R) -> Self {
         let (file, open) = (BufReader::new(file), HashMap::new());
-        Self { file, page: Cursor::default(), open, has_ended: false }
+        Self { file, page: Cursor::default(), open, is_known: None, has_ended: false }
     }
 
     /// Reads all the pages, so that a file is refused before any work is done on it.
@@ -52,12 +74,11 @@ impl<R: Read> Checked<R> {
         extend(page, MAGIC.len())?;
         if page != MAGIC {
             // A recorder may never mark the end, and a tag may follow one that is marked.
-            self.has_ended = page.is_empty() || self.open.is_empty();
-            return if self.has_ended {
-                Ok(())
-            } else {
-                fault("it is damaged (a page is unreadable)")
-            };
+            self.has_ended = true;
+            let is_whole = page.is_empty()
+                || self.is_known.is_none()
+                || self.open.is_empty() && !has_page(page.as_slice().chain(&mut self.file))?;
+            return if is_whole { Ok(()) } else { fault("it is damaged (a page is unreadable)") };
         }
         let body = |page: &[u8]| page[27..].iter().map(|&len| usize::from(len)).sum();
         let mut extend_by = |more: &dyn Fn(&[u8]) -> usize| extend(page, more(page));
@@ -72,6 +93,14 @@ impl<R: Read> Checked<R> {
             .for_each(|part| crc.process_buf_bytes(part));
         if crc.crc() != u32::from_le_bytes(checksum) {
             return fault("it is damaged (a page fails its checksum)");
+        }
+        if page[5] & FIRST != 0 {
+            let is_beside_one = !self.open.is_empty() && self.is_known == Some(true);
+            self.is_known = Some(is_beside_one || is_known(&page[27 + usize::from(page[26])..]));
+        } else if self.is_known != Some(true) {
+            return fault(
+                "a part of it is not Vorbis, FLAC, or Opus in an ordinary layout of up to eight channels",
+            );
         }
         let has_sound = page[6..14] != [0; 8];
         let expected =
@@ -103,7 +132,11 @@ mod tests {
     use super::*;
 
     fn page(number: u8, flags: u8) -> Vec<u8> {
-        let mut page = [MAGIC, &[0; 22], &[1, 3, 7, 8, 9]].concat();
+        page_of(b"\x01vorbis", number, flags)
+    }
+
+    fn page_of(codec: &[u8; 7], number: u8, flags: u8) -> Vec<u8> {
+        let mut page = [MAGIC, &[0; 22], &[1, 7], codec].concat();
         (page[5], page[6], page[18]) = (flags, number, number);
         let mut crc = Crc32::new(0);
         crc.process_buf_bytes(&page);
@@ -133,6 +166,9 @@ mod tests {
             assert!(!is_whole(&flipped), "{at}");
             assert_eq!(is_whole(&file[..at]), at % pages[0].len() == 0, "{at}");
         }
+        let other = [page_of(b"Speex  ", 0, FIRST), page(1, LAST)].concat();
+        assert!(!is_whole(&[&file[..], &other, &file].concat()));
+        assert!(!is_whole(&[&file[..], b"X", &file[1..]].concat()));
         assert!(!is_whole(&[&pages[..2], &pages[3..]].concat().concat()));
     }
 }
