@@ -679,3 +679,26 @@ fn joins_that_repeat_a_join_are_not_multiplied_out() {
     output_bytes(&mut t, y, U8);
     assert_eq!(t.kernels(), ["Map", "Map"]);
 }
+
+#[test]
+fn an_activation_between_8_bit_layers_is_a_table() {
+    let mut t = Test::default();
+    let (x, zero) = (t.input(U8, &[13, 9]), t.input(U8, &[13, 1]));
+    let operands = [x, t.weight(I8, &[9, 70]), zero, t.weight(I8, &[1, 70])];
+    let sums = t.b.push(Op::QuantizedMatMul(F32), &operands).unwrap();
+    let rounded = |t: &mut Test, x: Value, [by, scale]: [f64; 2]| {
+        let by = t.b.scalar(F32, Scalar::Float(by)).unwrap();
+        let zero = t.b.scalar(U8, Scalar::Int(33)).unwrap();
+        let bytes = t.b.elementwise(Op::Quantize, &[x, by, zero]).unwrap();
+        dequantized(t, bytes, scale)
+    };
+    let x = rounded(&mut t, sums, [512.0, 0.0625]);
+    let gate = t.b.unary(serigraph_graph::UnaryOp::Sigmoid, x).unwrap();
+    let gate = rounded(&mut t, gate, [1.0 / 128.0; 2]);
+    let gated = t.b.binary(BinaryOp::Mul, x, gate).unwrap();
+    let (gated, residual) = (rounded(&mut t, gated, [0.125; 2]), t.input(U8, &[13, 70]));
+    let residual = dequantized(&mut t, residual, 0.25);
+    let sum = t.b.binary(BinaryOp::Add, gated, residual).unwrap();
+    output_bytes(&mut t, sum, U8);
+    assert_eq!(t.kernels(), ["IntegerGemm", "Lookup", "Map"]);
+}

@@ -18,6 +18,7 @@ mod moves;
 mod products;
 mod roles;
 mod sort;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod typed;
@@ -76,8 +77,8 @@ pub(crate) fn lower(
     let computed = computed_from(graph, &sources, reads);
     let runs =
         |node: &Node| computed[node.result().index()] && !matches!(node.op(), Op::Input { .. });
-    let kept =
-        Vec::from_iter(graph.nodes().iter().filter(|node| runs(node)).filter_map(reads).flatten());
+    let mut kept = tables::table_ends(graph);
+    kept.extend(graph.nodes().iter().filter(|node| runs(node)).filter_map(reads).flatten());
     let is_attention_gradient =
         |node: &&Node| matches!(node.op(), Op::AttentionGradient { .. }) && runs(node);
     let roles = roles::roles(&ranges, runs);

@@ -32,7 +32,7 @@ pub fn fusion_groups(
     fusion_groups_keeping(graph, max_nodes, role, [])
 }
 
-/// The same, where kernels reach past their own operands to read the values `kept`.
+/// The same, where each of the values `kept` must end a group, as one that a later kernel reaches back for.
 #[doc(hidden)]
 pub fn fusion_groups_keeping(
     graph: &Graph,
